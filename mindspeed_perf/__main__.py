@@ -1,0 +1,6 @@
+import sys
+
+from mindspeed_perf.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,37 @@
+"""The command line. Each subcommand is a module with `add_arguments` and `execute`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from typing import Sequence
+
+from mindspeed_perf import __version__
+from mindspeed_perf.errors import UserError
+
+_COMMANDS = {
+    "run": "run an unedited training script with the patches on",
+    "doctor": "say what is installed, what would be patched and what to mend",
+    "demo": "train a small GPT through Megatron's pretrain()",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="mindspeed-perf", description="Performance tools for Megatron jobs.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        # `run` is part of the training process, which must not load what other commands need.
+        if words[:1] == [name]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(execute=module.execute)
+    options = parser.parse_args(words)
+    try:
+        return int(options.execute(options))
+    except UserError as error:
+        print(f"mindspeed-perf: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,9 @@
+"""Errors that name a cause which the user can mend."""
+
+
+class UserError(ValueError):
+    """The command line prints this as one line, without a traceback."""
+
+
+class SettingError(UserError):
+    """An environment variable holds a value that we do not accept."""
