@@ -1,0 +1,15 @@
+"""NVIDIA GPUs."""
+
+from __future__ import annotations
+
+import torch
+
+from mindspeed_perf.device.base import Accelerator
+
+
+class Cuda(Accelerator):
+    kind = "cuda"
+
+
+def find() -> Cuda | None:
+    return Cuda(torch.cuda) if torch.cuda.is_available() else None

@@ -1,0 +1,41 @@
+"""Ascend NPUs."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+
+import torch
+
+from mindspeed_perf.device.base import Accelerator
+
+# Atlas inference products have 1,023 events in all, and the runtime blocks when they run out.
+_INFERENCE_PRODUCT = "310"
+_INFERENCE_EVENT_LIMIT = 512
+
+
+class Npu(Accelerator):
+    kind = "npu"
+
+    def event_limit(self) -> int | None:
+        return _INFERENCE_EVENT_LIMIT if _INFERENCE_PRODUCT in self.name() else None
+
+
+def find() -> Npu | None:
+    if not hasattr(torch, "npu"):
+        _load_plugin()
+    api = getattr(torch, "npu", None)
+    return Npu(api) if api is not None and api.is_available() else None
+
+
+def _load_plugin() -> None:
+    """Before 2.5.1, torch does not load torch_npu by itself."""
+    # A failed import leaves submodules half loaded, and must not be tried again.
+    tried = any(name.split(".")[0] == "torch_npu" for name in list(sys.modules))
+    if tried or importlib.util.find_spec("torch_npu") is None or torch.cuda.is_available():
+        return
+    try:
+        importlib.import_module("torch_npu")
+    except (ImportError, OSError, RuntimeError):
+        return  # No CANN here; `doctor` explains.
