@@ -36,9 +36,10 @@ _SHARED_WITH_CUDA = (
 
 def provide() -> None:
     provide_module("acl")
-    provide_module("torchair")
+    _provide_graph_compiler()
     provide_module(
         "torch_npu",
+        __file__=__file__,  # MindSpeed's operator builders note its folder as they are constructed.
         unsupported_dtype=[],
         npu_rms_norm=operators.rms_norm,
         npu_swiglu=operators.swiglu,
@@ -53,6 +54,12 @@ def provide() -> None:
     # Libraries that ask, this one included, must not take their NPU paths.
     torch.npu = provide_module("torch_npu.npu", is_available=lambda: False, **shared)
     torch.Tensor.npu = torch.nn.Module.npu = _stay_on_cpu
+
+
+def _provide_graph_compiler() -> None:
+    """MindSpeed registers graph converters for its operators at import. Eager mode never calls them."""
+    provide_module("torchair", register_fx_node_ge_converter=lambda operator: lambda converter: converter)
+    provide_module("torchair.ge", Tensor=object, TensorSpec=object, DataType=object)
 
 
 class _ProcessGroupHCCL:
