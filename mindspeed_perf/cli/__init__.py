@@ -19,7 +19,9 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="mindspeed-perf", description="Performance tools for Megatron jobs.")
+    parser = argparse.ArgumentParser(
+        prog="mindspeed-perf", description="Performance tools for Megatron jobs."
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():

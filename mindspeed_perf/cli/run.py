@@ -12,7 +12,9 @@ from mindspeed_perf.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cpu", action="store_true", help="run Megatron on CPU and gloo, with no accelerator")
+    parser.add_argument(
+        "--cpu", action="store_true", help="run Megatron on CPU and gloo, with no accelerator"
+    )
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS...", help="the script and its own arguments"
     )

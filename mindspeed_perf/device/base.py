@@ -28,6 +28,10 @@ class Device:
     def is_initialized(self) -> bool:
         return False
 
+    def is_inherited(self) -> bool:
+        """Whether this process was forked from one that used the device, and so cannot use it."""
+        return False
+
     def index(self) -> int | None:
         """The current device, if the job has started to use one."""
         return None
@@ -73,6 +77,9 @@ class Accelerator(Device):
     def is_initialized(self) -> bool:
         return bool(self.api.is_initialized())
 
+    def is_inherited(self) -> bool:
+        return bool(getattr(self.api, "_is_in_bad_fork", bool)())
+
     def index(self) -> int | None:
         return int(self.api.current_device()) if self.is_initialized() else None
 
@@ -102,7 +109,11 @@ class Accelerator(Device):
             return None
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         return AllocatorStats(
-            allocated["current"], reserved["current"], allocated["peak"], reserved["peak"], stats["num_alloc_retries"]
+            allocated["current"],
+            reserved["current"],
+            allocated["peak"],
+            reserved["peak"],
+            stats["num_alloc_retries"],
         )
 
     def has_pluggable_allocator(self) -> bool:

@@ -1,0 +1,31 @@
+"""What the running job says about itself, read without importing anything."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+GLOBAL_VARS_MODULES = ("megatron.training.global_vars", "megatron.global_vars")
+
+
+def megatron_global(name: str) -> Any:
+    for module in GLOBAL_VARS_MODULES:
+        value = getattr(sys.modules.get(module), name, None)
+        if value is not None:
+            return value
+    return None
+
+
+def arguments() -> Any:
+    """Megatron's parsed arguments; None before they are set, and in a loop on megatron.core alone."""
+    return megatron_global("_GLOBAL_ARGS")
+
+
+def option(name: str, default: Any = None) -> Any:
+    """One setting, by its argument name. From 0.21 the run config overrules the arguments."""
+    config = megatron_global("_GLOBAL_RUN_CONFIG")
+    for source in (getattr(config, "train", None), getattr(config, "logger", None), arguments()):
+        value = getattr(source, name, None)
+        if value is not None:
+            return value
+    return default

@@ -1,0 +1,241 @@
+"""The timer seam. Megatron's `Timer` is replaced; its `Timers` stays, with a wrapped lookup.
+
+Other libraries patch the insides of `Timers`, and checkpoints name that class.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import sys
+import time
+from typing import Any, Callable
+
+from mindspeed_perf import device, notices
+from mindspeed_perf.adapter import signals
+from mindspeed_perf.features import TIMERS
+from mindspeed_perf.timing.registry import MEGATRON_WATCHES
+from mindspeed_perf.timing.stopwatch import Stopwatch
+
+# Events miss host work that is done while the device has a backlog.
+_HOST_TIMERS = frozenset({"batch-generator"})
+_LOWEST_LEVEL_ON_EVENTS = 1
+
+
+class EventTimer:
+    """Mixed into each release's own `Timer`. It acts as that one does until a lookup tells its level."""
+
+    name: str
+    _barrier_group: Any
+
+    def __init__(self, name: str) -> None:
+        self._prepare(name)
+        super().__init__(name)  # type: ignore[call-arg]
+        MEGATRON_WATCHES[name] = self._watch
+        TIMERS.count("timers")
+
+    def _prepare(self, name: str) -> None:
+        self._watch = Stopwatch(name, on_device=False)
+        self._level: int | None = None
+        self._synchronizes = True
+        self._base_s = self._base_active_s = 0.0
+        self._on_start = signals.timer_started[name]
+        self._on_stop = signals.timer_stopped[name]
+
+    def learn_level(self, level: int) -> None:
+        self._level = level
+        self._synchronizes = level < _LOWEST_LEVEL_ON_EVENTS
+        self._watch.on_device = not self._synchronizes and self.name not in _HOST_TIMERS
+
+    def start(self, barrier: bool = False) -> None:
+        watch = self._watch
+        assert watch.span is None, f"timer has already been started: {self.name}"
+        if barrier or self._synchronizes:
+            self._wait(barrier)
+        span = watch.start()
+        if self._on_start:
+            self._on_start.emit(span)
+
+    def stop(self, barrier: bool = False) -> None:
+        span = self._watch.span
+        assert span is not None, f"timer is not started: {self.name}"
+        if barrier or self._synchronizes:
+            self._wait(barrier)
+        self._watch.stop(span)
+        if self._on_stop:
+            self._on_stop.emit(span)
+
+    def _wait(self, barrier: bool) -> None:
+        if barrier:
+            sys.modules["torch"].distributed.barrier(group=self._barrier_group)
+        if self._synchronizes and not device.current().is_capturing():
+            device.current().synchronize()
+
+    # Megatron's own reset, elapsed, set_elapsed and active_time work through these three.
+
+    @property
+    def _elapsed(self) -> float:
+        self._watch.settle()
+        return self._base_s + self._watch.total_ms / 1e3
+
+    @_elapsed.setter
+    def _elapsed(self, seconds: float) -> None:
+        self._watch.clear()
+        self._base_s = seconds
+
+    @property
+    def _active_time(self) -> float:
+        self._watch.settle()
+        return self._base_active_s + self._watch.lifetime_ms / 1e3
+
+    @_active_time.setter
+    def _active_time(self, seconds: float) -> None:
+        self._base_active_s = seconds - self._watch.lifetime_ms / 1e3
+
+    @property
+    def _started(self) -> bool:
+        return self._watch.span is not None
+
+    @_started.setter
+    def _started(self, started: bool) -> None:
+        if not started:
+            self._watch.abandon()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles hold no events, and load where this package is absent."""
+        span = self._watch.span
+        # The totals as last read: copying a config must not wait for the device.
+        state = {
+            "name": self.name,
+            "_elapsed": self._base_s + self._watch.total_ms / 1e3,
+            "_active_time": self._base_active_s + self._watch.lifetime_ms / 1e3,
+            "_started": span is not None,
+            "_barrier_group": self._barrier_group,
+            "_start_time": time.time() - (0.0 if span is None else time.perf_counter() - span.host_start_s),
+        }
+        current_class = sys.modules[type(self).__module__].Timer
+        return copyreg._reconstructor, (current_class, object, None), state  # type: ignore[attr-defined]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._prepare(state["name"])
+        for name, value in state.items():
+            setattr(self, name, value)
+        if state["_started"]:
+            self._watch.start().host_start_s -= time.time() - state["_start_time"]
+
+
+class ShadowTimer:
+    """Mixed into Megatron's dummy, for a timer above the log level that one of our features watches.
+
+    Upstream code misuses disabled timers freely, so this ignores barriers and never raises.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._watch = Stopwatch(name, on_device=False, essential=False)
+        self._on_start = signals.timer_started[name]
+        self._on_stop = signals.timer_stopped[name]
+
+    @property
+    def watched(self) -> bool:
+        return bool(self._on_start or self._on_stop)
+
+    def start(self, barrier: bool = False) -> None:
+        watch = self._watch
+        if watch.span is not None:
+            watch.abandon()
+        span = watch.start()
+        if self._on_start:
+            self._on_start.emit(span)
+
+    def stop(self, barrier: bool = False) -> None:
+        span = self._watch.span
+        if span is not None:
+            self._watch.stop(span)
+            if self._on_stop:
+                self._on_stop.emit(span)
+
+    def reset(self) -> None:
+        self._watch.abandon()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ShadowTimer:
+        return self
+
+
+def wrap_timer_class(original: type) -> type:
+    return type(original.__name__, (EventTimer, original), {"__module__": original.__module__})
+
+
+class Lookup:
+    """Wraps `Timers.__call__`, the one place that sees every timer at every log level."""
+
+    # Timer names are few; a script that invents one per step must not grow the table for ever.
+    _MOST_NAMES = 512
+
+    def __init__(self, at_rare_lookup: Callable[[], None]) -> None:
+        #: Called for each new timer and each level-0 lookup: often enough to keep the hooks in place.
+        self._at_rare_lookup = at_rare_lookup
+        #: What to hand out for a name above the log level: a shadow, or None for Megatron's dummy.
+        self._shadows: dict[str, ShadowTimer | None] = {}
+        self._hidden_levels: dict[str, int] = {}
+        self._told_level = False
+        self.wrap = self._wrap
+        self.wrap_write = self._wrap_write
+
+    def forget(self) -> None:
+        self._shadows.clear()
+        self._hidden_levels.clear()
+        self._told_level = False
+
+    def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        shadows = self._shadows
+
+        @functools.wraps(original)
+        def lookup(timers: Any, name: str, log_level: int | None = None) -> Any:
+            timer = original(timers, name, log_level)
+            try:
+                if timer is timers._dummy_timer:
+                    return shadows[name] or timer
+                if timer._level:
+                    return timer
+            except (AttributeError, KeyError):
+                pass
+            return self._meet(timers, timer, name, log_level)
+
+        return lookup
+
+    def _meet(self, timers: Any, timer: Any, name: str, log_level: int | None) -> Any:
+        try:
+            if isinstance(timer, ShadowTimer):
+                return timer
+            self._at_rare_lookup()
+            if isinstance(timer, EventTimer):
+                if timer._level is None and not timer._started:
+                    timer.learn_level(timers._log_levels[name])
+            elif timer is timers._dummy_timer and len(self._shadows) < self._MOST_NAMES:
+                self._hidden_levels[name] = 2 if log_level is None else log_level
+                shadow = type(type(timer).__name__, (ShadowTimer, type(timer)), {})(name)
+                self._shadows[name] = shadow if shadow.watched else None
+                return self._shadows[name] or timer
+        except Exception as error:
+            TIMERS.fail(error)
+        return timer
+
+    def _wrap_write(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def write(timers: Any, names: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._told_level:
+                TIMERS.attempt(self._tell_level, timers, names, args[0] if args else kwargs.get("writer"))
+            return original(timers, names, *args, **kwargs)
+
+        return write
+
+    def _tell_level(self, timers: Any, names: Any, writer: Any) -> None:
+        """People who see no timers in TensorBoard have usually left the log level at 0."""
+        hidden = [self._hidden_levels[name] for name in names if name in self._hidden_levels]
+        if writer is not None and hidden and not any(name in timers._timers for name in names):
+            self._told_level = True
+            notices.warn(
+                f"no timers are written at --timing-log-level {timers._log_level}; "
+                f"they need --timing-log-level {min(hidden)} or higher"
+            )

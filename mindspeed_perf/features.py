@@ -1,0 +1,46 @@
+"""Each feature's state, and the rule that a fault of ours turns off only that feature."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from mindspeed_perf import notices
+
+PENDING, APPLIED, SKIPPED, DISPLACED, FAILED = "pending", "applied", "skipped", "displaced", "failed"
+NOT_IMPORTED = "mindspeed_perf.patch has not been imported"
+
+
+class Feature:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.counters: dict[str, float] = {}
+        self.set(SKIPPED, NOT_IMPORTED)
+
+    def set(self, state: str, reason: str) -> None:
+        self.state = state
+        self.reason = reason
+        self.active = state not in (SKIPPED, FAILED)
+
+    def count(self, counter: str, amount: float = 1) -> None:
+        self.counters[counter] = self.counters.get(counter, 0) + amount
+
+    def fail(self, error: Exception) -> None:
+        if self.state != FAILED:
+            self.set(FAILED, f"{type(error).__name__}: {error}")
+            notices.warn(f"{self.name} turned off after an error ({self.reason}); training goes on")
+
+    def attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Run our own bookkeeping, if the feature is on. Ctrl-C and exits pass through."""
+        if not self.active:
+            return None
+        try:
+            return action(*arguments)
+        except Exception as error:
+            self.fail(error)
+            return None
+
+
+MICROBATCHES = Feature("microbatches")
+TIMERS = Feature("timers")
+MEMORY = Feature("memory")
+ALL = (MICROBATCHES, TIMERS, MEMORY)

@@ -1,0 +1,1 @@
+"""Device memory: readings, cleaning, and the policy that decides when to clean."""

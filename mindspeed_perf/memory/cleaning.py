@@ -1,0 +1,26 @@
+"""Giving cached device memory back to the driver."""
+
+from __future__ import annotations
+
+import gc
+
+from mindspeed_perf import settings
+from mindspeed_perf.device import GIB, Device
+
+
+def release_cache(device: Device, collect: bool) -> int:
+    """Returns the bytes freed on the current device."""
+    before = device.allocator_stats()
+    if collect:
+        gc.collect()  # First, so that tensors held by cycles are in the cache when it is emptied.
+    device.empty_cache()
+    after = device.allocator_stats()
+    return max(0, before.reserved_bytes - after.reserved_bytes) if before and after else 0
+
+
+def is_small(total_bytes: int | None, threshold_gib: float) -> bool:
+    """Rounded, because a device sold as 8 GiB reports a little more or less."""
+    size_gib = settings.VIRTUAL_VRAM_SIZE.read()
+    if size_gib is None and total_bytes is not None:
+        size_gib = round(total_bytes / GIB)
+    return size_gib is not None and size_gib <= threshold_gib

@@ -1,0 +1,63 @@
+"""Decides, at each boundary of a training loop, whether cleaning is worth its cost."""
+
+from __future__ import annotations
+
+from mindspeed_perf import settings
+from mindspeed_perf.device import GIB, Device
+from mindspeed_perf.features import MEMORY
+from mindspeed_perf.memory.cleaning import is_small, release_cache
+from mindspeed_perf.timing.stopwatch import Stopwatch
+
+_LONGEST_BACK_OFF = 32
+# Less than this would not hold one communicator's buffers.
+_WORTHWHILE_BYTES = 32 * 2**20
+
+
+class CleaningPolicy:
+    def __init__(self, device: Device, may_collect: bool = True) -> None:
+        self.may_collect = may_collect
+        self._device = device
+        self._everywhere = settings.CLEAN.read() == "always" or is_small(
+            device.total_bytes(), settings.CLEAN_SMALL_GIB.read()
+        )
+        self._low_free_bytes = settings.CLEAN_FREE_GIB.read() * GIB
+        self._useful_cache_bytes = settings.CLEAN_CACHE_GIB.read() * GIB
+        self._back_off = 0
+        self._chances_to_skip = 0
+        self._watch = Stopwatch("memory-cleaning", on_device=False, essential=False)
+
+    def at_boundary(self) -> None:
+        """A point that every steady step passes."""
+        if self._everywhere and not self._device.is_capturing():
+            self._clean(collect=False)
+
+    def at_phase_change(self, collect: bool) -> None:
+        """A point after which memory may be needed outside the allocator, as by a new communicator."""
+        if self._device.is_capturing():
+            return
+        if self._everywhere:
+            self._clean(collect)
+        elif self._chances_to_skip:
+            self._chances_to_skip -= 1
+        elif self._under_pressure():
+            helped = self._clean(collect) >= _WORTHWHILE_BYTES
+            self._back_off = 0 if helped else min(2 * self._back_off or 1, _LONGEST_BACK_OFF)
+            self._chances_to_skip = self._back_off
+
+    def _under_pressure(self) -> bool:
+        free_bytes = self._device.driver_free_bytes()
+        if free_bytes is None or free_bytes >= self._low_free_bytes:
+            return False
+        stats = self._device.allocator_stats()
+        return stats is not None and stats.reserved_bytes - stats.allocated_bytes >= self._useful_cache_bytes
+
+    def _clean(self, collect: bool) -> int:
+        span = self._watch.start()
+        try:
+            freed_bytes = release_cache(self._device, collect and self.may_collect)
+        finally:
+            self._watch.stop(span)
+        MEMORY.count("cleanings")
+        MEMORY.count("cleaning_ms", span.elapsed_ms)
+        MEMORY.count("freed_bytes", freed_bytes)
+        return freed_bytes

@@ -1,0 +1,1 @@
+"""Timers backed by device events, and the registry that holds them."""
