@@ -67,7 +67,7 @@ def redirect() -> None:
         range_push=_do_nothing, range_pop=_do_nothing, mark=_do_nothing, range=_nvtx_range
     )
     if hasattr(getattr(torch, "accelerator", None), "empty_host_cache"):
-        torch.accelerator.empty_host_cache = _do_nothing
+        torch.accelerator.empty_host_cache = torch.accelerator.memory.empty_host_cache = _do_nothing
 
 
 class Event:

@@ -9,12 +9,15 @@ from types import ModuleType
 
 import wrapt
 
+from mindspeed_perf.cpu_mode import missing_triton
+
 
 @functools.lru_cache(maxsize=None)
 def mend() -> None:
     if not hasattr(typing, "override"):
         # Wheels for Python 3.11 import this 3.12 name. At run time it only marks a method.
         vars(typing)["override"] = lambda method: method
+    missing_triton.tolerate()
     wrapt.register_post_import_hook(_skip_needless_build, "megatron.core.datasets.utils")
 
 

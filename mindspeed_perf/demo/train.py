@@ -26,7 +26,8 @@ from megatron.training import argument_utils, arguments, get_args, get_timers, g
 from megatron.training import training as megatron_training  # noqa: E402
 
 # NullTokenizer only tells Megatron the vocabulary's size: the bytes are the tokens already.
-_DEFAULTS = {"tokenizer_type": "NullTokenizer", "vocab_size": text.VOCABULARY_SIZE}
+# Some releases add an end-of-text token to it, and the others pad it, to 256 either way.
+_DEFAULTS = {"tokenizer_type": "NullTokenizer", "vocab_size": text.VOCABULARY_SIZE - 1}
 
 
 class ByteWindows:

@@ -1,0 +1,105 @@
+"""`demo`: train a small GPT under torchrun, and show the parts of the log that matter."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import signal
+import subprocess
+import sys
+import tempfile
+from typing import IO
+
+from mindspeed_perf import device
+from mindspeed_perf.adapter import releases
+from mindspeed_perf.demo import command, text
+from mindspeed_perf.demo.progress import Progress
+from mindspeed_perf.errors import UserError
+
+_DEFAULT_STEPS = 80
+_TAIL_LINES = 40
+_GET_MEGATRON = (
+    "run `pip install --no-deps --ignore-requires-python --only-binary=:all: --target DIR "
+    "megatron-core==0.17.1` and put DIR first on PYTHONPATH"
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--text", metavar="FILE", help="the text to train on (default: Python's reference)")
+    parser.add_argument(
+        "--steps", metavar="N", type=int, default=_DEFAULT_STEPS, help="training steps (default: %(default)s)"
+    )
+
+
+def execute(options: argparse.Namespace) -> int:
+    if options.steps < 1:
+        raise UserError(f"cannot train for {options.steps} steps: give --steps 1 or more")
+    size = sum(map(len, text.split(options.text, command.SEQUENCE_LENGTH)))
+    version = _usable_megatron()
+    accelerator = device.current()
+    cpu = accelerator.kind == "cpu"
+    stages = 2 if cpu else min(accelerator.count(), 2)
+    words = command.torchrun(command.megatron_flags(options.steps, stages, options.text), stages, cpu)
+    with tempfile.NamedTemporaryFile(
+        "w", buffering=1, encoding="utf-8", prefix="mindspeed-perf-demo-", suffix=".log", delete=False
+    ) as log:
+        print(
+            f"Training a byte-level GPT on {size:,} bytes of {options.text or 'the Python reference'}: "
+            f"Megatron {version}, {stages} pipeline stage{'s' * (stages > 1)} on {accelerator.kind}.\n"
+            f"Full log: {log.name}",
+            flush=True,
+        )
+        return _follow(words, log)
+
+
+def _usable_megatron() -> str:
+    found = releases.installed()
+    if found is None:
+        raise UserError(f"the demo needs Megatron, and none is installed: {_GET_MEGATRON}")
+    # train.py is written against the model and loss interfaces of the releases that have this module.
+    if not found.has_module("megatron.training.argument_utils"):
+        raise UserError(
+            f"the demo needs pretrain() from Megatron 0.17.1 or later, not {found.version}: {_GET_MEGATRON}"
+        )
+    releases.check_ml_version(found)
+    return found.version
+
+
+def _follow(words: list[str], log: IO[str]) -> int:
+    progress = Progress()
+    tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+    launcher_reported = False
+    # Without this, a `kill` of the demo would leave the job running.
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    with subprocess.Popen(
+        words,
+        env=command.environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    ) as job:
+        try:
+            for line in job.stdout or ():
+                log.write(line)
+                # torchrun's own long account of a failure would push the cause out of the tail.
+                launcher_reported = launcher_reported or "failed (exitcode" in line
+                if not launcher_reported:
+                    tail.append(line)
+                if shown := progress.read(line):
+                    print(shown, flush=True)
+            job.wait()
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+        finally:
+            if job.poll() is None:
+                job.terminate()  # torchrun then ends its workers.
+                log.write(job.communicate()[0])
+            signal.signal(signal.SIGTERM, previous)
+    if job.returncode:
+        print(
+            f"{''.join(tail)}\nmindspeed-perf: training failed; the full log is {log.name}", file=sys.stderr
+        )
+        return 1
+    print("\n".join(progress.summary()))
+    return 0
