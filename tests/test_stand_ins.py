@@ -12,7 +12,10 @@ from mindspeed_perf.cpu_mode.stand_ins import apex, operators, transformer_engin
 
 NEW_MEGATRON = {"megatron/core/__init__.py": "", "megatron/core/num_microbatches_calculator.py": ""}
 OLD_MEGATRON = {"megatron/core/__init__.py": "import amp_C, apex.optimizers, transformer_engine.pytorch"}
-MINDSPEED = {"mindspeed/__init__.py": "import acl, torchair\nfrom torch_npu.contrib import transfer_to_npu"}
+OLD_MINDSPEED = {
+    "mindspeed/__init__.py": "import acl, torchair\nfrom torch_npu.contrib import transfer_to_npu"
+}
+MINDSPEED = {**OLD_MINDSPEED, "mindspeed/features_manager/megatron_basic/__init__.py": ""}
 PRELUDE = """\
 import sys
 from importlib.util import find_spec
@@ -89,6 +92,13 @@ def test_mindspeed_gets_an_npu_library_that_claims_no_npu(output_of, first):
     ]
 
 
+@pytest.mark.slow
+def test_old_mindspeed_gets_apex_too_but_keeps_its_own_transformer_engine(output_of):
+    files = {**OLD_MINDSPEED, "megatron/core/__init__.py": ""}
+    expected = ["['acl', 'amp_C', 'apex', 'torch_npu', 'torchair']"]
+    assert output_of(files, "import mindspeed, megatron.core; print(provided())") == expected
+
+
 def test_the_multi_tensor_norm_covers_every_tensor():
     flag = torch.zeros(1, dtype=torch.int)
     tensors = [torch.tensor([3.0, 4.0]), torch.tensor([[12.0]], dtype=torch.bfloat16)]
@@ -120,3 +130,16 @@ def test_the_norms_match_torchs(name, zero_centered_gamma):
 def test_swiglu_gates_the_second_half_with_the_first():
     result = operators.swiglu(torch.tensor([[0.0, 1.0, 5.0, 2.0]]))
     torch.testing.assert_close(result, torch.tensor([[0.0, 2 * 0.7310586]]))
+
+
+def test_adam_w_steps_match_torchs():
+    theirs = torch.nn.Parameter(torch.linspace(-1, 1, 5))
+    optimizer = torch.optim.AdamW([theirs], lr=0.1, betas=(0.9, 0.95), eps=1e-3, weight_decay=0.2)
+    state = (theirs.detach().clone(), torch.zeros(5), torch.zeros(5))
+    for done in range(3):
+        theirs.grad = torch.linspace(-2, 3, 5) + done
+        optimizer.step()
+        operators.apply_adam_w(
+            0.9**done, 0.95**done, 0.1, 0.2, 0.9, 0.95, 1e-3, theirs.grad, None, False, False, out=state
+        )
+        torch.testing.assert_close(state[0], theirs.detach())

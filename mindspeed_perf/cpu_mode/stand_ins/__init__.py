@@ -41,30 +41,39 @@ class _StackWatcher(MetaPathFinder):
         if name in _MINDSPEED_ENTRIES and not self._saw_mindspeed:
             # Set first, since the look-up comes back through this method.
             self._saw_mindspeed = True
-            self._saw_mindspeed = importlib.util.find_spec("mindspeed") is not None
-            if self._saw_mindspeed:
-                from mindspeed_perf.cpu_mode.stand_ins import ascend
-
-                ascend.provide()
+            mindspeed = importlib.util.find_spec("mindspeed")
+            self._saw_mindspeed = mindspeed is not None
+            if mindspeed is not None:
+                _provide_for_mindspeed(mindspeed.submodule_search_locations or ())
                 return sys.modules[name].__spec__ if name == "torch_npu" else None
         elif name == "megatron.core" and not self._saw_megatron:
             self._saw_megatron = True
-            # MindSpeed brings its own substitutes for NVIDIA's libraries.
-            if _predates_optional_apex(path or ()) and "mindspeed" not in sys.modules:
-                from mindspeed_perf.cpu_mode.stand_ins import apex, transformer_engine
-
-                apex.provide()
-                transformer_engine.provide()
+            # MindSpeed has its own substitutes in place by now.
+            if "mindspeed" not in sys.modules:
+                _provide_for_megatron(path or ())
         return None
 
 
-def _predates_optional_apex(megatron_folders: Sequence[str]) -> bool:
-    """0.8 made apex optional, and is also the first release with the calculator in `core`."""
-    for folder in megatron_folders:
-        core = os.path.join(folder, "core")
-        if os.path.isdir(core):
-            return not os.path.exists(os.path.join(core, "num_microbatches_calculator.py"))
-    return False
+def _provide_for_mindspeed(folders: Sequence[str]) -> None:
+    from mindspeed_perf.cpu_mode.stand_ins import apex, ascend
+
+    ascend.provide()
+    # Releases without this package, such as 2.0.0, expect Ascend's fork of apex to be installed.
+    if not _contains(folders, "features_manager/megatron_basic"):
+        apex.provide()
+
+
+def _provide_for_megatron(folders: Sequence[str]) -> None:
+    # 0.8 made both libraries optional, and is also the first release with the calculator in `core`.
+    if _contains(folders, "core") and not _contains(folders, "core/num_microbatches_calculator.py"):
+        from mindspeed_perf.cpu_mode.stand_ins import apex, transformer_engine
+
+        apex.provide()
+        transformer_engine.provide()
+
+
+def _contains(folders: Sequence[str], relative_path: str) -> bool:
+    return any(os.path.exists(os.path.join(folder, relative_path)) for folder in folders)
 
 
 def _skip_kernel_build(fused_kernels: ModuleType) -> None:

@@ -1,4 +1,4 @@
-"""The parts of apex and amp_C that Megatron needs up to 0.7, in plain torch."""
+"""The parts of apex and amp_C that Megatron up to 0.7 and old MindSpeed need, in plain torch."""
 
 from __future__ import annotations
 

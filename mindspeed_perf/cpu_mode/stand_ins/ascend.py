@@ -41,6 +41,7 @@ def provide() -> None:
         "torch_npu",
         __file__=__file__,  # MindSpeed's operator builders note its folder as they are constructed.
         unsupported_dtype=[],
+        npu_apply_adam_w=operators.apply_adam_w,
         npu_rms_norm=operators.rms_norm,
         npu_swiglu=operators.swiglu,
         _C=SimpleNamespace(_distributed_c10d=SimpleNamespace(ProcessGroupHCCL=_ProcessGroupHCCL)),
