@@ -7,7 +7,7 @@ import contextlib
 import os
 import time
 from types import SimpleNamespace
-from typing import Any, ContextManager
+from typing import Any, Iterator
 
 import torch
 
@@ -162,6 +162,6 @@ def _do_nothing(*args: Any, **options: Any) -> None:
     return None
 
 
-def _nvtx_range(*args: Any, **options: Any) -> ContextManager[None]:
-    # Not nullcontext: a range is also used as a decorator.
-    return contextlib.contextmanager(lambda: (yield))()
+@contextlib.contextmanager
+def _nvtx_range(*args: Any, **options: Any) -> Iterator[None]:
+    yield

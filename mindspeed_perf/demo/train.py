@@ -72,7 +72,7 @@ def model_provider(
     return GPTModel(
         config=config or arguments.core_transformer_config_from_args(args),
         transformer_layer_spec=get_gpt_layer_local_spec(normalization=args.normalization),
-        vocab_size=args.padded_vocab_size,
+        vocab_size=text.VOCABULARY_SIZE,
         max_sequence_length=args.max_position_embeddings,
         pre_process=pre_process,
         post_process=post_process,

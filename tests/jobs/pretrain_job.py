@@ -10,6 +10,12 @@ from mindspeed_perf.demo import train
 LOSS_MARK = "microbatch-loss"  # tests/support/launch.py reads these lines.
 
 
+def finished_iterations() -> int:
+    if hasattr(train.global_vars, "get_train_state"):  # Newer releases no longer count in the arguments.
+        return train.global_vars.get_train_state().iteration
+    return train.get_args().curr_iteration
+
+
 def reporting_losses(forward_step: Callable[..., Any]) -> Callable[..., Any]:
     """Print from the loss function, which leaves Megatron's loop as it is."""
 
@@ -19,7 +25,7 @@ def reporting_losses(forward_step: Callable[..., Any]) -> Callable[..., Any]:
         def reporting_loss_func(token_losses: Any) -> Any:
             loss, tokens, logged = loss_func(token_losses)
             if model.training:
-                iteration = train.get_args().curr_iteration + 1
+                iteration = finished_iterations() + 1
                 # One write, so that the lines of two ranks cannot mix.
                 sys.stdout.write(f"\n{LOSS_MARK} {iteration} {loss.item()!r} {tokens.item()}\n")
                 sys.stdout.flush()

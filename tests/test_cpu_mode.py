@@ -1,0 +1,80 @@
+"""CPU mode changes torch for a whole process, so each test of it runs in a new one."""
+
+from __future__ import annotations
+
+import math
+
+import pytest
+
+from tests.support.launch import JOBS, pretrain, run_python, torchrun
+
+pytestmark = pytest.mark.slow
+
+NOTICE = "[mindspeed_perf] CPU mode is on"
+
+
+def test_it_is_never_on_unless_asked_for(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import torch\n"
+        "from mindspeed_perf import cpu_mode\n"
+        "assert not cpu_mode.is_enabled()\n"
+        "assert torch.cuda.is_available.__module__ == 'torch.cuda'\n"
+    )
+    code = f"from mindspeed_perf.cli import main; main(['run', {str(script)!r}])"
+    assert NOTICE not in run_python(code).check().output
+
+
+def test_it_says_once_that_it_is_on_and_redirects_torch():
+    code = """
+        import sys
+        from mindspeed_perf import cpu_mode, device
+        cpu_mode.enable()
+        import torch
+        zeros = torch.zeros
+        cpu_mode.enable()
+        assert torch.zeros is zeros
+        assert not any(name.startswith("megatron") for name in sys.modules)
+
+        assert torch.cuda.is_available() and device.current().kind == "cpu"
+        assert not eval("cuda.is_available()", {"__name__": "torch.optim", "cuda": torch.cuda})
+        for place in ("cuda", "cuda:1", 0, torch.device("cuda", 0), torch.cuda.current_device()):
+            made = torch.ones(2, device=place, pin_memory=True)
+            assert made.to(place).cuda().new_zeros(1, device=place).device.type == "cpu"
+        assert made.type() == "torch.cuda.FloatTensor"
+        assert made.type("torch.cuda.LongTensor").dtype == torch.int64
+        with torch.device("meta"):
+            assert torch.empty(1).is_meta
+        script = torch.jit.CompilationUnit("def f(x):\\n  return torch.ones_like(x)\\n")
+        assert script.f(made).sum() == 2
+
+        state = torch.cuda.get_rng_state()
+        drawn = torch.rand(4, device="cuda")
+        torch.cuda.set_rng_state(state)
+        next(iter(torch.utils.data.DataLoader([1, 2])))
+        assert torch.equal(torch.rand(4), drawn), "iter(DataLoader) advanced dropout's generator"
+    """
+    assert run_python(code, megatron="0.17.1", env={"MINDSPEED_PERF": "0"}).check().output.count(NOTICE) == 1
+
+
+def test_a_plain_core_loop_that_asks_for_nccl_trains_on_gloo():
+    output = torchrun(JOBS / "core_loop_job.py", patched=False).check().output
+    assert output.count(NOTICE) == 1
+    assert "the loss fell on gloo" in output
+
+
+def test_the_interleaved_schedule_resumes_with_the_same_losses(tmp_path):
+    """Sends that gloo reads late would give NaN here, and a shared generator other dropout masks."""
+    flags = "--num-layers-per-virtual-pipeline-stage 1 --ckpt-format torch"
+    whole = pretrain(tmp_path, f"{flags} --save saved --save-interval 3", patched=False).check()
+    resumed = pretrain(tmp_path, f"{flags} --load saved --ckpt-step 3", patched=False).check()
+    assert all(map(math.isfinite, whole.losses.values()))
+    assert whole.losses[6] < whole.losses[1]
+    assert resumed.losses == {step: whole.losses[step] for step in (4, 5, 6)}
+    assert "CPU RNG state changed" not in whole.output
+
+
+def test_the_newest_wheel_trains_with_tensor_parallelism(tmp_path):
+    flags = "--pipeline-model-parallel-size 1 --tensor-model-parallel-size 2"
+    losses = pretrain(tmp_path, flags, megatron="0.21.0", patched=False).check().losses
+    assert losses[6] < losses[1]
