@@ -16,7 +16,7 @@ from mindspeed_perf.demo import command, text
 from mindspeed_perf.demo.progress import Progress
 from mindspeed_perf.errors import UserError
 
-_DEFAULT_STEPS = 80
+_DEFAULT_STEPS = 100
 _TAIL_LINES = 40
 _GET_MEGATRON = (
     "run `pip install --no-deps --ignore-requires-python --only-binary=:all: --target DIR "

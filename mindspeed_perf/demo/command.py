@@ -26,7 +26,7 @@ def megatron_flags(steps: int, stages: int, text: str | None = None) -> list[str
         "--attention-dropout": 0,
         "--pipeline-model-parallel-size": stages,
         "--micro-batch-size": 8,
-        "--global-batch-size": 32,
+        "--global-batch-size": 48,
         "--train-iters": steps,
         # Megatron's default suits wide models; this one would stall at the letter frequencies.
         "--init-method-std": 0.1,
