@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mindspeed_perf.adapter import calculator as seam
+from mindspeed_perf.adapter import job
 from mindspeed_perf.batch_sizes import BatchSizeError, BatchSizes, BuiltInCalculator
 from mindspeed_perf.errors import UserError
 
@@ -89,10 +90,8 @@ def _required() -> Any:
 
 
 def _position(args: Any) -> int:
-    for source in (args, seam.current_arguments()):
-        consumed = getattr(source, "consumed_train_samples", None)
-        if consumed:
-            return int(consumed)
+    if counted := getattr(args, "consumed_train_samples", None) or job.consumed_samples():
+        return int(counted)
     old = _in_use()
     updated, consumed = _last_update
     return max(consumed if updated is old else 0, seam.position_of(old))

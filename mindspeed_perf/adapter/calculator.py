@@ -84,7 +84,7 @@ def current_arguments() -> Any:
     if arguments is None or not hasattr(config, "get_batch_parallel_size"):
         return arguments
     # From 0.21 the run config rules, but an argument edited since start-up is what its editor means.
-    merged = SimpleNamespace(**vars(arguments))
+    merged = SimpleNamespace(**{**vars(arguments), "consumed_train_samples": job.consumed_samples()})
     for name in BatchSizes._fields:
         value = getattr(arguments, name, None)
         if value != _start_up_arguments.get(name, getattr(config.train, name, value)):

@@ -29,3 +29,15 @@ def option(name: str, default: Any = None) -> Any:
         if value is not None:
             return value
     return default
+
+
+def finished_iterations() -> int | None:
+    """From 0.21 a train state does the counting, and the arguments stand still."""
+    state = megatron_global("_GLOBAL_TRAIN_STATE")
+    count = getattr(state, "iteration", getattr(arguments(), "curr_iteration", None))
+    return count if isinstance(count, int) else None
+
+
+def consumed_samples() -> int | None:
+    state = megatron_global("_GLOBAL_TRAIN_STATE") or arguments()
+    return getattr(state, "consumed_train_samples", None)

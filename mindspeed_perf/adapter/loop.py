@@ -26,8 +26,8 @@ class Loop:
             if "step" in _inside:
                 return original(*args, **kwargs)
             self._before_step()
-            finished = getattr(job.arguments(), "curr_iteration", None)
-            self._iteration = (finished if isinstance(finished, int) else self._iteration) + 1
+            finished = job.finished_iterations()
+            self._iteration = (self._iteration if finished is None else finished) + 1
             _inside.add("step")
             result = None
             try:

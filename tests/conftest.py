@@ -1,0 +1,90 @@
+import gc
+import os
+import sys
+
+import pytest
+
+import mindspeed_perf
+from mindspeed_perf import device, features, microbatches, notices
+from mindspeed_perf.adapter import lifecycle
+from mindspeed_perf.timing.pool import POOL
+from mindspeed_perf.timing.registry import MEGATRON_WATCHES
+from tests.support import in_process
+from tests.support.simulated_device import SimulatedDevice
+
+
+def pytest_addoption(parser):
+    parser.addoption("--megatron", default="0.17.1", help="the megatron-core wheel for in-process tests")
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(monkeypatch, tmp_path):
+    for name in list(os.environ):
+        if name.startswith("MINDSPEED_PERF") or name in (
+            "ML_VERSION",
+            "VIRTUAL_VRAM_SIZE",
+            "RANK",
+            "WORLD_SIZE",
+        ):
+            monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+    yield
+    mindspeed_perf.undo()
+    device.forget()
+    POOL.forget()
+    MEGATRON_WATCHES.clear()
+    notices._said.clear()
+    microbatches._rebuilt = microbatches._last_built = None
+    for feature in features.ALL:
+        feature.set(features.SKIPPED, features.NOT_IMPORTED)
+        feature.counters.clear()
+
+
+@pytest.fixture(scope="session")
+def megatron(request):
+    """Real `megatron.core`, imported into the test process."""
+    core = in_process.import_megatron(request.config.getoption("--megatron"))
+    gc.freeze()  # Keeps the full collections that tests trigger quick.
+    return core
+
+
+@pytest.fixture
+def patch(megatron, monkeypatch):
+    """Call it, with any settings, to do what `import mindspeed_perf.patch` does."""
+
+    def apply(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        lifecycle.apply()
+
+    yield apply
+    calculators = sys.modules.get("megatron.core.num_microbatches_calculator")
+    if calculators is not None:
+        calculators._GLOBAL_NUM_MICROBATCHES_CALCULATOR = None
+
+
+@pytest.fixture(params=["cuda", "npu"])
+def make_sim(request):
+    """Installs a simulated device of each kind in turn. The NPU answers as CUDA too, as under MindSpeed."""
+    installations = []
+
+    def make(**options):
+        if request.param == "npu":
+            options.setdefault("transfer_to_npu", True)
+        sim = SimulatedDevice(request.param, **options)
+        installations.append(sim.installed())
+        installations[-1].__enter__()
+        device.forget()
+        POOL.forget()
+        sim.use_device()
+        return sim
+
+    yield make
+    mindspeed_perf.undo()
+    while installations:
+        installations.pop().__exit__(None, None, None)
+
+
+@pytest.fixture
+def sim(make_sim):
+    return make_sim()
