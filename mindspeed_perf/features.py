@@ -43,4 +43,5 @@ class Feature:
 MICROBATCHES = Feature("microbatches")
 TIMERS = Feature("timers")
 MEMORY = Feature("memory")
-ALL = (MICROBATCHES, TIMERS, MEMORY)
+CORES = Feature("cores")
+ALL = (MICROBATCHES, TIMERS, MEMORY, CORES)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any, Callable, NamedTuple
 
-from mindspeed_perf.errors import SettingError
+from mindspeed_perf.core_list import parse_core_list
+from mindspeed_perf.errors import SettingError, UserError
 
 #: MindSpeed-LLM's labels, and the Megatron release that each runs on. They are not ordered.
 ML_VERSIONS = {
@@ -39,8 +40,11 @@ class Setting(NamedTuple):
             return self.default
         try:
             return self.parse(text.strip())
-        except (KeyError, ValueError):
-            raise SettingError(f"{self.variable}={text!r} is not accepted; use {self.accepted}") from None
+        except (KeyError, ValueError) as error:
+            cause = f" ({error})" if isinstance(error, UserError) else ""
+            raise SettingError(
+                f"{self.variable}={text!r} is not accepted{cause}; use {self.accepted}"
+            ) from None
 
 
 def _switch(variable: str, default: bool) -> Setting:
@@ -78,6 +82,12 @@ def _parse_ml_version(text: str) -> str | None:
     raise ValueError(text)
 
 
+def _parse_cores(text: str) -> str | list[set[int]] | None:
+    if text.lower() in ("auto", "all"):
+        return "auto" if text.lower() == "auto" else None
+    return [parse_core_list(part) for part in text.rstrip(";").split(";")]
+
+
 ENABLED = _switch("MINDSPEED_PERF", True)
 ML_VERSION = Setting("ML_VERSION", None, "auto or one of " + ", ".join(ML_VERSIONS), _parse_ml_version)
 EVENTS = _number("MINDSPEED_PERF_EVENTS", 16384, int, 4, 32768, "events")
@@ -86,5 +96,8 @@ CLEAN_SMALL_GIB = _number("MINDSPEED_PERF_CLEAN_SMALL_GIB", 8, float, 0, 65536, 
 CLEAN_FREE_GIB = _number("MINDSPEED_PERF_CLEAN_FREE_GIB", 2, float, 0, 65536, "GiB")
 CLEAN_CACHE_GIB = _number("MINDSPEED_PERF_CLEAN_CACHE_GIB", 0.5, float, 0, 65536, "GiB")
 VIRTUAL_VRAM_SIZE = _number("VIRTUAL_VRAM_SIZE", None, float, 0, 65536, "GiB")
+CORES = Setting(
+    "MINDSPEED_PERF_CORES", None, "auto, a core list, or one for each rank joined by ;", _parse_cores
+)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Setting))

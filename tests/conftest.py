@@ -33,6 +33,7 @@ def clean_slate(monkeypatch, tmp_path):
     device.forget()
     POOL.forget()
     MEGATRON_WATCHES.clear()
+    mindspeed_perf.get_timers()._timers.clear()
     notices._said.clear()
     microbatches._rebuilt = microbatches._last_built = None
     for feature in features.ALL:

@@ -41,6 +41,10 @@ def switched_off() -> dict[features.Feature, str]:
     reasons = {}
     if settings.CLEAN.read() == "off":
         reasons[features.MEMORY] = "MINDSPEED_PERF_CLEAN=off"
+    if settings.CORES.read() is None:
+        reasons[features.CORES] = "MINDSPEED_PERF_CORES names no cores"
+    elif _rank_binding().torch_npu_binds():
+        reasons[features.CORES] = "CPU_AFFINITY_CONF already binds"
     return reasons
 
 
@@ -55,6 +59,9 @@ def apply() -> None:
             feature.set(features.SKIPPED, off[feature])
         else:
             feature.set(features.PENDING, "Megatron has not been imported yet")
+    if features.CORES.active:
+        # Now, so that the threads and memory which the job goes on to create are in the right place.
+        _rank_binding().bind_this_rank()
     if settings.ENABLED.read():
         _applied = True
         for name in _TRIGGERS:
@@ -69,6 +76,8 @@ def undo() -> None:
     _applied = False
     if _WIRING in sys.modules:
         sys.modules[_WIRING].remove()
+    if features.CORES.active:
+        features.CORES.attempt(_rank_binding().release_this_rank)
     for feature in features.ALL:
         feature.set(features.SKIPPED, "undone")
 
@@ -83,6 +92,12 @@ def status() -> dict[str, dict[str, Any]]:
     }
 
 
+def _rank_binding() -> Any:
+    from mindspeed_perf.host import rank_binding
+
+    return rank_binding
+
+
 def _megatron_loaded(module: ModuleType) -> None:
     if not _applied:
         return
@@ -94,5 +109,5 @@ def _megatron_loaded(module: ModuleType) -> None:
         raise
     except Exception as error:  # An exception in an import hook would fail the user's import.
         for feature in features.ALL:
-            if feature.active:
+            if feature.active and feature is not features.CORES:
                 feature.fail(error)

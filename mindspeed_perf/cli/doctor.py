@@ -12,6 +12,7 @@ from typing import Any
 
 from mindspeed_perf import __version__, features, settings
 from mindspeed_perf.adapter import installation, lifecycle, releases
+from mindspeed_perf.core_list import format_core_list
 from mindspeed_perf.errors import SettingError
 
 # In a child, because a failed import of torch_npu cannot be undone, and a bad driver can crash.
@@ -91,6 +92,8 @@ def _examine_settings(problems: list[dict[str, str]]) -> dict[str, Any]:
         except SettingError as error:
             value = None
             problems.append({"problem": str(error), "fix": f"Correct or unset {setting.variable}."})
+        if isinstance(value, list):
+            value = ";".join(map(format_core_list, value))
         values[setting.variable] = {"value": value, "text": os.environ.get(setting.variable)}
     if values["ML_VERSION"]["value"]:
         try:
@@ -110,6 +113,8 @@ def _plan(megatron: dict[str, Any] | None, blocked: bool) -> dict[str, Any]:
     else:
         reasons = lifecycle.switched_off()
     for feature in features.ALL:
+        if feature is features.CORES:
+            continue
         if megatron is None:
             reasons.setdefault(feature, "Megatron is not installed")
         elif feature is features.MICROBATCHES and not megatron["calculator"]:

@@ -10,9 +10,9 @@ GIB = 2**30
 class AllocatorStats(NamedTuple):
     allocated_bytes: int
     reserved_bytes: int
-    peak_allocated_bytes: int
-    peak_reserved_bytes: int
-    alloc_retries: int
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    alloc_retries: int | None = None
 
 
 class Device:
@@ -63,6 +63,13 @@ class Device:
 
     def empty_cache(self) -> None:
         pass
+
+    def release_shared(self) -> None:
+        """Let go of memory that other processes have finished borrowing."""
+
+    def toolkit(self) -> dict[str, str | None]:
+        """The vendor's software and its version."""
+        return {}
 
 
 class Accelerator(Device):

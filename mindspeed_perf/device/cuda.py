@@ -10,6 +10,13 @@ from mindspeed_perf.device.base import Accelerator
 class Cuda(Accelerator):
     kind = "cuda"
 
+    def release_shared(self) -> None:
+        if self.is_initialized():
+            self.api.ipc_collect()
+
+    def toolkit(self) -> dict[str, str | None]:
+        return {"cuda": torch.version.cuda}
+
 
 def find() -> Cuda | None:
     return Cuda(torch.cuda) if torch.cuda.is_available() else None

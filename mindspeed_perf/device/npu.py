@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
+import re
 import sys
+from pathlib import Path
 
 import torch
 
@@ -20,6 +23,14 @@ class Npu(Accelerator):
 
     def event_limit(self) -> int | None:
         return _INFERENCE_EVENT_LIMIT if _INFERENCE_PRODUCT in self.name() else None
+
+    def toolkit(self) -> dict[str, str | None]:
+        home = Path(os.environ.get("ASCEND_HOME_PATH") or "/usr/local/Ascend/ascend-toolkit/latest")
+        for info in sorted(home.glob("*-linux/ascend_*_install.info")):
+            version = re.search(r"^version=(\S+)", info.read_text(errors="replace"), re.MULTILINE)
+            if version:
+                return {"cann": version[1]}
+        return {"cann": None}
 
 
 def find() -> Npu | None:

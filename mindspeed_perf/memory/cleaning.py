@@ -8,13 +8,15 @@ from mindspeed_perf import settings
 from mindspeed_perf.device import GIB, Device
 
 
-def release_cache(device: Device, collect: bool) -> int:
-    """Returns the bytes freed on the current device."""
-    before = device.allocator_stats()
+def release_cache(device: Device, collect: bool, index: int | None = None, shared: bool = False) -> int:
+    """Returns the bytes freed on one device, though the allocator empties the cache of each."""
+    before = device.allocator_stats(index)
     if collect:
         gc.collect()  # First, so that tensors held by cycles are in the cache when it is emptied.
+    if shared:
+        device.release_shared()
     device.empty_cache()
-    after = device.allocator_stats()
+    after = device.allocator_stats(index)
     return max(0, before.reserved_bytes - after.reserved_bytes) if before and after else 0
 
 

@@ -138,6 +138,8 @@ class EventPool:
     def _bind(self) -> None:
         chosen = device.current()
         if chosen.api is not None and not chosen.is_inherited():
+            if "LOCAL_RANK" in os.environ and not chosen.is_initialized():
+                return  # This rank has yet to choose its device; an event would open the first.
             limit = settings.EVENTS.read()
             self._pair_limit = min(limit, chosen.event_limit() or limit) // 2
             self._is_capturing = getattr(chosen.api, "is_current_stream_capturing", bool)

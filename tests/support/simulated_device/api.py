@@ -74,7 +74,8 @@ class RuntimeApi:
     def get_device_properties(self, device=None):
         sim = self._sim
         sim.note("get_device_properties")
-        index = sim.use_device(device)
+        sim.use_device()  # The runtime starts, but properties need no context on the device asked about.
+        index = sim.index_of(device)
         pci = {} if sim.is_npu else {"pci_domain_id": 0, "pci_bus_id": 0x10 + index, "pci_device_id": 0}
         name = "Simulated NPU" if sim.is_npu else "Simulated GPU"
         return SimpleNamespace(name=name, total_memory=sim.allocators[index].total_bytes, **pci)

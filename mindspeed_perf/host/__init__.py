@@ -1,0 +1,1 @@
+"""The host: core binding, logging and system facts."""
