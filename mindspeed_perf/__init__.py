@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         update_num_microbatches,
     )
     from mindspeed_perf.recording.metrics import MetricsCollector
+    from mindspeed_perf.steps import record_step
     from mindspeed_perf.timing.context import TimerContext, TimerDecorator
     from mindspeed_perf.timing.registry import get_timers
     from mindspeed_perf.timing.timer import Timer
@@ -49,6 +50,7 @@ __all__ = [
     "parse_core_list",
     "print_final_results",
     "rebuild_num_microbatches_calculator",
+    "record_step",
     "setup_cpu_affinity",
     "setup_logging",
     "status",
@@ -70,6 +72,7 @@ _HOMES = {
         "update_num_microbatches",
     ),
     "recording.metrics": ("MetricsCollector",),
+    "steps": ("record_step",),
     "timing.context": ("TimerContext", "TimerDecorator"),
     "timing.registry": ("get_timers",),
     "timing.timer": ("Timer",),

@@ -99,5 +99,10 @@ VIRTUAL_VRAM_SIZE = _number("VIRTUAL_VRAM_SIZE", None, float, 0, 65536, "GiB")
 CORES = Setting(
     "MINDSPEED_PERF_CORES", None, "auto, a core list, or one for each rank joined by ;", _parse_cores
 )
+RECORD = _switch("MINDSPEED_PERF_RECORD", True)
+DIR = Setting("MINDSPEED_PERF_DIR", None, "a folder", os.path.expanduser)
+DISK_MB = _number("MINDSPEED_PERF_DISK_MB", 256, float, 0, 1e6, "MiB")
+STALL_S = _number("MINDSPEED_PERF_STALL_S", 120, float, 0.1, 1e6, "seconds")
+MARKERS = _switch("MINDSPEED_PERF_MARKERS", False)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Setting))

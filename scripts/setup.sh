@@ -12,7 +12,7 @@ install_environment() {
   [ -x "$python" ] || "${PYTHON:-python3}" -m venv .venv
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing $1 into .venv (a few minutes, once)"
-    "$python" -m pip install --quiet -r "$1" -e .
+    "$python" -m pip install --quiet -r "$1" -e ".[report]"
     echo "$wanted" >"$stamp"
   fi
 }

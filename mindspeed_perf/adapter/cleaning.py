@@ -60,7 +60,7 @@ class Cleaner:
         self._schedules += 1
         self._offer(phase_change=self._schedules <= _FIRST_STEPS)
 
-    def _step_ended(self, iteration: int, result: Any) -> None:
+    def _step_ended(self, iteration: int, loss: Any) -> None:
         """Just before Megatron logs."""
         self._steps += 1
         first_logs = [name for name in self._awaited_logs if iteration % (job.option(name) or 1) == 0]

@@ -24,7 +24,7 @@ def arguments() -> Any:
 def option(name: str, default: Any = None) -> Any:
     """One setting, by its argument name. From 0.21 the run config overrules the arguments."""
     config = megatron_global("_GLOBAL_RUN_CONFIG")
-    for source in (getattr(config, "train", None), getattr(config, "logger", None), arguments()):
+    for source in (*(getattr(config, part, None) for part in ("train", "logger", "checkpoint")), arguments()):
         value = getattr(source, name, None)
         if value is not None:
             return value

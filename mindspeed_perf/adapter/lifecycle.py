@@ -18,6 +18,7 @@ _TRIGGERS = (
     "megatron.global_vars",
     "megatron.core.timers",
     "megatron.core.num_microbatches_calculator",
+    "megatron.core.pipeline_parallel.schedules",
     "megatron.training.microbatches",
     "megatron.training.global_vars",
 )
@@ -41,6 +42,10 @@ def switched_off() -> dict[features.Feature, str]:
     reasons = {}
     if settings.CLEAN.read() == "off":
         reasons[features.MEMORY] = "MINDSPEED_PERF_CLEAN=off"
+    if not settings.RECORD.read():
+        reasons[features.RECORDING] = "MINDSPEED_PERF_RECORD=0"
+    if not settings.MARKERS.read():
+        reasons[features.MARKERS] = "MINDSPEED_PERF_MARKERS is not 1"
     if settings.CORES.read() is None:
         reasons[features.CORES] = "MINDSPEED_PERF_CORES names no cores"
     elif _rank_binding().torch_npu_binds():
@@ -92,6 +97,15 @@ def status() -> dict[str, dict[str, Any]]:
     }
 
 
+def loop() -> Any:
+    """The seam that marks steps; None while the patch is off."""
+    if not _applied:
+        return None
+    from mindspeed_perf.adapter import wiring
+
+    return wiring.session().loop
+
+
 def _rank_binding() -> Any:
     from mindspeed_perf.host import rank_binding
 
@@ -104,7 +118,7 @@ def _megatron_loaded(module: ModuleType) -> None:
     try:
         from mindspeed_perf.adapter import wiring
 
-        wiring.install()
+        wiring.session().install(late=False)
     except SettingError:
         raise
     except Exception as error:  # An exception in an import hook would fail the user's import.

@@ -25,7 +25,7 @@ job_started = Signal()
 job_resumed = Signal()
 #: With the iteration, counted from 1 as in Megatron's log.
 step_began = Signal()
-#: With the iteration, and the step's result (None if it raised).
+#: With the iteration, and the step's loss if it has one: a number, or a tensor not yet read.
 step_ended = Signal()
 #: With the exception that left a step or a phase.
 raised = Signal()

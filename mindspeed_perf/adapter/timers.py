@@ -12,14 +12,32 @@ import time
 from typing import Any, Callable
 
 from mindspeed_perf import device, notices
+from mindspeed_perf import run_format as rf
 from mindspeed_perf.adapter import signals
-from mindspeed_perf.features import TIMERS
+from mindspeed_perf.features import MARKERS, RECORDING, TIMERS
 from mindspeed_perf.timing.registry import MEGATRON_WATCHES
 from mindspeed_perf.timing.stopwatch import Stopwatch
 
 # Events miss host work that is done while the device has a backlog.
 _HOST_TIMERS = frozenset({"batch-generator"})
 _LOWEST_LEVEL_ON_EVENTS = 1
+_KINDS = {
+    "forward-compute": rf.FORWARD,
+    "backward-compute": rf.BACKWARD,
+    "batch-generator": rf.BATCH,
+    "all-grads-sync": rf.GRAD_SYNC,
+    "params-all-gather": rf.PARAM_GATHER,
+    "optimizer": rf.OPTIMIZER,
+}
+
+
+def kind_of(name: str) -> int:
+    """The set of names is open, so families are told by their endings."""
+    if name in _KINDS:
+        return _KINDS[name]
+    if str(name).endswith(("forward-send", "backward-send", "forward-recv", "backward-recv")):
+        return rf.P2P
+    return rf.SHARED_GRAD_SYNC if str(name).endswith("-grads-all-reduce") else rf.OTHER
 
 
 class EventTimer:
@@ -46,6 +64,8 @@ class EventTimer:
         self._level = level
         self._synchronizes = level < _LOWEST_LEVEL_ON_EVENTS
         self._watch.on_device = not self._synchronizes and self.name not in _HOST_TIMERS
+        if not self._synchronizes:  # Level-0 timers run across steps.
+            self._watch.kind = kind_of(self.name)
 
     def start(self, barrier: bool = False) -> None:
         watch = self._watch
@@ -132,13 +152,13 @@ class ShadowTimer:
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self._watch = Stopwatch(name, on_device=False, essential=False)
+        self._watch = Stopwatch(name, name not in _HOST_TIMERS, essential=False, kind=kind_of(name))
         self._on_start = signals.timer_started[name]
         self._on_stop = signals.timer_stopped[name]
 
     @property
     def watched(self) -> bool:
-        return bool(self._on_start or self._on_stop)
+        return bool(self._on_start or self._on_stop) or RECORDING.active or MARKERS.active
 
     def start(self, barrier: bool = False) -> None:
         watch = self._watch
@@ -157,6 +177,13 @@ class ShadowTimer:
 
     def reset(self) -> None:
         self._watch.abandon()
+
+    def close(self) -> None:
+        """DualPipeV starts `forward-backward` and never stops it."""
+        span = self._watch.span
+        if span is not None:
+            span.flags |= rf.UNFINISHED
+            self._watch.stop(span)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShadowTimer:
         return self
@@ -186,6 +213,11 @@ class Lookup:
         self._shadows.clear()
         self._hidden_levels.clear()
         self._told_level = False
+
+    def close_shadows(self, iteration: int, loss: Any) -> None:
+        for shadow in self._shadows.values():
+            if shadow is not None:
+                shadow.close()
 
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         shadows = self._shadows

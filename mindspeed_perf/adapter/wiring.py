@@ -13,11 +13,13 @@ import sys
 from typing import Any, Callable
 
 from mindspeed_perf import __version__, device, features, notices, settings
-from mindspeed_perf.adapter import calculator, job, releases, signals, timers
+from mindspeed_perf.adapter import calculator, job, releases, signals, timers, transfers
 from mindspeed_perf.adapter.cleaning import Cleaner
 from mindspeed_perf.adapter.hooks import Hook
 from mindspeed_perf.adapter.loop import Loop
-from mindspeed_perf.features import MEMORY, MICROBATCHES, TIMERS
+from mindspeed_perf.adapter.recording import Recording, start_markers
+from mindspeed_perf.features import MARKERS, MEMORY, MICROBATCHES, RECORDING, TIMERS
+from mindspeed_perf.timing.stopwatch import TIMELINE
 
 # Old MindSpeed probes every module for `get_num_microbatches` while it iterates over sys.modules.
 # Our package's lazy import of that name would break the loop.
@@ -33,7 +35,15 @@ _TRAINING_MODULES = (
     "modellink.training",
 )
 _CHECKPOINT_MODULES = ("megatron.training.checkpointing", "megatron.checkpointing", *_TRAINING_MODULES)
-_LOOP_FEATURES = (MEMORY,)
+_LOOP_FEATURES = (MEMORY, RECORDING, MARKERS)
+_SCHEDULES = "megatron.core.pipeline_parallel.schedules"
+_P2P = "megatron.core.pipeline_parallel.p2p_communication"
+_BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
+_PARAM_WAITS = (
+    (_BUFFERS, "_ParamAndGradBucketGroup.finish_param_sync"),
+    (_BUFFERS, "ParamAndGradBucketGroup.finish_param_sync"),
+    ("megatron.core.optimizer.distrib_optimizer", "DistributedOptimizer._finish_param_sync_helper"),
+)
 
 
 class _Session:
@@ -46,12 +56,21 @@ class _Session:
         self.removed = False
         self.lookup = timers.Lookup(self._at_lookup)
         self.loop = Loop(self._before_step)
-        self.hooks = [*self._calculator_hooks(), *self._timer_hooks(), *self._loop_hooks()]
+        self.recording = Recording(self.found.version if self.found else None, self.loop.forward_step)
+        self.hooks = [
+            *self._calculator_hooks(),
+            *self._timer_hooks(),
+            *self._loop_hooks(),
+            *self._recording_hooks(),
+        ]
         if self.found is None or not self.found.has_module(self.found.layout.builder_module):
             MICROBATCHES.set(features.SKIPPED, "this Megatron has no calculator; the built-in one is used")
         signals.timer_stopped["load-checkpoint"].connect(MEMORY, lambda span: signals.job_resumed.emit())
         if MEMORY.active:
             Cleaner().connect()
+        signals.job_started.connect(MARKERS, start_markers)
+        signals.step_ended.connect(RECORDING, self.lookup.close_shadows)
+        self.recording.connect()
 
     def _calculator_hooks(self) -> list[Hook]:
         if self.found is None:
@@ -82,6 +101,22 @@ class _Session:
             *((module, "save_checkpoint", self.loop.wrap_checkpoint) for module in _CHECKPOINT_MODULES),
         ]
         return [Hook(_LOOP_FEATURES, module, name, wrap, late=True) for module, name, wrap in targets]
+
+    def _recording_hooks(self) -> list[Hook]:
+        schedules = ("no_pipelining", "pipelining_without_interleaving", "pipelining_with_interleaving")
+        late = [
+            (_P2P, "_communicate", transfers.wrap_communicate),
+            (_P2P, "P2PCommunicator._communicate", transfers.wrap_communicate),
+            *((module, path, transfers.wrap_param_wait) for module, path in _PARAM_WAITS),
+        ]
+        return [
+            # Early, since a loop on megatron.core alone may never look a timer up.
+            *(
+                Hook((RECORDING,), _SCHEDULES, f"forward_backward_{name}", self.loop.wrap_schedule)
+                for name in schedules
+            ),
+            *(Hook((RECORDING,), module, path, wrap, late=True) for module, path, wrap in late),
+        ]
 
     def _wrap_set_timers(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -117,8 +152,8 @@ class _Session:
                 if feature.state != features.DISPLACED and self.started:
                     notices.warn(f"{feature.name} is displaced: {reason}")
                 feature.set(features.DISPLACED, reason)
-            elif placed:
-                feature.set(features.APPLIED, "hooked " + ", ".join(dict.fromkeys(placed)))
+            elif placed or (feature is RECORDING and self.started):
+                feature.set(features.APPLIED, "hooked " + (", ".join(dict.fromkeys(placed)) or "record_step"))
             elif own:
                 feature.set(features.PENDING, "the Megatron module that it hooks has not been imported yet")
 
@@ -128,11 +163,14 @@ class _Session:
             self._start()
 
     def _before_step(self) -> None:
-        if any(hook.displaced for hook in self.hooks):
+        if not self.started:
+            self.install(late=True)
+            self._start()
+        elif any(hook.displaced for hook in self.hooks):
             self.install(late=True)
             self.update_states()
-        if not self.started:
-            self._start()
+        if not RECORDING.active:
+            self.recording.close()
 
     def _start(self) -> None:
         if self.removed:
@@ -154,8 +192,11 @@ class _Session:
             for feature in features.ALL
             if feature.state == features.APPLIED
         ]
-        version = self.found.version if self.found else "of unknown version"
-        return f"{__version__} | device {where} | Megatron {version} | on: {', '.join(on) or 'nothing'}"
+        version = self.found.version if self.found else "absent"
+        parts = [__version__, f"device {where}", f"Megatron {version}", f"on: {', '.join(on) or 'nothing'}"]
+        if RECORDING.active and self.recording.launch is not None:
+            parts.append(f"run directory {self.recording.launch.folder}")
+        return " | ".join(parts)
 
 
 def _ranks_have_met() -> bool:
@@ -168,11 +209,11 @@ def _ranks_have_met() -> bool:
 _session: _Session | None = None
 
 
-def install() -> None:
+def session() -> _Session:
     global _session
     if _session is None:
         _session = _Session()
-    _session.install(late=False)
+    return _session
 
 
 def update_states() -> None:
@@ -182,11 +223,13 @@ def update_states() -> None:
 
 def remove() -> None:
     global _session
-    session, _session = _session, None
+    ending, _session = _session, None
     for signal in signals.everything():
         signal.clear()
-    if session is not None:
-        session.removed = True
-        session.lookup.forget()
-        for hook in reversed(session.hooks):
+    if ending is not None:
+        ending.removed = True
+        ending.recording.close()
+        ending.lookup.forget()
+        for hook in reversed(ending.hooks):
             hook.remove()
+    TIMELINE.forget()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 from typing import Sequence
 
@@ -12,6 +13,9 @@ from mindspeed_perf.errors import UserError
 
 _COMMANDS = {
     "run": "run an unedited training script with the patches on",
+    "report": "show where a run's time went",
+    "trace": "write a window of steps as a Perfetto trace",
+    "compare": "show what changed between two runs",
     "doctor": "say what is installed, what would be patched and what to mend",
     "demo": "train a small GPT through Megatron's pretrain()",
 }
@@ -37,3 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"mindspeed-perf: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # As after `| head`.
+        if words[0] == "run":
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

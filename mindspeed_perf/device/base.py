@@ -67,6 +67,16 @@ class Device:
     def release_shared(self) -> None:
         """Let go of memory that other processes have finished borrowing."""
 
+    def pinned_scalar(self, dtype: Any) -> Any:
+        """Host memory that the device can copy into without the host waiting."""
+        import torch
+
+        return torch.empty((), dtype=dtype, device="cpu", pin_memory=True)
+
+    def ranges(self) -> Any:
+        """The vendor profiler's `range_start` and `range_end`, if it has them."""
+        return None
+
     def toolkit(self) -> dict[str, str | None]:
         """The vendor's software and its version."""
         return {}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from mindspeed_perf.device.base import Accelerator
@@ -13,6 +15,9 @@ class Cuda(Accelerator):
     def release_shared(self) -> None:
         if self.is_initialized():
             self.api.ipc_collect()
+
+    def ranges(self) -> Any:
+        return self.api.nvtx
 
     def toolkit(self) -> dict[str, str | None]:
         return {"cuda": torch.version.cuda}

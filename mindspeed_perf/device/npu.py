@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,6 +24,9 @@ class Npu(Accelerator):
 
     def event_limit(self) -> int | None:
         return _INFERENCE_EVENT_LIMIT if _INFERENCE_PRODUCT in self.name() else None
+
+    def ranges(self) -> Any:
+        return getattr(self.api, "mstx", None)
 
     def toolkit(self) -> dict[str, str | None]:
         home = Path(os.environ.get("ASCEND_HOME_PATH") or "/usr/local/Ascend/ascend-toolkit/latest")

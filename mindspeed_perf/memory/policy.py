@@ -6,6 +6,7 @@ from mindspeed_perf import settings
 from mindspeed_perf.device import GIB, Device
 from mindspeed_perf.features import MEMORY
 from mindspeed_perf.memory.cleaning import is_small, release_cache
+from mindspeed_perf.run_format import CLEANING
 from mindspeed_perf.timing.stopwatch import Stopwatch
 
 _LONGEST_BACK_OFF = 32
@@ -24,7 +25,7 @@ class CleaningPolicy:
         self._useful_cache_bytes = settings.CLEAN_CACHE_GIB.read() * GIB
         self._back_off = 0
         self._chances_to_skip = 0
-        self._watch = Stopwatch("memory-cleaning", on_device=False, essential=False)
+        self._watch = Stopwatch("memory-cleaning", on_device=False, essential=False, kind=CLEANING)
 
     def at_boundary(self) -> None:
         """A point that every steady step passes."""

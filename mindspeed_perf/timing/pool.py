@@ -27,6 +27,11 @@ class EventPair:
         self.stream: Any = None
 
 
+def _same_stream(first: EventPair, second: EventPair) -> bool:
+    # By number: comparing or hashing NPU streams themselves may drain the launch queue.
+    return bool(first.stream.stream_id == second.stream.stream_id)
+
+
 class EventPool:
     def __init__(self) -> None:
         self.forget()
@@ -117,11 +122,14 @@ class EventPool:
             try:
                 if not pair.end.query():
                     if not wait:
-                        continue
+                        return  # In order, or a step's events could be reused before its spans are placed.
                     # Outside the lock, or a waiting thread would hold up the training thread.
                     pair.end.synchronize()
                 with self._lock:
                     if span.pair is pair:
+                        anchor = None if span.anchor is None else span.anchor.pair
+                        if anchor is not None and anchor.home is pair.home and _same_stream(anchor, pair):
+                            span.device_end_ms = anchor.start.elapsed_time(pair.end)
                         self._settle(span, pair.start.elapsed_time(pair.end))
             except Exception as error:
                 self._break(error)

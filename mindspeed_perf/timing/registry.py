@@ -6,6 +6,7 @@ import weakref
 from types import MappingProxyType
 from typing import Any, Iterator, Mapping
 
+from mindspeed_perf.run_format import USER
 from mindspeed_perf.timing.stopwatch import Stopwatch
 from mindspeed_perf.timing.timer import Timer
 
@@ -53,6 +54,7 @@ class TimerRegistry:
             if not isinstance(name, str):
                 raise TypeError(f"a timer's name is a string, not {name!r}")
             timer = self._timers.setdefault(name, Timer(name))
+            timer._watch.kind = USER  # The registry's timers are the ones that a run records.
         return timer
 
     def __getattr__(self, name: str) -> Timer:

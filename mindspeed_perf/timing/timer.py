@@ -43,8 +43,7 @@ class Timer:
 
     def reset(self) -> None:
         while self._running:
-            POOL.release(self._running.popitem()[1])
-        self._watch.abandon()
+            self._watch.abandon(self._running.popitem()[1])
         self._watch.clear()
 
     @property

@@ -1,0 +1,1 @@
+"""From a run directory to numbers. Imports neither torch nor Megatron."""

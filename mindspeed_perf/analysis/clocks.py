@@ -1,0 +1,76 @@
+"""Puts hosts on one clock, from what a step itself shows. Done anew for each step, it follows drift."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mindspeed_perf.analysis.numbers import median
+from mindspeed_perf.analysis.rank_log import Array, Rank
+
+# Ranks leave a step at about the same time; that settles only what nothing better does.
+_STEP_END_WEIGHT = 1e-6
+_MOST_PASSES = 200
+
+
+def shifts_ms(
+    ranks: list[Rank],
+    step_ends_ms: Array,
+    flights: tuple[Array, Array, Array],
+    sync_ends: tuple[Array, Array],
+) -> Array:
+    """What to add to each rank's times. The first rank with any keeps its own clock.
+
+    flights: for each message its sender, its receiver, and the time from posting to arrival as recorded.
+    sync_ends: for each gradient sync its rank and its end.
+    """
+    names, node_of = np.unique([place.node for place in ranks], return_inverse=True)
+    nodes = len(names)
+    if nodes == 1:
+        return np.zeros(len(ranks))
+    ends_ms = np.array([median(step_ends_ms[node_of == node]) for node in range(nodes)])
+    rough_ms = -np.nan_to_num(ends_ms)
+
+    quickest = _quickest(node_of[flights[0]], node_of[flights[1]], flights[2])
+    # Each says: the second node's shift, less the first's, is this much.
+    gaps = [
+        (a, b, (quickest[b, a] - ms) / 2) for (a, b), ms in quickest.items() if a < b and (b, a) in quickest
+    ]
+    gaps += _sync_gaps(ranks, node_of, *sync_ends)
+    normal, target = np.eye(nodes) * _STEP_END_WEIGHT, np.zeros(nodes)
+    for a, b, gap_ms in gaps:
+        normal[[a, b, a, b], [a, b, b, a]] += (1, 1, -1, -1)
+        target[[a, b]] += np.array([-1, 1]) * (gap_ms - rough_ms[b] + rough_ms[a])
+    shift_ms = rough_ms + np.linalg.solve(normal, target)
+
+    # Whatever the estimate, nothing arrives before it is sent.
+    for _ in range(_MOST_PASSES):
+        early = [(a, b, ms) for (a, b), ms in quickest.items() if ms + shift_ms[b] - shift_ms[a] < -1e-6]
+        if not early:
+            break
+        for a, b, ms in early:
+            shift_ms[b] = max(shift_ms[b], shift_ms[a] - ms)
+    reference = node_of[np.argmax(np.isfinite(step_ends_ms))]
+    return np.asarray(shift_ms[node_of] - shift_ms[reference])
+
+
+def _quickest(senders: Array, receivers: Array, flight_ms: Array) -> dict[tuple[int, int], float]:
+    """The quickest message each way is assumed to take equally long, as NTP assumes."""
+    crossing = np.flatnonzero(senders != receivers)
+    crossing = crossing[np.argsort(-flight_ms[crossing])]
+    return dict(
+        zip(zip(senders[crossing].tolist(), receivers[crossing].tolist()), flight_ms[crossing].tolist())
+    )
+
+
+def _sync_gaps(
+    ranks: list[Rank], node_of: Array, columns: Array, ends_ms: Array
+) -> list[tuple[int, int, float]]:
+    """The replicas of one shard finish summing their gradients together."""
+    leaders: dict[tuple[int, int], tuple[int, float]] = {}
+    gaps: dict[tuple[int, int], list[float]] = {}
+    for column, end_ms in dict(zip(columns.tolist(), ends_ms.tolist())).items():
+        place, node = ranks[column], int(node_of[column])
+        leader, leader_end_ms = leaders.setdefault((place.stage, place.tp_rank), (node, end_ms))
+        if leader != node:
+            gaps.setdefault((leader, node), []).append(leader_end_ms - end_ms)
+    return [(a, b, float(np.median(values))) for (a, b), values in gaps.items()]

@@ -1,0 +1,56 @@
+"""Statistics over figures with gaps. A result that cannot be known is NaN, and None once it leaves numpy."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any, Callable
+
+import numpy as np
+
+from mindspeed_perf.analysis.rank_log import Array
+
+
+def _ignoring_gaps(statistic: Callable[..., Any]) -> Callable[..., Any]:
+    def compute(values: Array, axis: int | None = None, **options: Any) -> Any:
+        values = np.asarray(values, dtype=float)
+        if values.size == 0:
+            return math.nan if axis is None else np.full(np.delete(values.shape, axis), math.nan)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)
+            return statistic(values, axis=axis, **options)
+
+    return compute
+
+
+mean = _ignoring_gaps(np.nanmean)
+median = _ignoring_gaps(np.nanmedian)
+largest = _ignoring_gaps(np.nanmax)
+smallest = _ignoring_gaps(np.nanmin)
+percentile = _ignoring_gaps(np.nanpercentile)
+
+
+def spread(values: Array) -> float:
+    """A standard deviation that a few outliers do not move."""
+    return float(1.4826 * median(np.abs(values - median(values))))
+
+
+def ratio(numerator: float, denominator: float) -> float:
+    return float(numerator / denominator) if denominator > 0 else math.nan
+
+
+def known(value: Any, digits: int = 6) -> float | None:
+    return round(float(value), digits) if value is not None and math.isfinite(value) else None
+
+
+def known_count(value: Any) -> int | None:
+    return int(value) if value is not None and math.isfinite(value) else None
+
+
+def spaced(rows: Array, most: int) -> Array:
+    """At most `most` of the rows, from first to last."""
+    if len(rows) <= most:
+        return rows
+    # One from each stretch, at a place that varies, so as not to fall in step with anything periodic.
+    edges = np.linspace(0, len(rows), most + 1).astype(int)
+    return rows[np.random.default_rng(0).integers(edges[:-1], edges[1:])]

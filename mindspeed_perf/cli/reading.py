@@ -1,0 +1,43 @@
+"""What the commands that read runs have in common."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import math
+import re
+
+from mindspeed_perf.errors import UserError
+
+_REPORT_EXTRA = ("numpy", "rich", "jinja2")
+EVERY_STEP = (-math.inf, math.inf)
+
+
+def missing_libraries() -> list[str]:
+    return [name for name in _REPORT_EXTRA if importlib.util.find_spec(name) is None]
+
+
+def require_report_extra() -> None:
+    if missing := missing_libraries():
+        raise UserError(f"reading a run needs the `report` extra: pip install {' '.join(missing)}")
+
+
+def add_window(parser: argparse.ArgumentParser, default: str = "all") -> None:
+    parser.add_argument(
+        "--steps",
+        metavar="A:B",
+        type=_window,
+        default=EVERY_STEP,
+        help=f"steps A to B, both included; either may be left out (default: {default})",
+    )
+
+
+def _window(text: str) -> tuple[float, float]:
+    match = re.fullmatch(r" *([0-9]{0,18}) *(?:(:) *([0-9]{0,18}) *)?", text)
+    if match is None or not (match[1] or match[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a window of steps such as 100:200, 100: or 150")
+    last = match[3] if match[2] else match[1]
+    window = (int(match[1]) if match[1] else -math.inf, int(last) if last else math.inf)
+    if window[0] > window[1]:
+        raise argparse.ArgumentTypeError(f"the window {text!r} is reversed")
+    return window

@@ -1,0 +1,37 @@
+"""`report`: where a run's time went."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from mindspeed_perf.cli import reading
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", metavar="DIR", help="a run directory, or its parts from several nodes"
+    )
+    reading.add_window(parser)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--html", metavar="FILE", help="also write a page that needs no network")
+
+
+def execute(options: argparse.Namespace) -> int:
+    reading.require_report_extra()
+    from mindspeed_perf.analysis.run import load_run
+    from mindspeed_perf.analysis.summary import summarize
+    from mindspeed_perf.report import terminal
+
+    run = load_run(options.paths)
+    rows = run.rows(options.steps)
+    summary = summarize(run, rows)
+    if options.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        terminal.show(run.title, summary)
+    if options.html:
+        from mindspeed_perf.report import page
+
+        page.write(options.html, run, rows, summary)
+    return 0

@@ -1,0 +1,1 @@
+"""From numbers to the terminal, JSON, HTML and Perfetto."""
