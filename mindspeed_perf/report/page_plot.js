@@ -1,0 +1,77 @@
+// What the charts share. Text from the run reaches the page only through textContent and fillText.
+"use strict";
+
+const DATA = JSON.parse(document.getElementById("data").textContent);
+const QUIET = "#5f6b7e";
+const RULE = "#e9ecf2";
+const AXIS_HEIGHT = 22;
+
+const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
+const formatted = (value, digits = 4) =>
+  value.toLocaleString("en-US", Math.abs(value) >= 10 ** digits
+    ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
+const stepsText = ([first, last]) => (first === last ? `Step ${first}` : `Steps ${first} to ${last}`);
+
+/** Round values between low and high, about `count` of them. */
+function ticks(low, high, count, leastGap = 0) {
+  const rough = Math.max((high - low) / Math.max(count, 1), leastGap);
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const first = Math.ceil(low / gap);
+  return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, index) => (first + index) * gap);
+}
+
+function showTooltip(event, lines) {
+  const tooltip = document.getElementById("tooltip");
+  tooltip.hidden = !lines;
+  if (!lines) return;
+  tooltip.textContent = lines.filter(Boolean).join("\n");
+  const beside = (at, size, room) => `${Math.max(0, at + size + 24 > room ? at - size - 12 : at + 12)}px`;
+  tooltip.style.left = beside(event.clientX, tooltip.offsetWidth, innerWidth);
+  tooltip.style.top = beside(event.clientY, tooltip.offsetHeight, innerHeight);
+}
+
+/** A canvas that stays sharp at any width. `describe(x, y)` gives the tooltip's lines, or nothing. */
+class Plot {
+  constructor(canvas, { height, left, paint, describe }) {
+    Object.assign(this, { canvas, height, left, paint, pen: canvas.getContext("2d") });
+    this.bottom = height - AXIS_HEIGHT;
+    canvas.style.height = `${height}px`;
+    new ResizeObserver(() => this.draw()).observe(canvas);
+    canvas.addEventListener("pointermove", (event) => showTooltip(event, describe(event.offsetX, event.offsetY)));
+    canvas.addEventListener("pointerleave", (event) => showTooltip(event, describe(-1, -1)));
+  }
+
+  get width() {
+    return Math.max(1, this.canvas.clientWidth - this.left - 8);
+  }
+
+  draw() {
+    this.canvas.width = this.canvas.clientWidth * devicePixelRatio;
+    this.canvas.height = this.height * devicePixelRatio;
+    this.pen.scale(devicePixelRatio, devicePixelRatio);
+    this.pen.font = "11px system-ui, sans-serif";
+    this.pen.textBaseline = "middle";
+    this.paint();
+  }
+
+  box(colour, x, y, width, height) {
+    this.pen.fillStyle = colour;
+    this.pen.fillRect(x, y, width, height);
+  }
+
+  text(text, x, y, align, colour = QUIET) {
+    this.pen.fillStyle = colour;
+    this.pen.textAlign = align;
+    this.pen.fillText(text, x, y);
+  }
+
+  labelLeft(text, y) {
+    this.text(text, this.left - 8, y, "right");
+  }
+
+  labelBelow(text, x) {
+    const half = this.pen.measureText(text).width / 2;
+    this.text(text, Math.min(x, this.canvas.clientWidth - half), this.bottom + 13, "center");
+  }
+}
