@@ -1,0 +1,158 @@
+"""Plays a job's steps out, event by event.
+
+The gradient norm's all-reduce holds every rank, so nothing but the optimizer's tail reaches from one step
+into the next. All steps and replicas therefore run at once: each time is an array of steps by DP ranks by
+TP ranks, counted from the previous step's all-reduce.
+"""
+
+from collections import namedtuple
+
+import numpy as np
+
+from mindspeed_perf import run_format as rf
+from tests.support.synthetic.costs import Costs
+from tests.support.synthetic.schedules import Compute, Transfer, operations
+
+#: Times count from the rank's own beginning of the step. `present` masks spans that only some have.
+Span = namedtuple("Span", "name kind start_ms length_ms chunk microbatch flags detail present")
+#: `origins_ms` says when each step's zero was, counted from the launch.
+Outcome = namedtuple("Outcome", "stages origins_ms step_ms")
+
+MICRO_BATCH_SIZE, SEQ_LENGTH = 2, 4096
+# For each direction, where the peer is and what it calls the same message.
+_PEERS = {
+    rf.SEND_NEXT: (1, rf.RECV_PREV),
+    rf.RECV_NEXT: (1, rf.SEND_PREV),
+    rf.SEND_PREV: (-1, rf.RECV_NEXT),
+    rf.RECV_PREV: (-1, rf.SEND_NEXT),
+}
+_BEFORE_THE_NORM = 0.2
+
+
+class Stage:
+    def __init__(self, job, index, posts):
+        self.job, self.index, self.costs = job, index, Costs(job, index)
+        self.spans = []
+        self.tail_ms = self.costs.jittered(job.optimizer_ms * (1 - _BEFORE_THE_NORM))
+        self.begin_ms = np.roll(self.tail_ms, 1, axis=0) + job.gap_ms
+        self.now = self.begin_ms.copy()
+        self.now[0] += job.warm_up_ms
+        self._posts = posts
+
+    def record(self, name, kind, start, end, chunk=-1, microbatch=-1, flags=0, detail=-1, present=True):
+        if np.any(present):
+            times = (start - self.begin_ms).astype(np.float32), (end - start).astype(np.float32)
+            self.spans.append(Span(name, kind, *times, chunk, microbatch, flags, detail, present))
+
+    def spend(self, name, kind, until, **facts):
+        end = np.broadcast_to(until, self.now.shape)
+        self.record(name, kind, self.now, end, **facts)
+        self.now = end + self.job.gap_ms
+
+    def play(self):
+        """Yields whenever it needs a message that its peer has not posted yet."""
+        for operation in operations(self.job, self.index):
+            if isinstance(operation, Compute):
+                self._compute(*operation)
+            elif isinstance(operation, Transfer):
+                yield from self._transfer(*operation)
+            else:
+                direction, ordinal = operation.message
+                end = np.maximum(self.now, (yield from self._arrival(direction, ordinal)))
+                self.spend("p2p-wait", rf.P2P_WAIT, end, flags=direction, detail=ordinal)
+
+    def _compute(self, forward, chunk, microbatch):
+        job, costs, at = self.job, self.costs, self.now
+        place = {"chunk": chunk, "microbatch": microbatch}
+        first = self.index == 0 and chunk == 0
+        last = self.index == job.stages - 1 and chunk == job.chunks - 1
+        tokens = -1
+        if forward and (first or last):
+            reads = np.arange(job.tp) == 0
+            tokens = np.where(reads, MICRO_BATCH_SIZE * SEQ_LENGTH, -1)
+            loaded = at + costs.data_ms()
+            self.record("data-wait", rf.DATA, at, loaded, **place, detail=tokens, present=reads)
+            self.record("batch-generator", rf.BATCH, at, loaded)
+            at = _together(loaded, axis=2)
+        work_ms = costs.compute_ms(forward, chunk, microbatch)
+        pause_ms, generation = costs.collection()
+        at = at + work_ms / 2
+        self.record("gc", rf.GC, at, at + pause_ms, detail=generation, present=pause_ms > 0)
+        at = _together(at + pause_ms + work_ms / 2, axis=2)
+        if forward and last:
+            summed = at + costs.jittered(job.loss_ms)
+            if job.loss_all_reduce and job.dp > 1:
+                summed = _together(summed, axis=1) + job.gap_ms
+            self.record("loss-function", rf.LOSS, at, summed, **place)
+            at = summed
+        if forward:
+            self.spend("forward-compute", rf.FORWARD, at, **place, detail=tokens)
+            cleaning_ms = costs.cleaning_ms()
+            cleaned = self.now + cleaning_ms
+            self.record("memory-cleaning", rf.CLEANING, self.now, cleaned, present=cleaning_ms > 0)
+            self.now = cleaned
+        else:
+            self.spend("backward-compute", rf.BACKWARD, at, **place)
+
+    def _transfer(self, name, messages, blocking):
+        for direction, ordinal in messages:
+            sends = direction & (rf.SEND_NEXT | rf.SEND_PREV)
+            length_ms = self.costs.transfer_ms(to_next=direction == rf.SEND_NEXT) if sends else 0.0
+            self._posts[self.index, direction, ordinal] = self.now, length_ms
+        end = self.now + self.job.gap_ms
+        if blocking:
+            for message in messages:
+                end = np.maximum(end, (yield from self._arrival(*message)))
+        flags = sum(direction for direction, _ in messages) | (0 if blocking else rf.LAUNCH_ONLY)
+        self.spend(name, rf.P2P, end, flags=flags)
+
+    def _arrival(self, direction, ordinal):
+        distance, opposite = _PEERS[direction]
+        theirs = ((self.index + distance) % self.job.stages, opposite, ordinal)
+        while theirs not in self._posts:
+            yield
+        posted, lengths_ms = zip(self._posts[self.index, direction, ordinal], self._posts[theirs])
+        return np.maximum(*posted) + sum(lengths_ms)
+
+
+def _together(times, axis):
+    return np.broadcast_to(times.max(axis=axis, keepdims=True), times.shape)
+
+
+def simulate(job):
+    posts = {}
+    stages = [Stage(job, index, posts) for index in range(job.stages)]
+    playing = [stage.play() for stage in stages]
+    while playing:
+        before = len(posts), len(playing)
+        playing = [player for player in playing if next(player, "done") != "done"]
+        if (len(posts), len(playing)) == before:
+            raise RuntimeError(f"the schedule deadlocks: {job}")
+    _sum_gradients(job, stages)
+    norm_ms = _optimize(job, stages)
+    for stage in stages:
+        stage.step_ms = stage.now - stage.begin_ms
+    step_ms = np.median([stage.step_ms.reshape(job.steps, -1) for stage in stages], axis=(0, 2))
+    return Outcome(stages, np.cumsum(norm_ms) - norm_ms, step_ms)
+
+
+def _sum_gradients(job, stages):
+    for stage in stages:
+        stage.spend("all-grads-sync", rf.GRAD_SYNC, _together(stage.now, axis=1) + stage.costs.grad_sync_ms())
+    ends = stages[0], stages[-1]
+    tied = np.maximum(ends[0].now, ends[1].now) + ends[0].costs.jittered(job.embedding_sync_ms)
+    for stage in stages:
+        shares = job.tied_embeddings and job.stages > 1 and stage in ends
+        stage.spend("embedding-grads-all-reduce", rf.SHARED_GRAD_SYNC, tied if shares else stage.now)
+        stage.record("forward-backward", rf.OTHER, stage.begin_ms, stage.now)
+
+
+def _optimize(job, stages):
+    """Returns when each step's gradient norm was known."""
+    ready = [stage.now + stage.costs.jittered(job.optimizer_ms * _BEFORE_THE_NORM) for stage in stages]
+    norm_ms = np.max(ready, axis=(0, 2, 3)) + job.gap_ms
+    known = np.broadcast_to(norm_ms.reshape(-1, 1, 1), stages[0].now.shape)
+    for stage in stages:
+        stage.record("optimizer-inner-step", rf.OTHER, known, known + stage.tail_ms)
+        stage.spend("optimizer", rf.OPTIMIZER, known + stage.tail_ms)
+    return norm_ms
