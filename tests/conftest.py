@@ -7,6 +7,7 @@ import pytest
 import mindspeed_perf
 from mindspeed_perf import device, features, microbatches, notices
 from mindspeed_perf.adapter import lifecycle
+from mindspeed_perf.recording import recorder
 from mindspeed_perf.timing.pool import POOL
 from mindspeed_perf.timing.registry import MEGATRON_WATCHES
 from tests.support import in_process
@@ -28,6 +29,7 @@ def clean_slate(monkeypatch, tmp_path):
         ):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(recorder, "_EXIT_WAIT_S", 0)  # No time passes on a simulated device while we poll.
     yield
     mindspeed_perf.undo()
     device.forget()

@@ -24,7 +24,10 @@ def test_it_shows_a_falling_loss_and_the_timers_and_keeps_the_rest_in_a_file(tmp
     assert re.search(r"^\[mindspeed_perf\] .*Megatron 0\.17\.1", output, re.MULTILINE)
     assert "forward-compute" in output
     assert "on held-out text" in output
-    assert len(output.splitlines()) < 60
+    assert (
+        "in theory" in output and "forward-compute" in Path(output.split("timeline: ")[1].strip()).read_text()
+    )
+    assert len(output.splitlines()) < 90
     (log,) = tmp_path.glob("mindspeed-perf-demo-*.log")
     assert "end of arguments" in log.read_text()
 

@@ -85,8 +85,8 @@ class Hook:
         # From-imports made copies, some under other names.
         for module in list(sys.modules.values()):
             attributes = _attributes(module)
-            for name in [name for name, value in list(attributes.items()) if value is old]:
-                attributes[name] = new
+            if id(old) in map(id, attributes.values()):
+                attributes.update({name: new for name, value in list(attributes.items()) if value is old})
 
 
 def _attributes(module: Any) -> dict[str, Any]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import collections
+import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from typing import IO
 
 from mindspeed_perf import device
 from mindspeed_perf.adapter import releases
+from mindspeed_perf.cli import reading, report
 from mindspeed_perf.demo import command, text
 from mindspeed_perf.demo.progress import Progress
 from mindspeed_perf.errors import UserError
@@ -49,7 +52,23 @@ def execute(options: argparse.Namespace) -> int:
             f"Full log: {log.name}",
             flush=True,
         )
-        return _follow(words, log)
+        progress = Progress()
+        status = _follow(words, log, progress)
+    if status == 0 and progress.run_directory is not None:
+        _show_report(progress.run_directory)
+    return status
+
+
+def _show_report(folder: str) -> None:
+    print()
+    if missing := reading.missing_libraries():
+        print(
+            f"To read the run, pip install {' '.join(missing)}, then: mindspeed-perf report {shlex.quote(folder)}"
+        )
+        return
+    page = os.path.join(folder, "report.html")
+    report.execute(argparse.Namespace(paths=[folder], steps=reading.EVERY_STEP, json=False, html=page))
+    print(f"The same as a page, with a timeline: {page}")
 
 
 def _usable_megatron() -> str:
@@ -65,8 +84,7 @@ def _usable_megatron() -> str:
     return found.version
 
 
-def _follow(words: list[str], log: IO[str]) -> int:
-    progress = Progress()
+def _follow(words: list[str], log: IO[str], progress: Progress) -> int:
     tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
     launcher_reported = False
     # Without this, a `kill` of the demo would leave the job running.

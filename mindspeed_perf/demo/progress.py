@@ -15,6 +15,7 @@ _TIMER = re.compile(r"^ +(\S+?) ?\.*: \(([\d.]+), ([\d.]+)\)")
 class Progress:
     def __init__(self) -> None:
         self.losses: dict[int, float] = {}
+        self.run_directory: str | None = None
         self._validation_loss: float | None = None
         self._step_timers: dict[str, tuple[float, float]] = {}
         self._table: dict[str, tuple[float, float]] = {}
@@ -22,6 +23,7 @@ class Progress:
     def read(self, line: str) -> str | None:
         """Take one line of the log, and return what to show for it."""
         if _OUR_PREFIX in line:
+            self.run_directory = line.partition("| run directory ")[2].rstrip("\n") or self.run_directory
             return line[line.index(_OUR_PREFIX) :].rstrip()
         if step := _STEP.search(line):
             done, total, loss = int(step[1]), int(step[2]), float(step[4])

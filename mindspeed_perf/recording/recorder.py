@@ -24,6 +24,7 @@ from mindspeed_perf.timing.stopwatch import MOST_SPANS_PER_STEP, TIMELINE, Span,
 _SHORTEST_PAUSE_S = 0.5e-3
 _MOST_UNREAD_STEPS = 64
 _EXIT_WAIT_S = 1.0
+_OOM_WAIT_S = 3.0
 _PHASE_KINDS = {"evaluate": rf.EVALUATE, "checkpoint": rf.CHECKPOINT}
 
 
@@ -99,7 +100,7 @@ class Recorder:
         where = {"error": type(error).__name__, **position(self.step)}
         if device.is_out_of_memory(error):
             self._note("oom", **where, message=str(error)[:1000], memory=self._memory())
-            self.writer.flush(2 * _EXIT_WAIT_S)
+            self.writer.flush(_OOM_WAIT_S)
         else:
             self._note("error", **where)  # Without the message, which could hold anything.
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import sys
 import typing
 from types import ModuleType, SimpleNamespace
@@ -56,6 +57,8 @@ class Trainer:
         self.sim = sim
         self.microbatches = microbatches
         self.in_forward = self.in_phase = lambda: None
+        self.load_ms, self.losses, self.forward_keywords = 0, {}, {}
+        self.batches = itertools.repeat({})
         self.args = SimpleNamespace(**{"curr_iteration": 0, "log_interval": 10, **arguments})
         self.module = ModuleType("megatron.training.training")
         self.module.train_step = functools.partial(Trainer._train_step, self)
@@ -70,7 +73,7 @@ class Trainer:
 
     def run(self, steps):
         for _ in range(steps):
-            self.module.train_step()
+            self.module.train_step(self._forward_step, self._loader(), [self])
             self.args.curr_iteration += 1
 
     @contextlib.contextmanager
@@ -79,17 +82,27 @@ class Trainer:
         yield
         self.timers(name).stop()
 
-    def _train_step(self):
+    def _loader(self):
+        for batch in self.batches:
+            self.sim.host_work(self.load_ms)
+            yield batch
+
+    def _forward_step(self, data_iterator, model, **keywords):
+        with self.timed("batch-generator", 2):
+            next(data_iterator)
+            self.sim.host_work(0.1)
+        self.in_forward()
+        self.sim.launch(10)
+
+    def _train_step(self, forward_step, data_iterator, model):
         with self.timed("forward-backward", 1):
             for _ in range(self.microbatches):
                 with self.timed("forward-compute", 2):
-                    with self.timed("batch-generator", 2):
-                        self.sim.host_work(0.1)
-                    self.in_forward()
-                    self.sim.launch(10)
+                    forward_step(data_iterator, model[0], **self.forward_keywords)
                 with self.timed("backward-compute", 2):
                     self.sim.launch(20)
         with self.timed("optimizer", 1):
-            self.sim.wait_until(self.sim.busy_until_ms)  # Megatron reads the gradient norm here.
+            with self.timed("optimizer-clip-main-grad", 1):
+                self.sim.wait_until(self.sim.busy_until_ms)  # Megatron reads the gradient norm here.
             self.sim.launch(5)
-        return {}, 0
+        return self.losses, 0
