@@ -108,9 +108,8 @@ class RankLog:
             spans = np.fromfile(path, SPAN_DTYPE, int(count), offset=int(first) * rf.SPAN.size)
         except OSError:
             return None
-        return np.asarray(
-            spans[np.isfinite(spans["host_start_ms"] + spans["host_ms"]) & (spans["host_ms"] >= 0)]
-        )
+        start_ms, length_ms = spans["host_start_ms"], spans["host_ms"]
+        return np.asarray(spans[np.isfinite(start_ms) & np.isfinite(length_ms) & (length_ms >= 0)])
 
 
 def section(document: Json, key: str) -> Json:
@@ -146,6 +145,7 @@ def read_rank_log(path: Path) -> RankLog:
         raise UnreadableLog("it has no readable header")
     figures = np.array(rows, dtype=float).reshape(len(rows), len(COLUMNS))
     figures[~(np.abs(figures) < _LARGEST_FIGURE)] = math.nan
+    figures[np.abs(figures) < 1 / _LARGEST_FIGURE] = 0  # Dividing by these would overflow.
     whole = np.isfinite(figures[:, :2]).all(axis=1)
     damaged += int((~whole).sum())
     problems = [f"{damaged} torn or damaged record{'s' * (damaged > 1)} skipped"] if damaged else []

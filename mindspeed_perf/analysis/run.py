@@ -161,12 +161,14 @@ def _find_files(folders: Sequence[str | os.PathLike[str]], notes: list[str]) -> 
     paths: dict[Path, None] = {}
     strays = []
     for folder in map(Path, folders):
-        if not folder.is_dir():
-            raise UserError(
-                f"{folder} is not a run directory" + ("" if folder.exists() else ": it does not exist")
-            )
+        try:
+            os.scandir(folder).close()
+        except OSError as error:
+            cause = "it does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+            cause = "it is a file" if isinstance(error, NotADirectoryError) else cause
+            raise UserError(f"{folder} is not a run directory: {cause}") from error
         files = sorted(Path(root, name) for root, _, names in os.walk(folder) for name in names)
-        found = [path for path in files if path.name.endswith(rf.STEPS_SUFFIX) and path.is_file()]
+        found = [path for path in files if path.name.endswith(rf.STEPS_SUFFIX) and os.path.isfile(path)]
         strays += [path for path in files if not path.name.endswith((rf.STEPS_SUFFIX, *_OUR_OTHER_FILES))]
         _refuse_several_runs(folder, found)
         if not found:
