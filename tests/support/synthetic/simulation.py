@@ -128,6 +128,7 @@ def simulate(job):
         playing = [player for player in playing if next(player, "done") != "done"]
         if (len(posts), len(playing)) == before:
             raise RuntimeError(f"the schedule deadlocks: {job}")
+    posts.clear()  # In a large job they take gigabytes.
     _sum_gradients(job, stages)
     norm_ms = _optimize(job, stages)
     for stage in stages:
