@@ -96,7 +96,7 @@ def test_the_cap_holds_across_restarts_and_the_step_files_stay(folder, monkeypat
         perf.undo()
         sizes = [path.stat().st_size for path in folder.rglob("*" + rf.SPANS_SUFFIX)]
         assert 0.03 * 2**20 < sum(sizes) <= 0.05 * 2**20
-    assert len(lines(folder)) == 300 and len(list(folder.rglob("*.csv"))[0].read_text().splitlines()) == 301
+    assert len(lines(folder)) == 300 and len(next(folder.rglob("*.csv")).read_text().splitlines()) == 301
     newest = max(folder.rglob("*" + rf.STEPS_SUFFIX)).name[: -len(rf.STEPS_SUFFIX)]
     assert all(path.name.startswith(newest) for path in folder.rglob("*" + rf.SPANS_SUFFIX))
 

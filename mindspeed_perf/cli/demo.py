@@ -63,7 +63,8 @@ def _show_report(folder: str) -> None:
     print()
     if missing := reading.missing_libraries():
         print(
-            f"To read the run, pip install {' '.join(missing)}, then: mindspeed-perf report {shlex.quote(folder)}"
+            f"To read the run, pip install {' '.join(missing)}, "
+            f"then: mindspeed-perf report {shlex.quote(folder)}"
         )
         return
     page = os.path.join(folder, "report.html")
