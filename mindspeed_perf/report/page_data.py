@@ -234,7 +234,9 @@ def _drawn_step(whole: Timeline, columns: list[int], styles: dict[tuple[str, str
 
 
 def _split(items: Array, most: int) -> list[Array]:
-    return np.array_split(items, min(most, len(items)))
+    """The longer parts are spread among the shorter, so that an axis over them stays even."""
+    parts = min(most, len(items))
+    return np.split(items, np.arange(1, parts) * len(items) // parts)
 
 
 def _step_ranges(run: Run, bins: list[Array]) -> list[list[int]]:

@@ -24,6 +24,7 @@ from mindspeed_perf.report.wording import printable
 _NO_SPANS = "no span detail is on disk for these steps; the oldest goes at MINDSPEED_PERF_DISK_MB"
 # A damaged record must not overflow Perfetto's 64-bit nanoseconds.
 _LONGEST_MS = 1e10
+_ROUNDING_US = 1
 
 
 @dataclass
@@ -132,7 +133,7 @@ class _Slices:
     shown: Array
     start_us: Array
     end_us: Array
-    has_arrow: Array
+    sends: Array
     tid: Array
 
 
@@ -201,21 +202,28 @@ class _Trace:
     def _arrows(
         self, timeline: Timeline, device: _Slices, host: _Slices
     ) -> list[tuple[_Slices, int, _Slices, int]]:
-        """From the slice that posts a send to the one in which its receive completes."""
+        """From the slice that posts a send to the one in which its receive completes.
+
+        Perfetto turns an arrow round if its head's slice began first. So where the receive was already
+        waiting, the arrow goes to the slice after it, whose start is where the message arrived.
+        """
         arrows = []
         messages = timeline.messages
+        after_on_device, after_on_host = (_followers(timeline.column, slices) for slices in (device, host))
         for send, receive in zip(messages.send_posted.tolist(), messages.recv_done.tolist()):
             if receive < 0:
                 continue
             source, target = (device if device.shown[span] else host for span in (send, receive))
-            early_us = source.start_us[send] - target.end_us[receive]
-            if early_us > 1:
+            sent_us = source.start_us[send]
+            if target.end_us[receive] < sent_us - _ROUNDING_US:
                 self._backward_messages += 1
                 continue
-            if early_us >= 0:  # Only rounding; the arrow needs a moment inside the receive.
-                target.end_us[receive] += early_us + 1
-            source.has_arrow[send] = target.has_arrow[receive] = True
-            arrows.append((source, send, target, receive))
+            head, after = receive, after_on_device if target is device else after_on_host
+            while head >= 0 and target.start_us[head] <= sent_us:
+                head = after[head]
+            if head >= 0:
+                source.sends[send] = True
+                arrows.append((source, send, target, head))
         return arrows
 
     def _introduce(self, place: Rank) -> list[str]:
@@ -230,18 +238,18 @@ class _Trace:
         tracks = self._tracks.setdefault((place.rank, slices.title), [])
         for track in tracks:
             track.begin_step()
-        own = own[np.lexsort((slices.has_arrow[own], -slices.end_us[own], slices.start_us[own]))]
-        fields = (own, slices.start_us[own], slices.end_us[own], slices.has_arrow[own])
+        own = own[np.lexsort((slices.sends[own], -slices.end_us[own], slices.start_us[own]))]
+        fields = (own, slices.start_us[own], slices.end_us[own], slices.sends[own])
         events, pid = [], _pid(place)
-        for span, start_us, end_us, has_arrow in zip(*(values.tolist() for values in fields)):
-            # An arrow attaches to the innermost slice, so nothing may nest in one that has an arrow.
+        for span, start_us, end_us, sends in zip(*(values.tolist() for values in fields)):
+            # An arrow leaves from the innermost slice, so nothing may nest in one that sends.
             for track in tracks:
-                if track.take(start_us, end_us, not has_arrow):
+                if track.take(start_us, end_us, not sends):
                     break
             else:
                 self._last_tid += 1
                 track = _Track(self._last_tid)
-                track.take(start_us, end_us, not has_arrow)
+                track.take(start_us, end_us, not sends)
                 tracks.append(track)
                 title = slices.title + (f" (overlap {len(tracks) - 1})" if len(tracks) > 1 else "")
                 events.append(_name_event("thread_name", place, track.tid, title))
@@ -256,18 +264,28 @@ class _Trace:
     def _arrow_events(self, timeline: Timeline, arrows: list[tuple[_Slices, int, _Slices, int]]) -> list[str]:
         pids = np.array([_pid(place) for place in timeline.ranks])[timeline.column].tolist()
         events = []
-        for source, send, target, receive in arrows:
+        for source, send, target, head in arrows:
             self.written.arrows += 1
             shared = f'"name":"message","cat":"p2p","id":{self.written.arrows}'
-            sent_us = source.start_us[send]
-            received_us = max(sent_us, target.start_us[receive])
-            # The fractions put each end strictly inside its slice, and the start before the finish.
+            # A tail attaches to the slice around it, and a head to the next slice that begins.
+            tail_us, head_us = source.start_us[send] + 0.25, target.start_us[head] - 0.25
             events += [
-                f'{{"ph":"s",{shared},"pid":{pids[send]},"tid":{source.tid[send]},"ts":{sent_us}.25}}',
-                f'{{"ph":"f","bp":"e",{shared},"pid":{pids[receive]},"tid":{target.tid[receive]},'
-                f'"ts":{received_us}.5}}',
+                f'{{"ph":"s",{shared},"pid":{pids[send]},"tid":{source.tid[send]},"ts":{tail_us}}}',
+                f'{{"ph":"f",{shared},"pid":{pids[head]},"tid":{target.tid[head]},"ts":{head_us}}}',
             ]
         return events
+
+
+def _followers(column: Array, slices: _Slices) -> list[int]:
+    """For each span, the first of its rank's slices that begins once it has ended, or -1."""
+    shown = np.flatnonzero(slices.shown)
+    # Each rank's times get a range of their own, so that one search serves all ranks.
+    base_us = column * (slices.end_us.max() - slices.start_us.min() + 1)
+    starts_us = base_us + slices.start_us
+    order = shown[np.argsort(starts_us[shown], kind="stable")]
+    ends_us = np.maximum(base_us + slices.end_us - _ROUNDING_US, starts_us + 1)
+    found = np.append(order, -1)[np.searchsorted(starts_us[order], ends_us)]
+    return list(np.where(column[found] == column, found, -1).tolist())
 
 
 def _labels(timeline: Timeline, column: int, own: Array) -> dict[int, str]:
