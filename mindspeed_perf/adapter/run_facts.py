@@ -20,9 +20,9 @@ _ARGUMENTS = """
     micro_batch_size global_batch_size rampup_batch_size step_batch_size_schedule train_iters train_samples
     fp16 bf16 fp8 optimizer use_distributed_optimizer use_flash_attn use_legacy_models use_mcore_models
     tensor_model_parallel_size pipeline_model_parallel_size data_parallel_size context_parallel_size
-    expert_model_parallel_size sequence_parallel
+    expert_model_parallel_size expert_tensor_parallel_size sequence_parallel
     virtual_pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage
-    microbatch_group_size_per_vp_stage
+    num_virtual_stages_per_pipeline_rank microbatch_group_size_per_vp_stage
     decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers pipeline_model_parallel_layout
     account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split standalone_embedding_stage
     num_layer_list noop_layers schedules_method

@@ -83,7 +83,7 @@ def compare(run_a: Run, rows_a: Array, run_b: Run, rows_b: Array) -> Json:
             figures[f"{phase}_ms"] = _difference(*series, part_risk, least=share * step_ms)
         return {**figures, "peak_memory_bytes": {"a": a.peak_bytes(stage), "b": b.peak_bytes(stage)}}
 
-    tokens = [side.rate(summary._tokens(side.run, side.rows)) for side in (a, b)]
+    tokens = [side.rate(summary.step_tokens(side.run, side.rows)) for side in (a, b)]
     return {
         "runs": {
             label: {"title": side.run.title, "analysed_steps": side.summary["analysed_steps"]}

@@ -22,6 +22,7 @@ from mindspeed_perf.analysis.rank_log import (
     read_rank_log,
     section,
 )
+from mindspeed_perf.analysis.trace_table import TraceTable
 from mindspeed_perf.errors import UserError
 
 # How far apart the ranks of one launch may start, where they could not agree on its name.
@@ -73,6 +74,8 @@ class Run:
     header: Json
     #: What is missing or was left out, in sentences.
     notes: list[str]
+    #: The table behind a run that was read from a public trace.
+    trace: TraceTable | None = None
 
     @property
     def missing_ranks(self) -> list[int]:

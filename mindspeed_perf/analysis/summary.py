@@ -75,7 +75,7 @@ def summarize(run: Run, rows: Array) -> Json:
         },
         "step_ms": {"median": known(median(step_ms)), "p95": known(percentile(step_ms, q=95))},
         "samples_per_second": _rate(median(run.table["batch_size"][rows], axis=1), step_ms),
-        "tokens_per_second": _rate(_tokens(run, rows), step_ms),
+        "tokens_per_second": _rate(step_tokens(run, rows), step_ms),
         "theoretical_bubble_fraction": known(mean(formula))
         if run.schedule in SCHEDULES_WITH_A_FORMULA
         else None,
@@ -119,7 +119,7 @@ def _stages(run: Run, rows: Array, by_phase: dict[str, Array]) -> list[Json]:
     return stages
 
 
-def _tokens(run: Run, rows: Array) -> Array:
+def step_tokens(run: Run, rows: Array) -> Array:
     """Every rank of a replica that reads data reads the same batch."""
     replica_of = np.array([place.dp_rank for place in run.ranks])
     if len(set(replica_of)) < run.ranks[0].dp_size:

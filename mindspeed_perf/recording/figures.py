@@ -126,6 +126,8 @@ class Encoder:
                     if kind == rf.FORWARD:
                         forwards += 1
                         tokens[chunk] = tokens.get(chunk, 0) + (nan if span.detail < 0 else span.detail)
+            elif kind == rf.LOSS:
+                device_sums[kind] = device_sums.get(kind, 0.0) + length_ms
             elif kind >= rf.EVALUATE:
                 device_sums[kind] = device_sums.get(kind, 0.0) + (length_ms if length_ms >= 0 else host_ms)
         paused_ms = device_sums.get(rf.EVALUATE, 0.0) + device_sums.get(rf.CHECKPOINT, 0.0)
