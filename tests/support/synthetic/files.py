@@ -12,7 +12,7 @@ GIB = 2**30
 TOTAL_BYTES = 80 * GIB
 RECORD = np.dtype([(name, "<" + code) for name, code in rf.SPAN_FIELDS])
 _HOST_ONLY = (rf.BATCH, rf.GC, rf.CLEANING)
-_NOT_SUMMED_ON_DEVICE = (*_HOST_ONLY, rf.OTHER, rf.LOSS)
+_NOT_SUMMED_ON_DEVICE = (*_HOST_ONLY, rf.OTHER)
 _OVERHEAD_MS_PER_SPAN = 0.005
 # What Megatron 0.17 knows and leaves unset.
 _UNSET_ARGUMENTS = (
