@@ -15,7 +15,7 @@ from typing import IO
 from mindspeed_perf import device
 from mindspeed_perf.adapter import releases
 from mindspeed_perf.cli import reading, report
-from mindspeed_perf.demo import command, text
+from mindspeed_perf.demo import command, faults, text
 from mindspeed_perf.demo.progress import Progress
 from mindspeed_perf.errors import UserError
 
@@ -30,25 +30,33 @@ _GET_MEGATRON = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", metavar="FILE", help="the text to train on (default: Python's reference)")
     parser.add_argument(
-        "--steps", metavar="N", type=int, default=_DEFAULT_STEPS, help="training steps (default: %(default)s)"
+        "--steps",
+        metavar="N",
+        type=int,
+        help=f"training steps (default: {_DEFAULT_STEPS}, or {faults.STEPS} with --plant)",
+    )
+    parser.add_argument(
+        "--plant",
+        metavar="CAUSE",
+        choices=faults.FAULTS,
+        help="plant a fault for the report to find, in CPU mode: %(choices)s",
     )
 
 
 def execute(options: argparse.Namespace) -> int:
+    if options.steps is None:
+        options.steps = faults.STEPS if options.plant else _DEFAULT_STEPS
     if options.steps < 1:
         raise UserError(f"cannot train for {options.steps} steps: give --steps 1 or more")
     size = sum(map(len, text.split(options.text, command.SEQUENCE_LENGTH)))
     version = _usable_megatron()
-    accelerator = device.current()
-    cpu = accelerator.kind == "cpu"
-    stages = 2 if cpu else min(accelerator.count(), 2)
-    words = command.torchrun(command.megatron_flags(options.steps, stages, options.text), stages, cpu)
+    words, description = _planted_job(options) if options.plant else _healthy_job(options)
     with tempfile.NamedTemporaryFile(
         "w", buffering=1, encoding="utf-8", prefix="mindspeed-perf-demo-", suffix=".log", delete=False
     ) as log:
         print(
             f"Training a byte-level GPT on {size:,} bytes of {options.text or 'the Python reference'}: "
-            f"Megatron {version}, {stages} pipeline stage{'s' * (stages > 1)} on {accelerator.kind}.\n"
+            f"Megatron {version}, {description}.\n"
             f"Full log: {log.name}",
             flush=True,
         )
@@ -57,6 +65,24 @@ def execute(options: argparse.Namespace) -> int:
     if status == 0 and progress.run_directory is not None:
         _show_report(progress.run_directory)
     return status
+
+
+def _healthy_job(options: argparse.Namespace) -> tuple[list[str], str]:
+    """The command, and its description."""
+    accelerator = device.current()
+    cpu = accelerator.kind == "cpu"
+    stages = 2 if cpu else min(accelerator.count(), 2)
+    words = command.torchrun(command.megatron_flags(options.steps, stages, options.text), stages, cpu)
+    return words, f"{stages} pipeline stage{'s' * (stages > 1)} on {accelerator.kind}"
+
+
+def _planted_job(options: argparse.Namespace) -> tuple[list[str], str]:
+    """Always in CPU mode: it takes two ranks, and its sleeps stand for computing only on the host."""
+    fault = faults.FAULTS[options.plant]
+    flags = [*command.megatron_flags(options.steps, fault.stages, options.text), *faults.flags(options.plant)]
+    words = command.torchrun(flags, faults.PROCESSES, cpu=True, script=faults.PLANTS_SCRIPT)
+    layout = "pipeline stages" if fault.stages > 1 else "data-parallel ranks"
+    return words, f"{faults.PROCESSES} {layout} on cpu.\nPlanted: {fault.description}"
 
 
 def _show_report(folder: str) -> None:

@@ -1,0 +1,43 @@
+"""The faults that `plants.py` can plant, each with a job in which the report can tell it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+PLANTS_SCRIPT = Path(__file__).with_name("plants.py")
+PROCESSES = 2
+STEPS = 16
+# Sleeps are most of a layer's cost, so that a busy machine cannot hide the fault or fake another.
+_LAYER_MS = 5
+
+
+class Fault(NamedTuple):
+    description: str
+    ms: float
+    stages: int
+    layers: int = 4
+
+
+FAULTS = {
+    # A rank is compared with its peers in the stage, so these two need data parallelism.
+    "slow_rank": Fault("rank 1 computes slowly", ms=20, stages=1),
+    "data_wait": Fault("rank 1 has a slow data loader", ms=60, stages=1),
+    "gc_pause": Fault("the ranks collect garbage at different steps", ms=300, stages=1),
+    "sequence_imbalance": Fault("some microbatches cost far more than others", ms=20, stages=2),
+    # As heavy as four layers, so that six and two is an even split.
+    "stage_imbalance": Fault("the last stage has a heavy output layer", ms=4 * _LAYER_MS, stages=2, layers=8),
+}
+
+
+def flags(cause: str) -> list[str]:
+    """What to append to the demo's flags, which are for `FAULTS[cause].stages` stages."""
+    values = {
+        "--plant": cause,
+        "--plant-rank": 1,
+        "--plant-layer-ms": _LAYER_MS,
+        "--num-layers": FAULTS[cause].layers,
+        "--micro-batch-size": 2,
+        "--global-batch-size": 12,
+    }
+    return [str(word) for pair in values.items() for word in pair]
