@@ -10,8 +10,8 @@ from mindspeed_perf.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="A", help="the run directory to compare against")
-    parser.add_argument("b", metavar="B", help="the run directory with the change")
+    parser.add_argument("a", metavar="A", help="the run directory or trace file to compare against")
+    parser.add_argument("b", metavar="B", help="the one with the change")
     reading.add_window(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -19,13 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     reading.require_report_extra()
     from mindspeed_perf.analysis.comparison import compare
-    from mindspeed_perf.analysis.run import load_run
+    from mindspeed_perf.analysis.sources import open_run
     from mindspeed_perf.report.comparison import show
 
     runs, rows = [], []
     for label, folder in (("A", options.a), ("B", options.b)):
         try:
-            runs.append(load_run([folder]))
+            runs.append(open_run([folder]))
             rows.append(runs[-1].rows(options.steps))
         except UserError as error:
             raise UserError(f"{label}: {error}") from error

@@ -23,11 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     reading.require_report_extra()
     from mindspeed_perf.analysis.liveness import ranks_text
-    from mindspeed_perf.analysis.run import load_run
+    from mindspeed_perf.analysis.sources import open_run
     from mindspeed_perf.report import perfetto
     from mindspeed_perf.report.wording import counted, printable
 
-    run = load_run(options.paths)
+    run = open_run(options.paths)
     # By identity, since `--steps :` gives an equal window and asks for every step.
     latest = _DEFAULT_STEPS if options.steps is reading.EVERY_STEP else None
     written = perfetto.write(options.output, run, options.steps, latest)
