@@ -14,12 +14,17 @@ class Feature:
     def __init__(self, name: str) -> None:
         self.name = name
         self.counters: dict[str, float] = {}
+        #: For a feature that holds something which must be given back, whatever turns it off. Called once.
+        self.when_turned_off: Callable[[], None] | None = None
         self.set(SKIPPED, NOT_IMPORTED)
 
     def set(self, state: str, reason: str) -> None:
         self.state = state
         self.reason = reason
         self.active = state not in (SKIPPED, FAILED)
+        if not self.active and self.when_turned_off is not None:
+            give_back, self.when_turned_off = self.when_turned_off, None
+            give_back()
 
     def count(self, counter: str, amount: float = 1) -> None:
         self.counters[counter] = self.counters.get(counter, 0) + amount
@@ -46,4 +51,5 @@ MEMORY = Feature("memory")
 CORES = Feature("cores")
 RECORDING = Feature("recording")
 MARKERS = Feature("markers")
-ALL = (MICROBATCHES, TIMERS, MEMORY, RECORDING, MARKERS, CORES)
+GC = Feature("gc")
+ALL = (MICROBATCHES, TIMERS, MEMORY, RECORDING, MARKERS, GC, CORES)

@@ -88,6 +88,14 @@ def _parse_cores(text: str) -> str | list[set[int]] | None:
     return [parse_core_list(part) for part in text.rstrip(";").split(";")]
 
 
+def _parse_gc(text: str) -> str | int | None:
+    if text.lower() in ("auto", "off"):
+        return "auto" if text.lower() == "auto" else None
+    if int(text) < 0:
+        raise ValueError(text)
+    return int(text) or None
+
+
 ENABLED = _switch("MINDSPEED_PERF", True)
 ML_VERSION = Setting("ML_VERSION", None, "auto or one of " + ", ".join(ML_VERSIONS), _parse_ml_version)
 EVENTS = _number("MINDSPEED_PERF_EVENTS", 16384, int, 4, 32768, "events")
@@ -104,5 +112,6 @@ DIR = Setting("MINDSPEED_PERF_DIR", None, "a folder", os.path.expanduser)
 DISK_MB = _number("MINDSPEED_PERF_DISK_MB", 256, float, 0, 1e6, "MiB")
 STALL_S = _number("MINDSPEED_PERF_STALL_S", 120, float, 0.1, 1e6, "seconds")
 MARKERS = _switch("MINDSPEED_PERF_MARKERS", False)
+GC = Setting("MINDSPEED_PERF_GC", None, "auto, off, or a whole number of steps", _parse_gc)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Setting))

@@ -46,6 +46,8 @@ def switched_off() -> dict[features.Feature, str]:
         reasons[features.RECORDING] = "MINDSPEED_PERF_RECORD=0"
     if not settings.MARKERS.read():
         reasons[features.MARKERS] = "MINDSPEED_PERF_MARKERS is not 1"
+    if settings.GC.read() is None:
+        reasons[features.GC] = "MINDSPEED_PERF_GC names no interval"
     if settings.CORES.read() is None:
         reasons[features.CORES] = "MINDSPEED_PERF_CORES names no cores"
     elif _rank_binding().torch_npu_binds():

@@ -15,10 +15,11 @@ from typing import Any, Callable
 from mindspeed_perf import __version__, device, features, notices, settings
 from mindspeed_perf.adapter import calculator, job, releases, signals, timers, transfers
 from mindspeed_perf.adapter.cleaning import Cleaner
+from mindspeed_perf.adapter.garbage import GarbageSchedule
 from mindspeed_perf.adapter.hooks import Hook
 from mindspeed_perf.adapter.loop import Loop
 from mindspeed_perf.adapter.recording import Recording, start_markers
-from mindspeed_perf.features import MARKERS, MEMORY, MICROBATCHES, RECORDING, TIMERS
+from mindspeed_perf.features import GC, MARKERS, MEMORY, MICROBATCHES, RECORDING, TIMERS
 from mindspeed_perf.timing.stopwatch import TIMELINE
 
 # Old MindSpeed probes every module for `get_num_microbatches` while it iterates over sys.modules.
@@ -35,7 +36,7 @@ _TRAINING_MODULES = (
     "modellink.training",
 )
 _CHECKPOINT_MODULES = ("megatron.training.checkpointing", "megatron.checkpointing", *_TRAINING_MODULES)
-_LOOP_FEATURES = (MEMORY, RECORDING, MARKERS)
+_LOOP_FEATURES = (MEMORY, RECORDING, MARKERS, GC)
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 _P2P = "megatron.core.pipeline_parallel.p2p_communication"
 _BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
@@ -66,6 +67,8 @@ class _Session:
         if self.found is None or not self.found.has_module(self.found.layout.builder_module):
             MICROBATCHES.set(features.SKIPPED, "this Megatron has no calculator; the built-in one is used")
         signals.timer_stopped["load-checkpoint"].connect(MEMORY, lambda span: signals.job_resumed.emit())
+        if GC.active:
+            GarbageSchedule().connect()  # Before cleaning, which can then release what a collection frees.
         if MEMORY.active:
             Cleaner().connect()
         signals.job_started.connect(MARKERS, start_markers)
@@ -112,7 +115,7 @@ class _Session:
         return [
             # Early, since a loop on megatron.core alone may never look a timer up.
             *(
-                Hook((RECORDING,), _SCHEDULES, f"forward_backward_{name}", self.loop.wrap_schedule)
+                Hook((RECORDING, GC), _SCHEDULES, f"forward_backward_{name}", self.loop.wrap_schedule)
                 for name in schedules
             ),
             *(Hook((RECORDING,), module, path, wrap, late=True) for module, path, wrap in late),
@@ -152,7 +155,7 @@ class _Session:
                 if feature.state != features.DISPLACED and self.started:
                     notices.warn(f"{feature.name} is displaced: {reason}")
                 feature.set(features.DISPLACED, reason)
-            elif placed or (feature is RECORDING and self.started):
+            elif placed or (feature in (RECORDING, GC) and self.started):
                 feature.set(features.APPLIED, "hooked " + (", ".join(dict.fromkeys(placed)) or "record_step"))
             elif own:
                 feature.set(features.PENDING, "the Megatron module that it hooks has not been imported yet")
@@ -186,7 +189,7 @@ class _Session:
     def _summary(self) -> str:
         chosen = device.current()
         where = f"{chosen.kind} ({chosen.name()})" if chosen.is_initialized() else chosen.kind
-        details = {MEMORY: f" ({settings.CLEAN.read()})"}
+        details = {MEMORY: f" ({settings.CLEAN.read()})", GC: f" ({settings.GC.read()})"}
         on = [
             feature.name + details.get(feature, "")
             for feature in features.ALL

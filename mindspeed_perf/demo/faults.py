@@ -8,6 +8,7 @@ from typing import NamedTuple
 PLANTS_SCRIPT = Path(__file__).with_name("plants.py")
 PROCESSES = 2
 STEPS = 16
+GLOBAL_BATCH_SIZE = 12
 # Sleeps are most of a layer's cost, so that a busy machine cannot hide the fault or fake another.
 _LAYER_MS = 5
 
@@ -38,6 +39,6 @@ def flags(cause: str) -> list[str]:
         "--plant-layer-ms": _LAYER_MS,
         "--num-layers": FAULTS[cause].layers,
         "--micro-batch-size": 2,
-        "--global-batch-size": 12,
+        "--global-batch-size": GLOBAL_BATCH_SIZE,
     }
     return [str(word) for pair in values.items() for word in pair]

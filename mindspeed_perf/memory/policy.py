@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mindspeed_perf import settings
 from mindspeed_perf.device import GIB, Device
-from mindspeed_perf.features import MEMORY
+from mindspeed_perf.features import GC, MEMORY
 from mindspeed_perf.memory.cleaning import is_small, release_cache
 from mindspeed_perf.run_format import CLEANING
 from mindspeed_perf.timing.stopwatch import Stopwatch
@@ -55,7 +55,7 @@ class CleaningPolicy:
     def _clean(self, collect: bool) -> int:
         span = self._watch.start()
         try:
-            freed_bytes = release_cache(self._device, collect and self.may_collect)
+            freed_bytes = release_cache(self._device, collect and self.may_collect and not GC.active)
         finally:
             self._watch.stop(span)
         MEMORY.count("cleanings")
