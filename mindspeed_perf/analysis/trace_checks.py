@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from dataclasses import dataclass
 from typing import Callable, Sequence
 
@@ -31,6 +32,8 @@ _LONGEST_S = 1e6
 _LATEST_START_S = 1e10
 _MOST_OPTYPES = 2**16
 _LONGEST_QUOTE = 40
+# What pasting from a terminal, a page or a chat leaves around a name.
+_DECORATION = re.compile(r"\x1b\[[0-9;]*m|</?\w+>|&nbsp;|[\x00*`'\"\u200b]")
 
 
 @dataclass
@@ -85,6 +88,7 @@ def checked_table(raw: RawColumns) -> TraceTable:
         **whole,
     )
     _refuse_moving_ranks(table, raw)
+    _refuse_absurd_layouts(table, raw)
     _refuse_repeats(table, raw)
     return table
 
@@ -93,12 +97,18 @@ def _refuse(raw: RawColumns, name: str, wrong: Array, fix: str) -> None:
     if wrong.any():
         row = int(wrong.argmax())
         value = raw.numbers[name][row]
-        shown = "empty" if np.isnan(value) else f"{value:.10g}"
+        shown = "empty or NaN" if np.isnan(value) else f"{value:.10g}"
         raise UserError(f"{raw.where(row)}: {name} is {shown}; {fix}")
 
 
+def _optype_name(text: str) -> str:
+    """`Forward Compute` and `forward_compute` are `forward-compute`, or they would pass as unknown."""
+    bare = _DECORATION.sub("", unicodedata.normalize("NFKC", text))
+    return "-".join(bare.lower().replace("_", " ").split())
+
+
 def _optypes(raw: RawColumns) -> tuple[list[str], Array]:
-    spelled = [name.strip().lower() for name in raw.optypes]
+    spelled = [_optype_name(name) for name in raw.optypes]
     empty = np.array([not name for name in spelled] + [True])[raw.optype]
     if empty.any():
         raise UserError(
@@ -123,7 +133,9 @@ def _whole(raw: RawColumns, name: str) -> Array:
 
 def _seconds(raw: RawColumns, name: str, least: float, most: float) -> Array:
     values = raw.numbers[name]
-    _refuse(raw, name, ~((values >= least) & (values <= most)), f"give seconds, from {least:g} to {most:g}")
+    _refuse(raw, name, np.isnan(values), "give seconds, or delete the row")
+    _refuse(raw, name, values < least, f"give seconds, no less than {least:,.0f}")
+    _refuse(raw, name, values > most, f"give seconds, no more than {most:,.0f}")
     return values
 
 
@@ -135,10 +147,13 @@ def _refuse_moving_ranks(table: TraceTable, raw: RawColumns) -> None:
             earlier = int(first[column[moved.argmax()]])
             fix = f"rank {table.rank[earlier]} has {values[earlier]} in {raw.where(earlier)}"
             _refuse(raw, name, moved, f"{fix}, so mend one of them, or keep one job to a file")
-    for name in ("dp_rank", "stage"):
-        if (int(table.dp_rank.max()) + 1) * (int(table.stage.max()) + 1) > _LARGEST_WORLD:
-            values = raw.numbers[name]
-            _refuse(raw, name, values > _LARGEST_WORLD**0.5 - 1, "count replicas and stages from 0")
+
+
+def _refuse_absurd_layouts(table: TraceTable, raw: RawColumns) -> None:
+    if (table.dp_rank.max() + 1) * (table.stage.max() + 1) > _LARGEST_WORLD:
+        name = "dp_rank" if table.dp_rank.max() > table.stage.max() else "stage"
+        values = raw.numbers[name]
+        _refuse(raw, name, values == values.max(), "count replicas and stages from 0, without gaps")
 
 
 def _refuse_repeats(table: TraceTable, raw: RawColumns) -> None:

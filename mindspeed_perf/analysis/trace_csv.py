@@ -8,7 +8,8 @@ import io
 import itertools
 import math
 import re
-from typing import Callable, Iterator, Sequence
+import unicodedata
+from typing import Iterator, Sequence
 
 import numpy as np
 
@@ -32,6 +33,7 @@ _EMPTY = frozenset(("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]+)?")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,' ])[0-9]{3}(\1[0-9]{3})*")
 _NOT_PLAIN = re.compile(r"[^0-9eE+.\-]")
+_UNIT = re.compile(r"[(\[]?(s|secs?|seconds|-)[)\]]?", re.IGNORECASE)
 _MARKS = {".": "point", ",": "comma"}
 
 
@@ -113,14 +115,16 @@ def _records(lines: Iterator[str], separator: str, first_line: int) -> Iterator[
 def _rows(
     records: Iterator[tuple[int, list[str]]], titles: list[str], places: dict[str, int]
 ) -> Iterator[tuple[int, list[str]]]:
-    """Without blank lines, remarks, and the header again where files were joined."""
+    """Without blank lines, remarks, units, and the header again where files were joined."""
     needed = max(places.values()) + 1
     titled = max(place for place, title in enumerate(titles) if title.strip()) + 1
     rank = places["rank"]
     for line, cells in records:
         if len(cells) != titled or not cells[rank].isdigit():
             filled = [place for place, cell in enumerate(cells) if cell.strip()]
-            if not filled or cells[0].lstrip().startswith("#") or cells == titles:
+            if not filled or cells[0].lstrip().startswith(("#", "```")) or cells == titles:
+                continue
+            if all(_UNIT.fullmatch(cells[place].strip()) for place in filled):
                 continue
             if len(cells) < needed or filled[-1] >= max(titled, len(titles)):
                 fix = "complete or delete it" if len(cells) < needed else "quote cells that hold a separator"
@@ -154,7 +158,7 @@ class _NumberReader:
         values: dict[str, float] = {}
         for cell, line in zip(cells, lines):
             if cell not in values:
-                values[cell] = self._number(name, cell, _describing(line, name, cell))
+                values[cell] = self._number(name, cell, line)
         return np.array([values[cell] for cell in cells])
 
     def finish(self) -> None:
@@ -176,24 +180,22 @@ class _NumberReader:
             "save times with decimal points, and all numbers without thousands separators"
         )
 
-    def _number(self, name: str, cell: str, described: Callable[[], str]) -> float:
-        text = " ".join(cell.lower().replace("\u2212", "-").replace("\u2019", "'").split())
+    def _number(self, name: str, cell: str, line: int) -> float:
+        described = f"line {line}: {name} is {quoted(cell)}"
+        text = " ".join(unicodedata.normalize("NFKC", cell).lower().split())
+        text = text.replace("\u2212", "-").replace("\u2019", "'")
         if text in _EMPTY:
             return math.nan
         grouped = _GROUPED.fullmatch(text)
         if grouped and name not in TIME_COLUMNS:
             if grouped[1] in _MARKS:
-                self._grouped_counts.setdefault(grouped[1], described())
+                self._grouped_counts.setdefault(grouped[1], described)
             return float(text.replace(grouped[1], ""))
         if not _NUMBER.fullmatch(text):
             wanted = "seconds, such as 0.25" if name in TIME_COLUMNS else "a whole number, such as 3"
-            raise UserError(f"{described()}, which is not a plain number; give {wanted}")
+            raise UserError(f"{described}, which is not a plain number; give {wanted}")
         for mark in _MARKS:
             seen = self._doubtful_times if grouped else self._decimal
             if mark in text and mark not in seen:
-                seen[mark] = described()
+                seen[mark] = described
         return float(text.replace(",", "."))
-
-
-def _describing(line: int, name: str, cell: str) -> Callable[[], str]:
-    return lambda: f"line {line}: {name} is {quoted(cell)}"

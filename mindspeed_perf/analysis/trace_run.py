@@ -12,6 +12,7 @@ from mindspeed_perf import run_format as rf
 from mindspeed_perf.analysis.liveness import ranks_text
 from mindspeed_perf.analysis.rank_log import COLUMNS, SPAN_DTYPE, Array, Rank, RankLog
 from mindspeed_perf.analysis.run import Launch, Run
+from mindspeed_perf.analysis.trace_checks import quoted
 from mindspeed_perf.analysis.trace_table import TraceTable
 from mindspeed_perf.errors import UserError
 
@@ -34,6 +35,13 @@ OPTYPES = {
     "optimizer": (rf.OPTIMIZER, 0),
     "gc": (rf.GC, 0),
 }
+#: For each transfer, the kind of compute that it serves, and which way in the model its peer lies.
+TRANSFERS = {
+    "forward-send": (rf.FORWARD, 1),
+    "forward-recv": (rf.FORWARD, -1),
+    "backward-send": (rf.BACKWARD, -1),
+    "backward-recv": (rf.BACKWARD, 1),
+}
 # A moment in several kinds counts for the first, so a transfer counts only where nothing hides it.
 _PRECEDENCE = (
     rf.FORWARD,
@@ -45,6 +53,14 @@ _PRECEDENCE = (
     rf.PARAM_GATHER,
 )
 _SMALL_TABLE = 100_000
+_ROUNDING_MS = 0.05
+_MOST_NAMES = 4
+
+
+def has_peer(transfer: str, place: Rank, chunk: Array, chunks: int) -> Array:
+    """False for the chunks at which the model ends in that transfer's direction."""
+    peer = chunk.astype(int) * place.stages + place.stage + TRANSFERS[transfer][1]
+    return np.asarray((peer >= 0) & (peer < chunks * place.stages))
 
 
 @dataclass
@@ -58,15 +74,18 @@ class _TracedRun(Run):
 
 
 class _Spans:
-    """The table's rows as span records, made only for the steps that are drawn."""
+    """The table's rows as span records, made only for the steps that are drawn.
 
-    def __init__(self, table: TraceTable, order: Array, start_ms: Array) -> None:
-        self._table, self._order, self._start_ms = table, order, start_ms
+    They come in the order of their starts, in which transfers were posted and are matched.
+    """
+
+    def __init__(self, table: TraceTable, order: Array, start_ms: Array, chunks: int) -> None:
+        self._table, self._order, self._start_ms, self._chunks = table, order, start_ms, chunks
         self._kinds, self._flags = _kinds_and_flags(table)
 
-    def records(self, first: int, count: int) -> Array:
+    def records(self, place: Rank, first: int, count: int) -> Array:
         table, rows = self._table, self._order[first : first + count]
-        rows = rows[np.lexsort((table.seq_id[rows], self._start_ms[rows] + table.duration_ms[rows]))]
+        rows = rows[np.lexsort((table.seq_id[rows], self._start_ms[rows]))]
         spans = np.empty(len(rows), SPAN_DTYPE)
         spans["step"], spans["name"], spans["detail"] = table.step[rows], table.optype[rows], -1
         spans["kind"], spans["flags"] = self._kinds[spans["name"]], self._flags[spans["name"]]
@@ -74,7 +93,28 @@ class _Spans:
         spans["chunk"], spans["microbatch"] = table.mc[rows], np.where(computes, table.mb_id[rows], -1)
         spans["host_start_ms"] = spans["device_start_ms"] = self._start_ms[rows]
         spans["host_ms"] = spans["device_ms"] = table.duration_ms[rows]
+        if self._chunks > 1:
+            _unlink_placeholders(spans, place, self._chunks)
         return spans
+
+
+def _unlink_placeholders(spans: Array, place: Rank, chunks: int) -> None:
+    """With interleaving, a trace may list transfers that were never made. They must not be matched."""
+    start_ms, end_ms = spans["host_start_ms"], spans["host_start_ms"] + spans["host_ms"]
+    for name, (kind, _) in TRANSFERS.items():
+        listed, computes = np.flatnonzero(spans["flags"] == OPTYPES[name][1]), spans["kind"] == kind
+        real = has_peer(name, place, spans["chunk"][computes], chunks)
+        if len(listed) <= real.sum() or not len(real):
+            continue
+        # Leaving out those that serve no compute, there is one for each, but perhaps for the model's end.
+        if name.endswith("send"):
+            serving = listed[end_ms[listed] >= end_ms[computes].min() - _ROUNDING_MS][: len(real)]
+            kept = real[: len(serving)]
+        else:
+            serving = listed[start_ms[listed] <= start_ms[computes].max() + _ROUNDING_MS][: len(real)]
+            kept = real[len(real) - len(serving) :]
+        made = serving if len(serving) == real.sum() else serving[kept]
+        spans["flags"][np.setdiff1d(listed, made)] = 0
 
 
 @dataclass
@@ -82,7 +122,7 @@ class _TracedLog(RankLog):
     source: _Spans | None = None
 
     def spans(self, segment: float, first: float, count: float) -> Array | None:
-        return self.source.records(int(first), int(count)) if self.source and count > 0 else None
+        return self.source.records(self.place, int(first), int(count)) if self.source and count > 0 else None
 
 
 def as_run(table: TraceTable, title: str) -> Run:
@@ -112,7 +152,7 @@ def as_run(table: TraceTable, title: str) -> Run:
 
     schedule = "none" if ranks[0].stages == 1 else "1f1b" if chunks == 1 else "interleaved"
     header = {"schedule": schedule, "chunks": chunks, "device": {"kind": None}}
-    source = _Spans(table, order, start_ms)
+    source = _Spans(table, order, start_ms, chunks)
     launch = Launch("trace")
     for index, place in enumerate(ranks):
         own = cube[:, present[:, index], index].T
@@ -123,6 +163,10 @@ def as_run(table: TraceTable, title: str) -> Run:
     if not present.all():
         partial = ranks_text(numbers[~present.all(axis=0)].tolist())
         notes.append(f"The trace lacks {partial} in {(~present.all(axis=1)).sum()} of its steps.")
+    unknown = [quoted(name) for name in table.optypes if name not in OPTYPES]
+    if unknown:
+        listed = ", ".join(unknown[:_MOST_NAMES]) + ", ..." * (len(unknown) > _MOST_NAMES)
+        notes.append(f"Unknown optypes are kept, but count as neither compute nor communication: {listed}.")
     zeros = np.zeros(len(steps), dtype=int)
     by_name = dict(zip(COLUMNS, cube))
     return _TracedRun(title, [launch], ranks, steps, zeros, zeros > 0, by_name, header, notes, table, absent)

@@ -1,44 +1,73 @@
-"""`trace`: a window of steps as a Perfetto trace."""
+"""`trace`: a window of steps as a Perfetto trace, or as Parquet in the public trace format."""
 
 from __future__ import annotations
 
 import argparse
 import sys
+from typing import TYPE_CHECKING
 
 from mindspeed_perf.cli import reading
+
+if TYPE_CHECKING:
+    from mindspeed_perf.analysis.run import Run
 
 _DEFAULT_STEPS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", metavar="DIR", help="a run directory, or its parts from several nodes"
+        "paths",
+        nargs="+",
+        metavar="DIR",
+        help="a run directory, its parts from several nodes, or a trace file",
     )
+    parser.add_argument("-o", "--output", metavar="FILE", required=True, help="the file to write")
     parser.add_argument(
-        "-o", "--output", metavar="FILE", required=True, help="Chrome JSON, gzipped if FILE ends in .gz"
+        "--format",
+        choices=("perfetto", "parquet"),
+        help="Chrome JSON for Perfetto, gzipped if FILE ends in .gz, or the table that ByteDance's straggler "
+        "analyser reads (default: parquet if FILE ends in .parquet, else perfetto)",
     )
-    reading.add_window(parser, default=f"the last {_DEFAULT_STEPS} that have span detail")
+    reading.add_window(parser, default=f"the last {_DEFAULT_STEPS} that have span detail; for Parquet, all")
 
 
 def execute(options: argparse.Namespace) -> int:
     reading.require_report_extra()
     from mindspeed_perf.analysis.liveness import ranks_text
     from mindspeed_perf.analysis.sources import open_run
-    from mindspeed_perf.report import perfetto
-    from mindspeed_perf.report.wording import counted, printable
+    from mindspeed_perf.report.wording import printable
 
     run = open_run(options.paths)
+    chosen = options.format or ("parquet" if options.output.lower().endswith(".parquet") else "perfetto")
+    notes, contents = (_write_parquet if chosen == "parquet" else _write_perfetto)(run, options)
+    missing = [f"No records from {ranks_text(run.missing_ranks)}."] if run.missing_ranks else []
+    for note in (*run.notes, *missing, *notes):
+        print(printable(f"Note: {note}"), file=sys.stderr)
+    # Not on stdout, which may be where the trace went.
+    print(printable(f"Wrote {options.output}: {contents}"), file=sys.stderr)
+    return 0
+
+
+def _write_perfetto(run: Run, options: argparse.Namespace) -> tuple[list[str], str]:
+    from mindspeed_perf.report import perfetto
+    from mindspeed_perf.report.wording import counted
+
     # By identity, since `--steps :` gives an equal window and asks for every step.
     latest = _DEFAULT_STEPS if options.steps is reading.EVERY_STEP else None
     written = perfetto.write(options.output, run, options.steps, latest)
-    missing = [f"No records from {ranks_text(run.missing_ranks)}."] if run.missing_ranks else []
-    for note in (*run.notes, *missing, *written.notes):
-        print(printable(f"Note: {note}"), file=sys.stderr)
-    done = (
-        f"Wrote {options.output}: steps {min(written.steps)} to {max(written.steps)}, "
+    return written.notes, (
+        f"steps {min(written.steps)} to {max(written.steps)}, "
         f"{counted(len(written.ranks), 'rank')}, {counted(written.slices, 'slice')}, "
         f"{counted(written.arrows, 'message')}. Open it in Perfetto (ui.perfetto.dev)."
     )
-    # Not on stdout, which may be where the trace went.
-    print(printable(done), file=sys.stderr)
-    return 0
+
+
+def _write_parquet(run: Run, options: argparse.Namespace) -> tuple[list[str], str]:
+    from mindspeed_perf.report import trace_export
+    from mindspeed_perf.report.wording import counted
+
+    exported = trace_export.write(options.output, run, options.steps)
+    return exported.notes, (
+        f"steps {min(exported.steps)} to {max(exported.steps)}, "
+        f"{counted(exported.ranks, 'rank')}, {counted(exported.rows, 'row')}."
+    )
