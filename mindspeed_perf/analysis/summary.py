@@ -52,7 +52,7 @@ def summarize(run: Run, rows: Array) -> Json:
     first = run.ranks[0]
     counts = median(run.table["microbatches"][rows], axis=1)
     formula = [bubble_fraction(first.stages, count, run.chunks) for count in counts]
-    in_schedule = by_phase["compute"] + by_phase["data"] + run.table["param_wait_ms"][rows]
+    in_schedule = by_phase["compute"] + np.nan_to_num(by_phase["data"] + run.table["param_wait_ms"][rows])
     schedule_ms = largest(run.table["pipeline_ms"][rows], axis=1)
     measured = 1 - ratio(mean(in_schedule), mean(schedule_ms)) if first.stages > 1 else 0.0
     missing = run.missing_ranks
@@ -100,7 +100,8 @@ def _stages(run: Run, rows: Array, by_phase: dict[str, Array]) -> list[Json]:
     for stage in np.unique(stage_of):
         own = stage_of == stage
         ms = {name: mean(values[:, own]) for name, values in by_phase.items()}
-        busy = ratio(ms["compute"] + ms["data"] + optimizer_work_ms, mean(run.table["step_ms"][rows][:, own]))
+        busy_ms = ms["compute"] + np.nan_to_num(ms["data"]) + optimizer_work_ms
+        busy = ratio(busy_ms, mean(run.table["step_ms"][rows][:, own]))
         totals = [place.total_bytes or math.nan for place in run.ranks if place.stage == stage]
         # Peaks never fall, and the warm-up's count too.
         until = slice(0, rows[-1] + 1 if len(rows) else 0)

@@ -10,7 +10,7 @@ from mindspeed_perf.cli import reading
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", metavar="DIR", help="a run directory, or its parts from several nodes"
+        "paths", nargs="+", metavar="DIR", help="a run directory or its parts, or a public trace file"
     )
     reading.add_window(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -19,13 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     reading.require_report_extra()
-    from mindspeed_perf.analysis.run import load_run
+    from mindspeed_perf.analysis.diagnosis import diagnose
+    from mindspeed_perf.analysis.sources import open_run
     from mindspeed_perf.analysis.summary import summarize
     from mindspeed_perf.report import terminal
 
-    run = load_run(options.paths)
+    run = open_run(options.paths)
     rows = run.rows(options.steps)
-    summary = summarize(run, rows)
+    summary, diagnosis = summarize(run, rows), diagnose(run, rows)
+    summary.update(diagnosis, notes=summary["notes"] + diagnosis["notes"])
     if options.json:
         print(json.dumps(summary, indent=2))
     else:

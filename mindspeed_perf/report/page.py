@@ -56,7 +56,6 @@ def _render(run: Run, rows: Array, summary: Json) -> str:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     style, script = _source("page.css"), "".join(map(_source, _SCRIPTS))
-    findings = getattr(wording, "findings", None)
     return environment.from_string(_source("page.html")).render(
         # Only our own script and style may run, and nothing may be fetched.
         policy=f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'; "
@@ -67,7 +66,7 @@ def _render(run: Run, rows: Array, summary: Json) -> str:
         title=run.title,
         summary=summary,
         wording=wording,
-        findings=findings(summary) if findings else [],
+        findings=wording.findings(summary),
         memory=page_data.memory_bars(summary),
         data={
             "timeline": page_data.timeline(run, rows),

@@ -27,6 +27,7 @@ def show(title: str, summary: Json) -> None:
     if wording.trouble(summary):
         screen.print()
     if summary["analysed_steps"]["count"]:
+        _show_findings(screen, summary)
         figures = Table.grid(padding=(0, 2))
         figures.add_column(style="bold", no_wrap=True)
         for label, text in wording.figures(summary):
@@ -42,3 +43,13 @@ def show(title: str, summary: Json) -> None:
         screen.print(stages)
     for note in summary["notes"]:
         screen.print(wording.printable(f"Note: {note}"), style="yellow", soft_wrap=True)
+
+
+def _show_findings(screen: Console, summary: Json) -> None:
+    if all(finding["cause"] == "bubble" for finding in summary["findings"]):
+        screen.print("No fault stands out from this run's noise.", end="\n\n")
+    for number, finding in enumerate(wording.findings(summary), 1):
+        screen.print(wording.printable(f"{number}. {finding['title']}, {finding['gain']}"), style="bold")
+        # Left to the terminal to wrap, so that flags can be copied whole.
+        screen.print("   " + wording.printable(finding["evidence"]), soft_wrap=True)
+        screen.print("   " + wording.printable(finding["advice"]), style="green", soft_wrap=True, end="\n\n")

@@ -8,6 +8,16 @@ from mindspeed_perf.analysis.rank_log import Json
 MISSING = "-"
 STAGE_COLUMNS = ("Stage", "Compute", "Data wait", "Communication", "Optimizer", "Idle", "Peak memory")
 _MOST_GROUPS = 6
+_CAUSES = {
+    "stage_imbalance": "Heavy stage",
+    "slow_rank": "Slow compute",
+    "sequence_imbalance": "Uneven microbatches",
+    "data_wait": "Waiting for data",
+    "gc_pause": "Garbage collection",
+    "slow_link": "Slow link",
+    "memory_pressure": "Memory pressure",
+    "bubble": "Pipeline bubble (by design)",
+}
 
 
 def milliseconds(value: float | None) -> str:
@@ -91,11 +101,32 @@ def figures(summary: Json) -> list[tuple[str, str]]:
     rows.append(("Outside steps", ", ".join(filter(None, pauses))))
     if summary["overhead_fraction"] is not None:
         rows.append(("Our own cost", f"about {percent(summary['overhead_fraction'], 2)} of a step"))
+    if summary.get("replay_error") is not None:
+        slowdown = "" if summary["slowdown"] is None else f"{summary['slowdown']:.2f} times an even job; "
+        sample = f"{counted(summary['replayed_steps'], 'step')} of {window['count']:,} replayed"
+        doubt = "" if summary["estimates_reliable"] else ", so gains are unreliable"
+        rows.append(("Slowdown", f"{slowdown}{sample}, {percent(summary['replay_error'])} off{doubt}"))
     if window["count"]:
         warm_up = window["warm_up_left_out"]
         left_out = f"; {counted(warm_up, 'warm-up step')} left out" if warm_up else ""
         rows.append(("Analysed", f"steps {window['first']} to {window['last']}{left_out}"))
     return [(label, text) for label, text in rows if text]
+
+
+def findings(summary: Json) -> list[dict[str, str]]:
+    listed = []
+    for finding in summary.get("findings", ()):
+        title, gain = _CAUSES[finding["cause"]], finding["gain_fraction"]
+        if finding["cause"] in ("slow_rank", "slow_link", "data_wait"):
+            title += f": {ranks_text(finding['ranks'])}"
+        elif finding["stage"] is not None and finding["cause"] != "gc_pause":
+            title += f": stage {finding['stage']}"
+        doubt = "" if summary["estimates_reliable"] or finding["cause"] == "bubble" else " (unreliable)"
+        saving = "no price" if gain is None else f"about {percent(gain, 0)} to gain{doubt}"
+        listed.append(
+            {"title": title, "gain": saving, "evidence": finding["evidence"], "advice": finding["advice"]}
+        )
+    return listed
 
 
 def stage_rows(summary: Json) -> list[tuple[str, ...]]:

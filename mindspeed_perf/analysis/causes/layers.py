@@ -1,0 +1,123 @@
+"""How a run's layers lie on its stages, and which other splits its stack accepts, as flags."""
+
+from __future__ import annotations
+
+from typing import Iterator, NamedTuple
+
+from mindspeed_perf.analysis.rank_log import section
+from mindspeed_perf.analysis.run import Run
+
+_FIRST, _LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
+# These place layers in ways that neither kind of flag can be combined with.
+_OTHER_PLACEMENTS = (
+    "pipeline_model_parallel_layout",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+    "standalone_embedding_stage",
+    "noop_layers",
+    "hybrid_layer_pattern",
+)
+_MOST_LAYERS = 1024
+
+
+class Split(NamedTuple):
+    layers: tuple[int, ...]
+    flags: list[str]
+    #: Flags of the recorded launch that must go.
+    replaces: str = ""
+
+
+def whole(run: Run, name: str) -> int | None:
+    value = run.arguments.get(name)
+    return value if isinstance(value, int) and 0 < value < 2**31 else None
+
+
+def accepts(run: Run, name: str) -> bool:
+    names = run.header.get("accepts")
+    return isinstance(names, list) and name in names
+
+
+def other_placement(run: Run) -> str | None:
+    """The flag that places the layers, if it is one that we cannot vary."""
+    name = next((name for name in _OTHER_PLACEMENTS if run.arguments.get(name)), None)
+    return None if name is None else "--" + name.replace("_", "-")
+
+
+def layers_per_stage(run: Run) -> tuple[int, ...] | None:
+    total, stages = whole(run, "num_layers"), run.ranks[0].stages
+    if (
+        total is None
+        or total > _MOST_LAYERS
+        or other_placement(run)
+        or any(p.stage >= stages for p in run.ranks)
+    ):
+        return None
+    listed = run.arguments.get("num_layer_list")
+    if listed:
+        words = [
+            str(word).strip() for word in (listed if isinstance(listed, list) else str(listed).split(","))
+        ]
+        layers = [int(word) for word in words if word.isdecimal() and len(word) < 5]
+    else:
+        first, last = ([count] if count else [] for count in (whole(run, _FIRST), whole(run, _LAST)))
+        middle = stages - len(first) - len(last)
+        layers = [*first, *[(total - sum(first + last)) // max(middle, 1)] * middle, *last]
+    return tuple(layers) if len(layers) == stages and sum(layers) == total and min(layers) > 0 else None
+
+
+def layers_are_alike(run: Run) -> bool:
+    arguments = run.arguments
+    mixed_experts = arguments.get("num_experts") and (
+        arguments.get("first_k_dense_replace") or arguments.get("moe_layer_freq") not in (None, 1, -1, "1")
+    )
+    recomputes_some = arguments.get("recompute_method") == "block"
+    hybrid = arguments.get("is_hybrid_model") or arguments.get("hybrid_override_pattern")
+    return not (mixed_experts or recomputes_some or hybrid)
+
+
+def is_mindspeed_llm(run: Run) -> bool:
+    return bool(section(run.header, "versions").get("mindspeed_llm")) or accepts(run, "num_layer_list")
+
+
+def needs_conversion(run: Run) -> bool:
+    """Only a distributed checkpoint loads into another split."""
+    return run.arguments.get("ckpt_format") not in ("torch_dist", "zarr", "fsdp_dtensor") or is_mindspeed_llm(
+        run
+    )
+
+
+def accepted_splits(run: Run, layers: tuple[int, ...], extra_layers: list[float]) -> Iterator[Split]:
+    """`extra_layers` is each stage's work beside its layers, counted in layers."""
+    total, stages, chunks = sum(layers), len(layers), run.chunks
+    if run.schedule not in ("1f1b", "interleaved"):
+        return
+    if is_mindspeed_llm(run):
+        if chunks == 1:
+            yield from _free_splits(total, extra_layers)
+    elif accepts(run, _FIRST) and (chunks == 1 or accepts(run, "num_virtual_stages_per_pipeline_rank")):
+        interleaving = ["--num-virtual-stages-per-pipeline-rank", str(chunks)] * (chunks > 1)
+        replaces = "--num-layers-per-virtual-pipeline-stage" * bool(
+            whole(run, "num_layers_per_virtual_pipeline_stage")
+        )
+        for first in range(chunks, total, chunks):
+            for each in range(chunks, total // max(stages - 2, 1), chunks) if stages > 2 else (0,):
+                last = total - first - each * (stages - 2)
+                if last > 0 and last % chunks == 0:
+                    flags = [_flag(_FIRST), str(first), _flag(_LAST), str(last), *interleaving]
+                    yield Split((first, *[each] * (stages - 2), last), flags, replaces)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _free_splits(total: int, extra_layers: list[float]) -> Iterator[Split]:
+    """Each layer goes to the lightest stage. Near ties go once to the earliest, once to the latest."""
+    for lean in (0.02, -0.02):
+        layers = [1] * len(extra_layers)
+        for _ in range(total - len(layers)):
+            loads = [
+                count + extra + lean * stage for stage, (count, extra) in enumerate(zip(layers, extra_layers))
+            ]
+            layers[loads.index(min(loads))] += 1
+        yield Split(tuple(layers), ["--num-layer-list", ",".join(map(str, layers))])
