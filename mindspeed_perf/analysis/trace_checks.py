@@ -36,6 +36,10 @@ _LONGEST_QUOTE = 40
 _DECORATION = re.compile(r"\x1b\[[0-9;]*m|</?\w+>|&nbsp;|[\x00*`'\"\u200b]")
 
 
+class NotATrace(UserError):
+    """The file is something else altogether, so the user may have meant a run directory."""
+
+
 @dataclass
 class RawColumns:
     """A file's columns before any check."""

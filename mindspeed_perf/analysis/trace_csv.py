@@ -18,6 +18,7 @@ from mindspeed_perf.analysis.trace_checks import (
     NUMBER_COLUMNS,
     TIME_COLUMNS,
     TRACE_COLUMNS,
+    NotATrace,
     RawColumns,
     column_name,
     find_columns,
@@ -93,9 +94,8 @@ def _find_header(lines: list[str]) -> tuple[str, int]:
         if best == len(TRACE_COLUMNS):
             break
     if best < _FEWEST_KNOWN_TITLES:
-        raise UserError(
-            "it is a file, but neither Parquet nor CSV with a header line; name a run directory, "
-            f"or a trace with the columns {', '.join(TRACE_COLUMNS)}"
+        raise NotATrace(
+            f"it is a file, but neither Parquet nor CSV with the columns {', '.join(TRACE_COLUMNS)}"
         )
     return found
 

@@ -6,7 +6,7 @@ import gzip
 import os
 import zlib
 
-from mindspeed_perf.analysis.trace_checks import checked_table
+from mindspeed_perf.analysis.trace_checks import NotATrace, checked_table
 from mindspeed_perf.analysis.trace_csv import read_csv
 from mindspeed_perf.analysis.trace_parquet import read_parquet
 from mindspeed_perf.analysis.trace_table import TraceTable
@@ -27,6 +27,8 @@ def read_trace(path: str | os.PathLike[str]) -> TraceTable:
     try:
         content = _content(path)
         return checked_table(read_parquet(content) if content.startswith(_PARQUET) else read_csv(content))
+    except NotATrace as error:
+        raise UserError(f"{os.fspath(path)} is not a run directory or a trace: {error}") from error
     except UserError as error:
         raise UserError(f"{os.fspath(path)}: {error}") from error
 
@@ -43,7 +45,7 @@ def _content(path: str | os.PathLike[str]) -> bytes:
         except (OSError, EOFError, zlib.error) as error:
             raise UserError("the gzip data is cut short or damaged; copy the file again") from error
     if not content:
-        raise UserError("the file is empty; name a trace or a run directory")
+        raise NotATrace("the file is empty")
     for magic, problem in _OTHER_FORMATS.items():
         if content.startswith(magic):
             raise UserError(f"it is {problem}")
