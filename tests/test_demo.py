@@ -34,6 +34,19 @@ def test_it_shows_a_falling_loss_and_the_timers_and_keeps_the_rest_in_a_file(tmp
 
 
 @pytest.mark.slow
+def test_a_planted_fault_is_named_by_the_report(tmp_path):
+    output = demo(tmp_path, "--plant", "stage_imbalance", "--steps", 10).check().output
+    assert "Planted: the last stage has a heavy output layer" in output
+    assert "pipeline-num-layers" in output
+
+
+def test_an_unknown_fault_is_refused_with_the_choices(capsys):
+    with pytest.raises(SystemExit):
+        main(["demo", "--plant", "gremlins"])
+    assert "slow_rank" in capsys.readouterr().err
+
+
+@pytest.mark.slow
 def test_a_failed_job_shows_its_cause(tmp_path):
     result = demo(tmp_path, MINDSPEED_PERF_CLEAN="sometimes")
     assert result.returncode != 0

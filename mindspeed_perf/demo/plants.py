@@ -70,6 +70,7 @@ class Litter:
         self._cycles_per_microbatch = 0
 
     def prepare(self, pause_ms: float) -> None:
+        gc.collect()  # The first one also frees what start-up left, and would read too long.
         while _full_collection_ms() < pause_ms and len(self._heap) < _MOST_HEAP_BLOCKS:
             self._heap.append([self] * _HEAP_BLOCK_REFERENCES)
         # CPython collects in full once its old objects have grown by a quarter.
