@@ -125,15 +125,10 @@ def test_coupled_ranks_are_one_suspect_unless_one_is_slow_alone(report_on):
     job = JOB.but(tp=2, ranks_per_host=1, fault=SlowRank(5, 1.6), arguments={"num_experts": 8})
 
     def update_takes(slow_ms):
-        def add_names(rank, line):
-            if line["type"] == "names":
-                line["names"] += ["?"] * (99 - len(line["names"])) + ["optimizer-inner-step"]
-
-        def add_spans(rank, spans):
-            spans["name"][spans["kind"] == rf.OTHER] = 99
+        def change(rank, spans):
             spans["device_ms"][spans["kind"] == rf.OTHER] = slow_ms if rank == 5 else 2
 
-        return lambda folder: (edit_lines(add_names)(folder), edit_spans(add_spans)(folder))
+        return edit_spans(change)
 
     group = report_on(job, update_takes(2))["findings"][0]
     assert (group["ranks"], group["figures"]["hosts"]) == ([4, 5], ["node-004", "node-005"])
@@ -248,7 +243,8 @@ def test_every_printed_flag_passes_megatrons_own_checks(report_on):
         job = job.but(overlap_p2p=chunks > 1, fault=StageImbalance(factor=factor))
         for finding in report_on(job)["findings"]:
             replaced = "in place of" in finding["advice"] or chunks == 1
-            flags = f"--num-layers {layers} --pipeline-model-parallel-size {stages} --global-batch-size {4 * stages}"
+            flags = f"--num-layers {layers} --pipeline-model-parallel-size {stages}"
+            flags += f" --global-batch-size {4 * stages}"
             flags += "" if replaced else f" --num-layers-per-virtual-pipeline-stage {per_chunk}"
             launches += [(stages, flags.split() + finding["flags"])] if finding["flags"] else []
     kinds = {flag for _, flags in launches for flag in flags}

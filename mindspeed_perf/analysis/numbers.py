@@ -11,11 +11,15 @@ import numpy as np
 from mindspeed_perf.analysis.rank_log import Array
 
 
-def _ignoring_gaps(statistic: Callable[..., Any]) -> Callable[..., Any]:
+def _ignoring_gaps(
+    statistic: Callable[..., Any], quicker: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
     def compute(values: Array, axis: int | None = None, **options: Any) -> Any:
         values = np.asarray(values, dtype=float)
         if values.size == 0:
             return math.nan if axis is None else np.full(np.delete(values.shape, axis), math.nan)
+        if quicker is not None and np.isfinite(values).all():
+            return quicker(values, axis)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)
             return statistic(values, axis=axis, **options)
@@ -24,7 +28,7 @@ def _ignoring_gaps(statistic: Callable[..., Any]) -> Callable[..., Any]:
 
 
 mean = _ignoring_gaps(np.nanmean)
-median = _ignoring_gaps(np.nanmedian)
+median = _ignoring_gaps(np.nanmedian, np.median)
 largest = _ignoring_gaps(np.nanmax)
 smallest = _ignoring_gaps(np.nanmin)
 percentile = _ignoring_gaps(np.nanpercentile)

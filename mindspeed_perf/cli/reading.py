@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import math
+import os
 import re
 
 from mindspeed_perf.errors import UserError
@@ -18,6 +19,8 @@ def missing_libraries() -> list[str]:
 
 
 def require_report_extra() -> None:
+    # Starting a thread for each core takes longer than our few small matrices do.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if missing := missing_libraries():
         raise UserError(f"reading a run needs the `report` extra: pip install {' '.join(missing)}")
 

@@ -5,9 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import os
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Iterator
 
 import jinja2
 from markupsafe import Markup
@@ -15,8 +13,8 @@ from markupsafe import Markup
 from mindspeed_perf import __version__
 from mindspeed_perf.analysis.rank_log import Array, Json
 from mindspeed_perf.analysis.run import Run
-from mindspeed_perf.errors import UserError
 from mindspeed_perf.report import page_data, wording
+from mindspeed_perf.report.files import replacing
 
 _HERE = Path(__file__).parent
 _SCRIPTS = ("page_plot.js", "page_timeline.js", "page_charts.js")
@@ -25,29 +23,6 @@ _SCRIPTS = ("page_plot.js", "page_timeline.js", "page_charts.js")
 def write(path: str | os.PathLike[str], run: Run, rows: Array, summary: Json) -> None:
     with replacing(path) as file:
         file.write(_render(run, rows, summary).encode())
-
-
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the path's place only once it is whole."""
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):  # A pipe must be written to, not replaced.
-            with open(path, "wb") as file:
-                yield file
-            return
-        target = os.path.realpath(path)
-        draft = os.path.join(os.path.dirname(target), f".mindspeed-perf-{os.urandom(6).hex()}.tmp")
-        try:
-            with open(draft, "xb") as file:
-                yield file
-            os.replace(draft, target)
-        finally:
-            with suppress(OSError):
-                os.unlink(draft)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise UserError(f"cannot write {os.fspath(path)}: {error.strerror or error}") from error
 
 
 def _render(run: Run, rows: Array, summary: Json) -> str:

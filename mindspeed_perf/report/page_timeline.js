@@ -184,7 +184,7 @@ class TimelineChart {
       numbers.join(", "),
       span.peers,
       span.marks,
-      `rank ${rank}, stage ${stage}, on ${host}`,
+      `rank ${rank}, stage ${stage}${host && `, on ${host}`}`,
     ];
   }
 }

@@ -17,8 +17,8 @@ from mindspeed_perf.analysis.rank_log import Array, Rank
 from mindspeed_perf.analysis.run import Run
 from mindspeed_perf.analysis.timeline import Timeline, load_timeline, rows_with_spans
 from mindspeed_perf.errors import UserError
-from mindspeed_perf.report.page import replacing
-from mindspeed_perf.report.page_data import describe_span
+from mindspeed_perf.report.files import replacing
+from mindspeed_perf.report.spans import describe_span
 from mindspeed_perf.report.wording import printable
 
 _NO_SPANS = "no span detail is on disk for these steps; the oldest goes at MINDSPEED_PERF_DISK_MB"
@@ -188,7 +188,7 @@ class _Trace:
         # Whole microseconds are read back exactly, so what nests here nests in the viewer.
         times_us = np.rint(times_ms * 1e3).astype(np.int64)
         # On CPU the device's times would only repeat the host's.
-        has_device = np.array([not place.device.startswith("cpu") for place in timeline.ranks])
+        has_device = np.array([place.device not in ("", "cpu") for place in timeline.ranks])
 
         def on(title: str, shown: Array, start_us: Array, end_us: Array) -> _Slices:
             unset = np.zeros(len(spans), dtype=np.int64)
@@ -231,7 +231,8 @@ class _Trace:
             return []
         self.written.ranks.add(place.rank)
         digits = len(str(place.world_size - 1))  # Viewers sort by name.
-        title = f"Rank {place.rank:0{digits}d} (stage {place.stage}, {printable(place.host)})"
+        host = f", {printable(place.host)}" if place.host else ""
+        title = f"Rank {place.rank:0{digits}d} (stage {place.stage}{host})"
         return [_name_event("process_name", place, _pid(place), title)]
 
     def _slice_events(self, place: Rank, slices: _Slices, own: Array, labels: dict[int, str]) -> list[str]:

@@ -19,7 +19,7 @@ from mindspeed_perf.analysis.trace_parquet import load_pyarrow
 from mindspeed_perf.analysis.trace_rows import StepRows
 from mindspeed_perf.analysis.trace_table import TraceTable
 from mindspeed_perf.errors import UserError
-from mindspeed_perf.report.page import replacing
+from mindspeed_perf.report.files import replacing
 
 _ROWS_IN_A_GROUP = 2**17
 _COUNTS = ("dp_rank", "stage", "rank", "seq_id", "mc", "mb_id", "gmc")

@@ -86,14 +86,16 @@ def needs_conversion(run: Run) -> bool:
     )
 
 
-def accepted_splits(run: Run, layers: tuple[int, ...], extra_layers: list[float]) -> Iterator[Split]:
-    """`extra_layers` is each stage's work beside its layers, counted in layers."""
+def accepted_splits(
+    run: Run, layers: tuple[int, ...], extra_layers: list[float], room: list[int]
+) -> Iterator[Split]:
+    """`extra_layers` is each stage's other work, counted in layers. `room` guides a split that is free."""
     total, stages, chunks = sum(layers), len(layers), run.chunks
     if run.schedule not in ("1f1b", "interleaved"):
         return
     if is_mindspeed_llm(run):
         if chunks == 1:
-            yield from _free_splits(total, extra_layers)
+            yield from _free_splits(total, extra_layers, room)
     elif accepts(run, _FIRST) and (chunks == 1 or accepts(run, "num_virtual_stages_per_pipeline_rank")):
         interleaving = ["--num-virtual-stages-per-pipeline-rank", str(chunks)] * (chunks > 1)
         replaces = "--num-layers-per-virtual-pipeline-stage" * bool(
@@ -111,13 +113,12 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _free_splits(total: int, extra_layers: list[float]) -> Iterator[Split]:
+def _free_splits(total: int, extra_layers: list[float], room: list[int]) -> Iterator[Split]:
     """Each layer goes to the lightest stage. Near ties go once to the earliest, once to the latest."""
     for lean in (0.02, -0.02):
         layers = [1] * len(extra_layers)
         for _ in range(total - len(layers)):
-            loads = [
-                count + extra + lean * stage for stage, (count, extra) in enumerate(zip(layers, extra_layers))
-            ]
-            layers[loads.index(min(loads))] += 1
+            roomy = [stage for stage, count in enumerate(layers) if count < room[stage]]
+            loads = {stage: layers[stage] + extra_layers[stage] + lean * stage for stage in roomy}
+            layers[min(loads, key=loads.__getitem__)] += 1
         yield Split(tuple(layers), ["--num-layer-list", ",".join(map(str, layers))])

@@ -102,7 +102,8 @@ def _advise(case: Case, finding: Finding, compute_ms: Array, even_gain: float | 
     per_layer = compute_ms / np.array(layers)
     layer_ms = float(np.median(per_layer[1:-1]) if len(layers) > 2 else per_layer.min())
     extra_ms = compute_ms - layer_ms * np.array(layers)
-    splits = list(layering.accepted_splits(run, layers, (extra_ms / layer_ms).tolist()))
+    room = _room(case, layers)
+    splits = list(layering.accepted_splits(run, layers, (extra_ms / layer_ms).tolist(), room))
     if not splits:
         how = (
             "with --noop-layers"
@@ -118,7 +119,7 @@ def _advise(case: Case, finding: Finding, compute_ms: Array, even_gain: float | 
         return np.asarray(extra_ms + layer_ms * np.array(split.layers))
 
     better = [split for split in splits if loads(split).max() < compute_ms.max() - 1e-6 * layer_ms]
-    fitting = [split for split in better if _fits(case, layers, split)]
+    fitting = [split for split in better if np.all(np.array(split.layers) <= room)]
     fitting.sort(key=lambda split: sorted(loads(split), reverse=True))
     priced = [
         (_price(case, compute_ms, loads(split), layer_ms), split) for split in fitting[:_REPLAYED_SPLITS]
@@ -146,14 +147,14 @@ def _advise(case: Case, finding: Finding, compute_ms: Array, even_gain: float | 
     finding.advice = f"Pass {' '.join(best.flags)}{instead}.{conversion}"
 
 
-def _fits(case: Case, layers: tuple[int, ...], split: Split) -> bool:
-    """As if all of a stage's memory grew with its layers, which errs on the safe side."""
-    peaks = largest(case.column("peak_allocated_bytes"), axis=0)
-    for place, peak in zip(case.run.ranks, peaks):
-        growth = split.layers[place.stage] / layers[place.stage]
-        if growth > 1 and place.total_bytes and peak * growth > _USABLE_MEMORY * place.total_bytes:
-            return False
-    return True
+def _room(case: Case, layers: tuple[int, ...]) -> list[int]:
+    """The most layers that each stage can hold, as if all its memory grew with them, which errs safely."""
+    room = [sum(layers)] * len(layers)
+    for place, peak in zip(case.run.ranks, largest(case.column("peak_allocated_bytes"), axis=0)):
+        if place.total_bytes and peak > 0:
+            fitting = int(layers[place.stage] * max(1, _USABLE_MEMORY * place.total_bytes / peak))
+            room[place.stage] = min(room[place.stage], fitting)
+    return room
 
 
 def _price(case: Case, compute_ms: Array, new_ms: Array, layer_ms: float | None) -> float | None:

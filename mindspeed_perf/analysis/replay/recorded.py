@@ -225,17 +225,19 @@ def _add_messages(
     if waits.any() and (end[messages.send_done] < ready - _SLACK_MS)[waits].mean() > 0.03:
         sides.pop()
     bound, seen = np.full(ready.shape, np.inf), np.zeros(ready.shape, dtype=bool)
-    # An operation with several messages shows only how long its last took: one on which both sides
-    # ended together or, failing that, the one posted last.
-    both = ((sides[0] >= 0) & (sides[-1] >= 0))[:, None] & (len(sides) == 2)
-    lateness = np.where(both & (np.abs(end[sides[0]] - end[sides[-1]]) <= _SLACK_MS), np.inf, ready)
-    latest = np.full(start.shape, -np.inf)
-    for done in sides:
-        np.maximum.at(latest, done[done >= 0], lateness[done >= 0])
-    for done in sides:
-        over = np.where((done >= 0)[:, None], end[done] - ready, np.inf)
+    overs = [np.where((done >= 0)[:, None], end[done] - ready, np.inf) for done in sides]
+    timed = np.minimum.reduce(overs)
+    quick_ms = 2 * np.percentile(timed[np.isfinite(timed)], 25) + _SLACK_MS if np.isfinite(timed).any() else 0
+    together = (np.abs(overs[0] - overs[-1]) <= _SLACK_MS) & (len(sides) == 2)
+    # An operation with several messages shows only how long its last took. The likeliest is one posted
+    # just before the operation ended, then one whose two sides ended together, then the one posted last.
+    likelihoods = [ready + (2 * (over <= quick_ms) + together) * (np.ptp(start) + 1) for over in overs]
+    likeliest = np.full(start.shape, -np.inf)
+    for done, likelihood in zip(sides, likelihoods):
+        np.maximum.at(likeliest, done[done >= 0], likelihood[done >= 0])
+    for done, over, likelihood in zip(sides, overs, likelihoods):
         blocked = (start[done] <= ready) | (end[done] - start[done] > _BLOCKED_MS)
-        seen = np.where(over < bound, blocked & (lateness >= latest[done]), seen)
+        seen = np.where(over < bound, blocked & (likelihood >= likeliest[done]), seen)
         bound = np.minimum(bound, over)
     bound = np.maximum(bound, 0)
     sender, receiver = column[sent], column[posted]

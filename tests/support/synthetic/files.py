@@ -181,7 +181,7 @@ def _header(job, rank):
             **job.versions,
         },
         "arguments": {name: value for name, value in arguments.items() if value is not None},
-        "accepts": list(arguments),
+        "accepts": [*arguments, "num_virtual_stages_per_pipeline_rank"],
         "settings": job.settings,
     }
 

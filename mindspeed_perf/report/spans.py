@@ -1,0 +1,30 @@
+"""A span in words, for the page and the trace."""
+
+from __future__ import annotations
+
+from mindspeed_perf import run_format as rf
+from mindspeed_perf.analysis.rank_log import Rank
+from mindspeed_perf.report.wording import printable
+
+_MARKS = {rf.LAUNCH_ONLY: "launch only", rf.FUSED: "fused with a backward", rf.UNFINISHED: "never stopped"}
+
+
+def describe_span(
+    names: list[str], place: Rank, name: int, kind: int, flags: int
+) -> tuple[str, str, str, str]:
+    """A span's name, kind, peers and marks, as text."""
+    kind_text = rf.KINDS[kind if kind < len(rf.KINDS) else rf.OTHER]
+    directions = (
+        (rf.SEND_NEXT, "sends to", place.next_rank, "next"),
+        (rf.RECV_PREV, "receives from", place.prev_rank, "previous"),
+        (rf.SEND_PREV, "sends back to", place.prev_rank, "previous"),
+        (rf.RECV_NEXT, "receives back from", place.next_rank, "next"),
+    )
+    peers = [
+        f"{verb} the {side} stage" if peer is None else f"{verb} rank {peer}"
+        for flag, verb, peer, side in directions
+        if flags & flag
+    ]
+    marks = [text for flag, text in _MARKS.items() if flags & flag]
+    name_text = printable(names[name]) if name < len(names) else ""
+    return name_text or kind_text, kind_text, ", ".join(peers), ", ".join(marks)
