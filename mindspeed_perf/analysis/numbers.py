@@ -16,7 +16,7 @@ def _ignoring_gaps(
 ) -> Callable[..., Any]:
     def compute(values: Array, axis: int | None = None, **options: Any) -> Any:
         values = np.asarray(values, dtype=float)
-        if values.size == 0:
+        if np.isnan(values).all():
             return math.nan if axis is None else np.full(np.delete(values.shape, axis), math.nan)
         if quicker is not None and np.isfinite(values).all():
             return quicker(values, axis)
@@ -58,3 +58,12 @@ def spaced(rows: Array, most: int) -> Array:
     # One from each stretch, at a place that varies, so as not to fall in step with anything periodic.
     edges = np.linspace(0, len(rows), most + 1).astype(int)
     return rows[np.random.default_rng(0).integers(edges[:-1], edges[1:])]
+
+
+def dense_ids(values: Array) -> Array:
+    """Each whole number's place among the distinct ones. Counting beats sorting in a small range."""
+    values = values.astype(np.int64)
+    if not len(values) or int(values.max()) - int(values.min()) > 4 * len(values):
+        return np.unique(values, return_inverse=True)[1]
+    offsets = values - values.min()
+    return np.asarray(np.cumsum(np.bincount(offsets) > 0)[offsets] - 1)

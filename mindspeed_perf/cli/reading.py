@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import gc
 import importlib.util
 import math
 import os
 import re
+from typing import Iterator
 
 from mindspeed_perf.errors import UserError
 
@@ -44,3 +47,15 @@ def _window(text: str) -> tuple[float, float]:
     if window[0] > window[1]:
         raise argparse.ArgumentTypeError(f"the window {text!r} is reversed")
     return window
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Reading makes many objects and few cycles, so the collector would only cost time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

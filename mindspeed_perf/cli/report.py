@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="also write a page that needs no network")
 
 
+@reading.without_collections()
 def execute(options: argparse.Namespace) -> int:
     reading.require_report_extra()
     from mindspeed_perf.analysis.diagnosis import diagnose

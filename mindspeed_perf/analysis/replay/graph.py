@@ -9,6 +9,8 @@ import numpy as np
 
 from mindspeed_perf.analysis.rank_log import Array
 
+_FEW_SOURCES = 8
+
 
 class Unreplayable(Exception):
     """Says why, as a clause."""
@@ -21,34 +23,30 @@ class Graph:
         order = np.lexsort((later, depth[later]))
         later, earlier = later[order], earlier[order]
         firsts = np.flatnonzero(np.diff(later, prepend=-1))
-        # Events of one depth do not wait for each other, so each depth is one array operation.
-        self._levels = []
-        edges = np.append(firsts, len(later))
-        bounds = np.append(np.flatnonzero(np.diff(depth[later[firsts]], prepend=-1)), len(firsts))
-        for begin, end in zip(bounds[:-1], bounds[1:]):
-            offsets = firsts[begin:end] - firsts[begin]
-            sources = earlier[edges[begin] : edges[end]]
-            self._levels.append(
-                (later[firsts[begin:end]], sources, None if len(sources) == end - begin else offsets)
-            )
+        counts = np.diff(np.append(firsts, len(later)))
+        # Events of one depth do not wait for each other, so each depth is one array operation. Collectives
+        # go apart, so that the many events with few sources are not padded to their width.
+        batch = 2 * depth[later[firsts]] + (counts > _FEW_SOURCES)
+        order = np.argsort(batch, kind="stable")
+        self._batches = []
+        for chosen in np.split(order, np.flatnonzero(np.diff(batch[order])) + 1) if len(order) else ():
+            nth = np.minimum(np.arange(counts[chosen].max())[:, None], counts[chosen] - 1)
+            self._batches.append((later[firsts[chosen]], earlier[firsts[chosen] + nth]))
 
     def run(self, delays: Array) -> Array:
         """When each event happens."""
         times = delays.copy()
-        for events, sources, offsets in self._levels:
-            times[events] += (
-                times[sources] if offsets is None else np.maximum.reduceat(times[sources], offsets)
-            )
+        for events, sources in self._batches:
+            times[events] += times.take(sources, axis=0).max(axis=0)
         return times
 
     def delays(self, times: Array) -> Array:
         """The inverse of `run`. A time of minus infinity means "as soon as it can"."""
         times, ready = times.copy(), np.zeros_like(times)
-        for events, sources, offsets in self._levels:
-            ready[events] = (
-                times[sources] if offsets is None else np.maximum.reduceat(times[sources], offsets)
-            )
-            times[events] = np.where(np.isneginf(times[events]), ready[events], times[events])
+        for events, sources in self._batches:
+            ready[events] = latest = times.take(sources, axis=0).max(axis=0)
+            own = times[events]
+            times[events] = np.where(own == -np.inf, latest, own)
         return np.asarray(np.maximum(times - ready, 0))
 
 
@@ -63,9 +61,10 @@ def _depths(size: int, later: Array, earlier: Array) -> Array:
         depth[front] = level
         counts = begins[front + 1] - begins[front]
         places = np.repeat(begins[front] - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
-        reached, times = np.unique(followers[places], return_counts=True)
-        unmet[reached] -= times
-        front, level = reached[unmet[reached] == 0], level + 1
+        reached = followers[places]
+        np.subtract.at(unmet, reached, 1)
+        free = np.sort(reached[unmet[reached] == 0])
+        front, level = np.concatenate((free[:1], free[1:][free[1:] != free[:-1]])), level + 1
     if (depth < 0).any():
         raise Unreplayable("its operations wait for each other in a circle")
     return depth

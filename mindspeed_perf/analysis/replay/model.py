@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mindspeed_perf.analysis.numbers import dense_ids
 from mindspeed_perf.analysis.rank_log import Array
 from mindspeed_perf.analysis.replay.graph import Graph
 
@@ -113,8 +114,8 @@ def group_ids(*keys: Array) -> Array:
     """The same number, from 0, for entries that agree in every key."""
     combined = np.zeros(len(keys[0]), dtype=np.int64)
     for key in keys:
-        values, ids = np.unique(key, return_inverse=True)
-        combined = np.unique(combined * len(values) + ids, return_inverse=True)[1]
+        ids = dense_ids(key)
+        combined = dense_ids(combined * (ids.max(initial=0) + 1) + ids)
     return combined
 
 

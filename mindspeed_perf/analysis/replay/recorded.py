@@ -101,6 +101,12 @@ def build(run: Run, rows: Array) -> Model:
     if len(losses):
         builder.join(loss_groups, work[losses], ends[losses])
 
+    # The ranks of a TP, CP or EP group compute in step: one that comes early waits inside its span.
+    computes = np.flatnonzero(kind <= rf.BACKWARD)
+    partners = group_ids(unit_of(run)[column[computes]], ordinals(column[computes]))
+    if _end_together(partners, start[computes], end[computes]):
+        builder.join(partners, starts[computes], work[computes])
+
     is_first = np.diff(column, prepend=-1) != 0
     builder.wait(starts[~is_first], ends[np.flatnonzero(~is_first) - 1])
     for members, groups in _collectives(run, column, kind, stage, spans["name"], steps[0].row, start, end):
@@ -112,7 +118,7 @@ def build(run: Run, rows: Array) -> Model:
     is_last = np.roll(is_first, -1)
     outside_ms = step_ms[:, column[is_first]].T - (end[is_last] - start[is_first])
     model.delays[starts[is_first]] = np.maximum(np.nan_to_num(outside_ms), 0)
-    _place_pauses(model, run, steps, starts, work)
+    _place_pauses(model, steps, starts, work, computes, partners)
     return model
 
 
@@ -257,17 +263,17 @@ def _add_messages(
     return Links(arrivals, sender, receiver, seen)
 
 
-def _place_pauses(model: Model, run: Run, steps: list[_Step], starts: Array, work: Array) -> None:
+def _place_pauses(
+    model: Model, steps: list[_Step], starts: Array, work: Array, computes: Array, partners: Array
+) -> None:
     spans, column = steps[0].spans, steps[0].column
-    computes = np.flatnonzero(spans["kind"] <= rf.BACKWARD)
-    partners = group_ids(unit_of(run)[column[computes]], ordinals(column[computes]))
     twins = group_ids(column, spans["kind"], spans["chunk"])
     for name in _PAUSES:
         within, before = (np.stack([step.pauses[name][side] for step in steps], 1) for side in (0, 1))
         if not (within.any() or before.any()):
             continue
         # Coupled ranks sit out each other's pauses, inside their compute spans.
-        within[computes] = over_groups(np.maximum, partners, (within + before)[computes]) - before[computes]
+        within[computes] = over_groups(np.maximum, partners, within[computes])
         room = model.delays[work]
         if name in ("gc", "cleaning"):
             # Timed on the host: the device lost only what the operation took beyond its undisturbed twins.
