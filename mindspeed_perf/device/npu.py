@@ -25,8 +25,14 @@ class Npu(Accelerator):
     def event_limit(self) -> int | None:
         return _INFERENCE_EVENT_LIMIT if _INFERENCE_PRODUCT in self.name() else None
 
+    def driver_free_bytes(self) -> int | None:
+        # torch_npu 2.1.0 cannot ask the driver.
+        return super().driver_free_bytes() if hasattr(self.api, "mem_get_info") else None
+
     def ranges(self) -> Any:
-        return getattr(self.api, "mstx", None)
+        # 2.1.0.post6 has an mstx that can only mark an instant.
+        mstx = getattr(self.api, "mstx", None)
+        return mstx if hasattr(mstx, "range_start") else None
 
     def toolkit(self) -> dict[str, str | None]:
         home = Path(os.environ.get("ASCEND_HOME_PATH") or "/usr/local/Ascend/ascend-toolkit/latest")

@@ -71,7 +71,7 @@ class RuntimeApi:
         self._sim.note("is_capturing")
         return self._sim.capturing
 
-    def get_device_properties(self, device=None):
+    def get_device_properties(self, device=None, /):  # torch_npu calls it device_name.
         sim = self._sim
         sim.note("get_device_properties")
         sim.use_device()  # The runtime starts, but properties need no context on the device asked about.
@@ -80,7 +80,7 @@ class RuntimeApi:
         name = "Simulated NPU" if sim.is_npu else "Simulated GPU"
         return SimpleNamespace(name=name, total_memory=sim.allocators[index].total_bytes, **pci)
 
-    def get_device_name(self, device=None):
+    def get_device_name(self, device=None, /):
         return self.get_device_properties(device).name
 
 

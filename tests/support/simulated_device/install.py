@@ -13,11 +13,10 @@ import torch
 from .api import MemoryApi, RangeApi, RuntimeApi
 
 EPOCH_SECONDS = 1_700_000_000
-_ABSENT_FROM_OLD_NPU = ("is_current_stream_capturing", "ipc_collect")
 _MISSING = object()
 
 
-def _public_names(api, leave_out=()):
+def _public_names(api, leave_out):
     return {name: getattr(api, name) for name in dir(api) if name[0] != "_" and name not in leave_out}
 
 
@@ -41,10 +40,9 @@ def _replace(stack, namespace, values):
 
 @contextlib.contextmanager
 def installed(sim):
-    leave_out = _ABSENT_FROM_OLD_NPU if sim.old else ()
-    memory = _public_names(MemoryApi(sim), leave_out)
-    functions = {**_public_names(RuntimeApi(sim), leave_out), **memory}
-    ranges = _public_names(RangeApi(sim))
+    memory = _public_names(MemoryApi(sim), sim.without)
+    functions = {**_public_names(RuntimeApi(sim), sim.without), **memory}
+    ranges = _public_names(RangeApi(sim), [name.partition("mstx.")[2] for name in sim.without])
     clocks = {
         "perf_counter": lambda: sim.host_ms / 1e3,
         "perf_counter_ns": lambda: round(sim.host_ms * 1e6),
@@ -53,12 +51,10 @@ def installed(sim):
     with contextlib.ExitStack() as stack:
         _replace(stack, vars(time), clocks)
         if sim.is_npu:
-            npu = _module(
-                "torch_npu.npu",
-                memory=_module("torch_npu.npu.memory", **memory),
-                mstx=_module("torch_npu.npu.mstx", **ranges),
-                **functions,
-            )
+            npu = _module("torch_npu.npu", memory=_module("torch_npu.npu.memory", **memory), **functions)
+            npu._is_in_bad_fork = lambda: False
+            if "mstx" not in sim.without:
+                npu.mstx = _module("torch_npu.npu.mstx", **ranges)
             torch_npu = _module("torch_npu", npu=npu, __version__=torch.__version__.partition("+")[0])
             _replace(stack, vars(torch), {"npu": npu})
             _replace(stack, sys.modules, {"torch_npu": torch_npu, "torch_npu.npu": npu, "torch.npu": npu})

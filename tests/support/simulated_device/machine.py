@@ -12,6 +12,7 @@ from .install import installed
 from .streams import Stream
 
 LAUNCH_QUEUE_SLOTS = 4096
+_ABSENT_FROM_OLD_NPU = ("is_current_stream_capturing", "ipc_collect")
 
 
 class EventCapReached(BaseException):
@@ -24,6 +25,7 @@ class SimulatedDevice:
     drift_ppm: how much faster the device's clock runs than the host's.
     launch_ms: what the NPU's launch thread spends on each task.
     old: an NPU of the 6.0 line, without the capture check and `ipc_collect`.
+    without: calls that this NPU's release lacks, such as "mem_get_info" or "mstx.range_start".
     plain_oom: an NPU up to 7.3, whose out-of-memory error is a bare RuntimeError; `old` implies it.
     transfer_to_npu: the NPU also answers under `torch.cuda`, as it does with MindSpeed.
     """
@@ -38,14 +40,15 @@ class SimulatedDevice:
         drift_ppm=0.0,
         launch_ms=0.0,
         old=False,
+        without=(),
         plain_oom=False,
         transfer_to_npu=False,
         allocator_backend="native",
     ):
         if kind not in ("cuda", "npu"):
             raise ValueError(f"kind must be 'cuda' or 'npu', not {kind!r}")
-        if kind == "cuda" and (launch_ms or old or plain_oom or transfer_to_npu):
-            raise ValueError("launch_ms, old, plain_oom and transfer_to_npu describe an NPU")
+        if kind == "cuda" and (launch_ms or old or without or plain_oom or transfer_to_npu):
+            raise ValueError("launch_ms, old, without, plain_oom and transfer_to_npu describe an NPU")
         self.kind = kind
         self.is_npu = kind == "npu"
         self.count = count
@@ -53,6 +56,7 @@ class SimulatedDevice:
         self.drift_ppm = drift_ppm
         self.launch_ms = launch_ms
         self.old = old
+        self.without = {*without, *(_ABSENT_FROM_OLD_NPU if old else ())}
         self.plain_oom = plain_oom or old
         self.transfer_to_npu = transfer_to_npu
         self.allocator_backend = allocator_backend

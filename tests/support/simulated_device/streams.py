@@ -22,7 +22,7 @@ class Stream:
         self._sim.drain()
         self._sim.wait_until(self.busy_until_ms)
 
-    def wait_stream(self, other):
+    def wait_stream(self, other, /):
         self._sim.launch_until(other.busy_until_ms, self)
 
     # torch_npu reads the native handle to hash or print a stream, and that drains.
@@ -77,7 +77,7 @@ class Event:
                 sim.drain()
             sim.wait_until(self._reached_ms)
 
-    def elapsed_time(self, end):
+    def elapsed_time(self, end, /):
         sim = self._begin("elapsed_time")
         if not (self._enable_timing and end._enable_timing):
             raise RuntimeError("both events need enable_timing=True")
