@@ -80,7 +80,9 @@ class Hook:
     def _swap(self, old: Any, new: Any) -> None:
         if self._owner:
             if self._current() is old:
-                setattr(self._namespace(), self._attribute, new)
+                owner = self._namespace()
+                static = isinstance(vars(owner).get(self._attribute), staticmethod)
+                setattr(owner, self._attribute, staticmethod(new) if static else new)
             return
         # From-imports made copies, some under other names.
         for module in list(sys.modules.values()):

@@ -102,6 +102,7 @@ class _Session:
             *((module, "train_step", self.loop.wrap_train_step) for module in _TRAINING_MODULES),
             *((module, "evaluate", self.loop.wrap_evaluate) for module in _TRAINING_MODULES),
             *((module, "save_checkpoint", self.loop.wrap_checkpoint) for module in _CHECKPOINT_MODULES),
+            ("mindspeed.patch_utils", "MindSpeedPatchesManager.apply_patches", self._wrap_apply_patches),
         ]
         return [Hook(_LOOP_FEATURES, module, name, wrap, late=True) for module, name, wrap in targets]
 
@@ -130,6 +131,17 @@ class _Session:
             return result
 
         return set_timers
+
+    def _wrap_apply_patches(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """MindSpeed's `repatch` can erase the very hooks from which the others are put back."""
+
+        @functools.wraps(original)
+        def apply_patches(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self.install(late=True)
+            return result
+
+        return apply_patches
 
     def install(self, late: bool) -> None:
         if self.removed:
