@@ -64,7 +64,10 @@ class Recording:
         sizes = calculator.installed_calculator()
         batch_size = getattr(sizes, "current_running_global_batch_size", None)
         batch_size = batch_size or getattr(sizes, "current_global_batch_size", None)
-        self._start().end_step(loss, {"batch_size": batch_size})
+        facts = {"batch_size": batch_size}
+        if not self._ordered:  # The recorder counts microbatches only in a schedule whose order it knows.
+            facts["microbatches"] = getattr(sizes, "num_micro_batches", None)
+        self._start().end_step(loss, facts)
         figures, self._for_wandb = self._for_wandb, None
         wandb = job.megatron_global("_GLOBAL_WANDB_WRITER") if figures else None
         if wandb is not None:

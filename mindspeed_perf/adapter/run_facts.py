@@ -25,7 +25,8 @@ _ARGUMENTS = """
     num_virtual_stages_per_pipeline_rank microbatch_group_size_per_vp_stage
     decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers pipeline_model_parallel_layout
     account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split standalone_embedding_stage
-    num_layer_list noop_layers schedules_method
+    num_layer_list noop_layers pipeline_num_transformer_layers
+    schedules_method dualpipev_dw_detach use_multiparameter_pipeline_model_parallel tp_2d
     recompute_granularity recompute_method recompute_num_layers
     overlap_grad_reduce overlap_param_gather overlap_p2p_comm variable_seq_lengths no_pad_to_seq_lengths
     num_workers dataloader_type stage lora_r ckpt_format async_save save_interval eval_interval log_interval
@@ -38,8 +39,12 @@ _OTHER_SCHEDULES = (
     "recompute_in_bubble",
     "recompute_in_advance",
     "optimize_send_recv_comm",
+    "optimize_vpp_send_recv_comm",
     "use_nanopipe",
+    "dist_train",
 )
+# Kept as well, since `schedule` names one and DualPipeV can run with the MoE overlap.
+_ARGUMENTS += _OTHER_SCHEDULES
 _AXES = {
     "tp": "tensor_model_parallel",
     "pp": "pipeline_model_parallel",
