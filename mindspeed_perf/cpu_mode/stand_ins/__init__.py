@@ -26,6 +26,7 @@ def install() -> None:
         return
     sys.meta_path.insert(0, _StackWatcher())
     wrapt.register_post_import_hook(_skip_kernel_build, "megatron.legacy.fused_kernels")
+    wrapt.register_post_import_hook(_shard_torch_adam, "megatron.core.optimizer.distrib_optimizer")
 
 
 class _StackWatcher(MetaPathFinder):
@@ -81,3 +82,10 @@ def _skip_kernel_build(fused_kernels: ModuleType) -> None:
         """The original runs nvcc, for kernels that only a GPU can use."""
 
     vars(fused_kernels)["load"] = load
+
+
+def _shard_torch_adam(distributed_optimizer: ModuleType) -> None:
+    """Megatron 0.8 falls back to torch's AdamW everywhere but here. Later releases do so here too."""
+    names = vars(distributed_optimizer)
+    if names.get("HAVE_APEX_OR_TE") is False and "Adam" not in names:
+        names.update(HAVE_APEX_OR_TE=True, Adam=sys.modules["torch"].optim.AdamW)
