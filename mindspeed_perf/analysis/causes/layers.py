@@ -15,6 +15,7 @@ _OTHER_PLACEMENTS = (
     "account_for_loss_in_pipeline_split",
     "standalone_embedding_stage",
     "noop_layers",
+    "pipeline_num_transformer_layers",
     "hybrid_layer_pattern",
 )
 _MOST_LAYERS = 1024
@@ -76,7 +77,8 @@ def layers_are_alike(run: Run) -> bool:
 
 
 def is_mindspeed_llm(run: Run) -> bool:
-    return bool(section(run.header, "versions").get("mindspeed_llm")) or accepts(run, "num_layer_list")
+    """Not told by --num-layer-list: MindSpeed alone has a flag of that name, for its pipeline tuner."""
+    return bool(section(run.header, "versions").get("mindspeed_llm"))
 
 
 def needs_conversion(run: Run) -> bool:
@@ -86,39 +88,55 @@ def needs_conversion(run: Run) -> bool:
     )
 
 
+def recomputed_together(run: Run) -> int:
+    """A chunk must hold whole groups of this many layers. Another count passes the checks, then crashes."""
+    uniform = run.arguments.get("recompute_method") == "uniform"
+    return (whole(run, "recompute_num_layers") or 1) if uniform else 1
+
+
 def accepted_splits(
     run: Run, layers: tuple[int, ...], extra_layers: list[float], room: list[int]
 ) -> Iterator[Split]:
     """`extra_layers` is each stage's other work, counted in layers. `room` guides a split that is free."""
-    total, stages, chunks = sum(layers), len(layers), run.chunks
-    if run.schedule not in ("1f1b", "interleaved"):
+    group = run.chunks * recomputed_together(run)
+    if run.schedule not in ("1f1b", "interleaved") or any(count % group for count in layers):
         return
     if is_mindspeed_llm(run):
-        if chunks == 1:
-            yield from _free_splits(total, extra_layers, room)
-    elif accepts(run, _FIRST) and (chunks == 1 or accepts(run, "num_virtual_stages_per_pipeline_rank")):
-        interleaving = ["--num-virtual-stages-per-pipeline-rank", str(chunks)] * (chunks > 1)
-        replaces = "--num-layers-per-virtual-pipeline-stage" * bool(
-            whole(run, "num_layers_per_virtual_pipeline_stage")
-        )
-        for first in range(chunks, total, chunks):
-            for each in range(chunks, total // max(stages - 2, 1), chunks) if stages > 2 else (0,):
-                last = total - first - each * (stages - 2)
-                if last > 0 and last % chunks == 0:
-                    flags = [_flag(_FIRST), str(first), _flag(_LAST), str(last), *interleaving]
-                    yield Split((first, *[each] * (stages - 2), last), flags, replaces)
+        if run.chunks == 1:
+            for split in _free_splits(sum(layers), group, extra_layers, room):
+                yield split._replace(replaces=_given_flags(run, _FIRST, _LAST))
+    elif accepts(run, _FIRST) and (run.chunks == 1 or accepts(run, "num_virtual_stages_per_pipeline_rank")):
+        yield from _end_splits(run, sum(layers), len(layers), group)
+
+
+def _end_splits(run: Run, total: int, stages: int, group: int) -> Iterator[Split]:
+    """Megatron's flags size the two end stages, and the others share the rest."""
+    interleaving = ["--num-virtual-stages-per-pipeline-rank", str(run.chunks)] * (run.chunks > 1)
+    # Given both ends and no stage between them, 0.12 divides by zero.
+    has_middle = stages > 2
+    replaces = _given_flags(run, "num_layers_per_virtual_pipeline_stage", *([] if has_middle else [_LAST]))
+    for first in range(group, total, group):
+        for each in range(group, total // (stages - 2), group) if has_middle else (0,):
+            last = total - first - each * (stages - 2)
+            if last > 0:
+                flags = [_flag(_FIRST), str(first), *[_flag(_LAST), str(last)] * has_middle, *interleaving]
+                yield Split((first, *[each] * (stages - 2), last), flags, replaces)
+
+
+def _given_flags(run: Run, *names: str) -> str:
+    return " and ".join(_flag(name) for name in names if whole(run, name))
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _free_splits(total: int, extra_layers: list[float], room: list[int]) -> Iterator[Split]:
-    """Each layer goes to the lightest stage. Near ties go once to the earliest, once to the latest."""
+def _free_splits(total: int, group: int, extra_layers: list[float], room: list[int]) -> Iterator[Split]:
+    """Each group of layers goes to the lightest stage. Near ties go once early, once late."""
     for lean in (0.02, -0.02):
-        layers = [1] * len(extra_layers)
-        for _ in range(total - len(layers)):
-            roomy = [stage for stage, count in enumerate(layers) if count < room[stage]]
+        layers = [group] * len(extra_layers)
+        for _ in range(total // group - len(layers)):
+            roomy = [stage for stage, count in enumerate(layers) if count + group <= room[stage]]
             loads = {stage: layers[stage] + extra_layers[stage] + lean * stage for stage in roomy}
-            layers[min(loads, key=loads.__getitem__)] += 1
+            layers[min(loads, key=loads.__getitem__)] += group
         yield Split(tuple(layers), ["--num-layer-list", ",".join(map(str, layers))])
