@@ -23,7 +23,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(MINDSPEED_PERF_DIR=folder, MINDSPEED_PERF_DISK_MB="16")
         importlib.import_module("mindspeed_perf.patch")
-        timers = stubbed.megatron_timers().Timers(0, "max")
+        timers = importlib.import_module("megatron.core.timers").Timers(0, "max")
+        stubbed.install()
         resident_mib = []
         for number in range(1, steps + 1):
             with mindspeed_perf.record_step() as step:

@@ -11,6 +11,7 @@ from mindspeed_perf.memory.policy import CleaningPolicy
 
 # Communicators, library handles and optimizer state come into being during these.
 _FIRST_STEPS = 3
+_STEADY_BOUNDARIES = ("forward-compute", "backward-compute", "optimizer")
 _LOGGING_INTERVALS = ("log_interval", "tensorboard_log_interval")
 # Each of these makes MindSpeed install an allocator of its own, which torch_npu does not report.
 _OWN_ALLOCATOR_OPTIONS = (
@@ -29,7 +30,7 @@ class Cleaner:
     def connect(self) -> None:
         signals.job_started.connect(MEMORY, self._stand_aside)
         signals.job_resumed.connect(MEMORY, self._resumed)
-        for name in ("forward-compute", "backward-compute", "optimizer"):
+        for name in _STEADY_BOUNDARIES:
             signals.timer_stopped[name].connect(MEMORY, self._boundary)
         signals.timer_stopped["forward-backward"].connect(MEMORY, self._schedule_ended)
         signals.step_ended.connect(MEMORY, self._step_ended)
@@ -47,6 +48,9 @@ class Cleaner:
         # Made at the first boundary, when the job has certainly chosen its device.
         if self._policy is None and not self._stand_aside():
             self._policy = CleaningPolicy(device.current(), may_collect=not job.option("manual_gc"))
+            if not self._policy.cleans_everywhere:  # Then a microbatch need not pay for asking.
+                for name in _STEADY_BOUNDARIES:
+                    signals.timer_stopped[name].disconnect(MEMORY)
         return self._policy
 
     def _resumed(self) -> None:

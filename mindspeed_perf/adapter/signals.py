@@ -14,8 +14,11 @@ class Signal(List[Tuple[Feature, Callable[..., Any]]]):
     def connect(self, feature: Feature, listener: Callable[..., Any]) -> None:
         self.append((feature, listener))
 
+    def disconnect(self, feature: Feature) -> None:
+        self[:] = [entry for entry in self if entry[0] is not feature]
+
     def emit(self, *arguments: Any) -> None:
-        for feature, listener in self:
+        for feature, listener in self[:]:
             feature.attempt(listener, *arguments)
 
 

@@ -40,95 +40,83 @@ def kind_of(name: str) -> int:
     return rf.SHARED_GRAD_SYNC if str(name).endswith("-grads-all-reduce") else rf.OTHER
 
 
-class EventTimer:
+class EventTimer(Stopwatch):
     """Mixed into each release's own `Timer`. It acts as that one does until a lookup tells its level."""
 
-    name: str
+    start: Any = Stopwatch.begin
+    stop: Any = Stopwatch.end
     _barrier_group: Any
 
     def __init__(self, name: str) -> None:
         self._prepare(name)
-        super().__init__(name)  # type: ignore[call-arg]
-        MEGATRON_WATCHES[name] = self._watch
+        super(Stopwatch, self).__init__(name)  # type: ignore[call-arg]
+        MEGATRON_WATCHES[name] = self
         TIMERS.count("timers")
 
     def _prepare(self, name: str) -> None:
-        self._watch = Stopwatch(name, on_device=False)
-        self._level: int | None = None
-        self._synchronizes = True
+        Stopwatch.__init__(self, name, on_device=False)
+        self.level: int | None = None
+        self.careful = True  # Here it means that the timer synchronises.
+        self.on_begin, self.on_end = signals.timer_started[name], signals.timer_stopped[name]
         self._base_s = self._base_active_s = 0.0
-        self._on_start = signals.timer_started[name]
-        self._on_stop = signals.timer_stopped[name]
 
     def learn_level(self, level: int) -> None:
-        self._level = level
-        self._synchronizes = level < _LOWEST_LEVEL_ON_EVENTS
-        self._watch.on_device = not self._synchronizes and self.name not in _HOST_TIMERS
-        if not self._synchronizes:  # Level-0 timers run across steps.
-            self._watch.kind = kind_of(self.name)
+        self.level = level
+        if level >= _LOWEST_LEVEL_ON_EVENTS:  # Level-0 timers are wall clocks, and run across steps.
+            self.careful, self.on_device, self.kind = False, self.name not in _HOST_TIMERS, kind_of(self.name)
 
-    def start(self, barrier: bool = False) -> None:
-        watch = self._watch
-        assert watch.span is None, f"timer has already been started: {self.name}"
-        if barrier or self._synchronizes:
-            self._wait(barrier)
-        span = watch.start()
-        if self._on_start:
-            self._on_start.emit(span)
+    def before_begin(self, barrier: bool) -> None:
+        assert self.span is None, f"timer has already been started: {self.name}"
+        self._wait(barrier)
 
-    def stop(self, barrier: bool = False) -> None:
-        span = self._watch.span
-        assert span is not None, f"timer is not started: {self.name}"
-        if barrier or self._synchronizes:
-            self._wait(barrier)
-        self._watch.stop(span)
-        if self._on_stop:
-            self._on_stop.emit(span)
+    def before_end(self, barrier: bool) -> None:
+        assert self.span is not None, f"timer is not started: {self.name}"
+        self._wait(barrier)
 
     def _wait(self, barrier: bool) -> None:
         if barrier:
             sys.modules["torch"].distributed.barrier(group=self._barrier_group)
-        if self._synchronizes and not device.current().is_capturing():
+        if self.careful and not device.current().is_capturing():
             device.current().synchronize()
 
     # Megatron's own reset, elapsed, set_elapsed and active_time work through these three.
 
     @property
     def _elapsed(self) -> float:
-        self._watch.settle()
-        return self._base_s + self._watch.total_ms / 1e3
+        self.settle()
+        return self._base_s + self.total_ms / 1e3
 
     @_elapsed.setter
     def _elapsed(self, seconds: float) -> None:
-        self._watch.clear()
+        self.clear()
         self._base_s = seconds
 
     @property
     def _active_time(self) -> float:
-        self._watch.settle()
-        return self._base_active_s + self._watch.lifetime_ms / 1e3
+        self.settle()
+        return self._base_active_s + self.lifetime_ms / 1e3
 
     @_active_time.setter
     def _active_time(self, seconds: float) -> None:
-        self._base_active_s = seconds - self._watch.lifetime_ms / 1e3
+        self._base_active_s = seconds - self.lifetime_ms / 1e3
 
     @property
     def _started(self) -> bool:
-        return self._watch.span is not None
+        return self.span is not None
 
     @_started.setter
     def _started(self, started: bool) -> None:
         if not started:
-            self._watch.abandon()
+            self.abandon()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Copies and pickles hold no events, and load where this package is absent."""
-        span = self._watch.span
+        span = self.span
         # The totals as last read: copying a config must not wait for the device.
         state = {
             "name": self.name,
-            "_elapsed": self._base_s + self._watch.total_ms / 1e3,
-            "_active_time": self._base_active_s + self._watch.lifetime_ms / 1e3,
+            "_elapsed": self._base_s + self.total_ms / 1e3,
+            "_active_time": self._base_active_s + self.lifetime_ms / 1e3,
             "_started": span is not None,
             "_barrier_group": self._barrier_group,
             "_start_time": time.time() - (0.0 if span is None else time.perf_counter() - span.host_start_s),
@@ -141,49 +129,39 @@ class EventTimer:
         for name, value in state.items():
             setattr(self, name, value)
         if state["_started"]:
-            self._watch.start().host_start_s -= time.time() - state["_start_time"]
+            self.careful = False
+            Stopwatch.start(self).host_start_s -= time.time() - state["_start_time"]
+            self.careful = True
 
 
-class ShadowTimer:
+class ShadowTimer(Stopwatch):
     """Mixed into Megatron's dummy, for a timer above the log level that one of our features watches.
 
     Upstream code misuses disabled timers freely, so this ignores barriers and never raises.
     """
 
+    start: Any = Stopwatch.begin
+    stop: Any = Stopwatch.end
+
     def __init__(self, name: str) -> None:
-        super().__init__()
-        self._watch = Stopwatch(name, name not in _HOST_TIMERS, essential=False, kind=kind_of(name))
-        self._on_start = signals.timer_started[name]
-        self._on_stop = signals.timer_stopped[name]
+        super().__init__(name, name not in _HOST_TIMERS, essential=False, kind=kind_of(name))
+        self.on_begin, self.on_end = signals.timer_started[name], signals.timer_stopped[name]
 
     @property
     def watched(self) -> bool:
-        return bool(self._on_start or self._on_stop) or RECORDING.active or MARKERS.active
+        return bool(self.on_begin or self.on_end) or RECORDING.active or MARKERS.active
 
-    def start(self, barrier: bool = False) -> None:
-        watch = self._watch
-        if watch.span is not None:
-            watch.abandon()
-        span = watch.start()
-        if self._on_start:
-            self._on_start.emit(span)
-
-    def stop(self, barrier: bool = False) -> None:
-        span = self._watch.span
-        if span is not None:
-            self._watch.stop(span)
-            if self._on_stop:
-                self._on_stop.emit(span)
+    def before_begin(self, barrier: bool) -> None:
+        self.abandon()
 
     def reset(self) -> None:
-        self._watch.abandon()
+        self.abandon()
 
     def close(self) -> None:
         """DualPipeV starts `forward-backward` and never stops it."""
-        span = self._watch.span
-        if span is not None:
-            span.flags |= rf.UNFINISHED
-            self._watch.stop(span)
+        if self.span is not None:
+            self.span.flags |= rf.UNFINISHED
+            self.end()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ShadowTimer:
         return self
@@ -221,14 +199,23 @@ class Lookup:
 
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         shadows = self._shadows
+        # Megatron's own lookup has no side effect for a name that it has seen, so it can be skipped.
+        skippable = original.__module__.startswith("megatron.") and not hasattr(original, "__wrapped__")
 
         @functools.wraps(original)
         def lookup(timers: Any, name: str, log_level: int | None = None) -> Any:
+            try:
+                if skippable and name in timers._timers:
+                    timer = timers._timers[name]
+                    if timer.level and (log_level is None or log_level == timer.level):
+                        return timer
+            except AttributeError:
+                pass
             timer = original(timers, name, log_level)
             try:
                 if timer is timers._dummy_timer:
                     return shadows[name] or timer
-                if timer._level:
+                if timer.level:
                     return timer
             except (AttributeError, KeyError):
                 pass
@@ -242,7 +229,7 @@ class Lookup:
                 return timer
             self._at_rare_lookup()
             if isinstance(timer, EventTimer):
-                if timer._level is None and not timer._started:
+                if timer.level is None and not timer._started:
                     timer.learn_level(timers._log_levels[name])
             elif timer is timers._dummy_timer and len(self._shadows) < self._MOST_NAMES:
                 self._hidden_levels[name] = 2 if log_level is None else log_level

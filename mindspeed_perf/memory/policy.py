@@ -18,7 +18,7 @@ class CleaningPolicy:
     def __init__(self, device: Device, may_collect: bool = True) -> None:
         self.may_collect = may_collect
         self._device = device
-        self._everywhere = settings.CLEAN.read() == "always" or is_small(
+        self.cleans_everywhere = settings.CLEAN.read() == "always" or is_small(
             device.total_bytes(), settings.CLEAN_SMALL_GIB.read()
         )
         self._low_free_bytes = settings.CLEAN_FREE_GIB.read() * GIB
@@ -29,14 +29,14 @@ class CleaningPolicy:
 
     def at_boundary(self) -> None:
         """A point that every steady step passes."""
-        if self._everywhere and not self._device.is_capturing():
+        if self.cleans_everywhere and not self._device.is_capturing():
             self._clean(collect=False)
 
     def at_phase_change(self, collect: bool) -> None:
         """A point after which memory may be needed outside the allocator, as by a new communicator."""
         if self._device.is_capturing():
             return
-        if self._everywhere:
+        if self.cleans_everywhere:
             self._clean(collect)
         elif self._chances_to_skip:
             self._chances_to_skip -= 1

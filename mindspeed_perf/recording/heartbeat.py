@@ -26,7 +26,7 @@ def position(step: Step | None) -> dict[str, Any]:
     for span, chunk, microbatch in places:
         if span.watch.kind == rf.FORWARD and microbatch >= 0:
             in_flight[chunk, microbatch] = None
-        elif span.watch.kind == rf.BACKWARD and span.host_end_s:
+        elif span.watch.kind == rf.BACKWARD and span not in still_open:
             in_flight.pop((chunk, microbatch), None)
     return {
         "step": None if step is None else step.number,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import collections
+import copy
+import functools
 import gc
 import os
 import threading
@@ -42,12 +44,15 @@ class Recorder:
             name: Stopwatch(name, essential=False, kind=kind) for name, kind in _PHASE_KINDS.items()
         }
         self._phases: list[tuple[Span, list[Span] | None]] = []
-        self._gc_watch = Stopwatch("gc", on_device=False, essential=False, kind=rf.GC)
+        gc_watch = Stopwatch("gc", on_device=False, essential=False, kind=rf.GC)
+        self._blank_pause = gc_watch.start()
+        gc_watch.abandon()
         self._gc_began_s = 0.0
         self._span_costs_s: collections.deque[float] = collections.deque(maxlen=9)
         self._spare_buffers: dict[Any, list[Any]] = {}
         self._pid = os.getpid()
-        gc.callbacks.append(self._on_collection)
+        self._gc_callback = functools.partial(RECORDING.attempt, self._on_collection)
+        gc.callbacks.append(self._gc_callback)
         atexit.register(self.close)
 
     def begin_step(self, number: int, chunks: int) -> None:
@@ -106,8 +111,8 @@ class Recorder:
 
     def close(self, wait: bool = True) -> None:
         atexit.unregister(self.close)
-        if self._on_collection in gc.callbacks:
-            gc.callbacks.remove(self._on_collection)
+        if self._gc_callback in gc.callbacks:
+            gc.callbacks.remove(self._gc_callback)
         if os.getpid() == self._pid:
             RECORDING.attempt(self._finish)
             if self._heartbeat.state == "running":
@@ -179,8 +184,8 @@ class Recorder:
             and spans is not None
             and len(spans) < MOST_SPANS_PER_STEP
         ):
-            span = Span()
-            span.watch, span.detail = self._gc_watch, info["generation"]
+            span = copy.copy(self._blank_pause)
+            span.detail = info["generation"]
             span.host_start_s, span.host_end_s = self._gc_began_s, now_s
             spans.append(span)
 

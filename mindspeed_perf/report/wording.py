@@ -156,7 +156,7 @@ def trouble(summary: Json) -> list[str]:
         lines.append(
             f"Rank {event['rank']} ran out of memory in step {event['step']}, "
             f"in {event['where'] or 'no timed span'}: "
-            f"{held}, {event['in_flight']} microbatches in flight."
+            f"{held}, microbatches in flight: {event['in_flight']}."
         )
     for group in health["groups"][:_MOST_GROUPS]:
         hosts = ", ".join(group["hosts"][:3]) + (", ..." if len(group["hosts"]) > 3 else "")

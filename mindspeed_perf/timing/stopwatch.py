@@ -12,31 +12,35 @@ from mindspeed_perf.timing.pool import POOL, EventPair
 
 # A step that never ends must not fill the memory.
 MOST_SPANS_PER_STEP = 100_000
+OPEN = float("inf")
 _starts = itertools.count()
 
 
 class Span:
-    """One interval. Defaults live on the class, which makes a span cheap to create."""
+    """One interval. `Stopwatch.begin` fills it, which is quicker than a constructor would be."""
 
+    __slots__ = (
+        *("watch", "order", "host_start_s", "host_end_s", "pair", "device_ms", "captured"),
+        *("anchor", "device_end_ms", "marker", "chunk", "flags", "detail"),
+    )
     watch: Stopwatch
-    generation: int
     #: Counts starts, and so tells what lies inside what where the clock is too coarse to.
     order: int
     host_start_s: float
-    #: Zero while the span is open.
-    host_end_s = 0.0
-    pair: EventPair | None = None
-    device_ms: float | None = None
+    #: OPEN until the span ends.
+    host_end_s: float
+    pair: EventPair | None
+    device_ms: float | None
     #: The interval touched a graph capture, in which the device runs nothing.
-    captured = False
+    captured: bool
     #: The span of the step that this one lies in, and how long after its start this one ended.
-    anchor: Span | None = None
-    device_end_ms: float | None = None
-    marker: Any = None
+    anchor: Span | None
+    device_end_ms: float | None
+    marker: Any
     # For the record; see docs/run-format.md.
-    chunk = -1
-    flags = 0
-    detail = -1
+    chunk: int
+    flags: int
+    detail: int
 
     @property
     def elapsed_ms(self) -> float:
@@ -59,14 +63,18 @@ class Timeline:
 
     def open_span(self, kind: int) -> Span | None:
         span = self.latest[kind]
-        return None if span is None or span.host_end_s else span
+        return span if span is not None and span.host_end_s == OPEN else None
 
 
 TIMELINE = Timeline()
 
 
 class Stopwatch:
-    """Sums spans. It checks nothing: each kind of timer has its own rules about misuse."""
+    """Sums spans. Each kind of timer adds its own rules through `before_begin` and `before_end`.
+
+    `begin` and `end` run for every span of a job. A call costs as much as several of their lines, so
+    they make none in the usual case, and reach into the pool instead.
+    """
 
     def __init__(
         self, name: str, on_device: bool = True, essential: bool = True, kind: int = UNRECORDED
@@ -76,46 +84,118 @@ class Stopwatch:
         #: Someone reads this timer. Others take events only for the record, and never wait for one.
         self.essential = essential
         self.kind = kind
+        #: Whether `before_begin` and `before_end` are called even when all is in order.
+        self.careful = False
+        #: Objects with an `emit(span)`, which are false while nobody listens.
+        self.on_begin: Any = None
+        self.on_end: Any = None
         self.span: Span | None = None
         self.total_ms = 0.0
-        self.count = 0
         self.lifetime_ms = 0.0
         self.lifetime_count = 0
-        # Spans that were unread at a reset belong to an earlier generation.
-        self._generation = 0
+        self.cleared_count = 0
+        #: Spans that began before this one do not count in the total, however late they are read.
+        self.first_counted = 0
 
-    def start(self) -> Span:
-        self.span = TIMELINE.latest[self.kind] = span = Span()
+    def begin(self, barrier: bool = False) -> None:
+        if self.span is not None or barrier or self.careful:
+            self.before_begin(barrier)
+        span = Span()
         span.watch = self
         span.order = next(_starts)
+        span.pair = span.device_ms = span.anchor = span.device_end_ms = None
+        span.host_end_s = OPEN
+        span.flags = 0
+        span.chunk = span.detail = -1
+        span.captured = False
+        self.span = TIMELINE.latest[self.kind] = span
         if TIMELINE.ranges is not None and self.kind:
             span.marker = MARKERS.attempt(TIMELINE.ranges.range_start, self.name)
         if self.on_device and (self.essential or TIMELINE.spans is not None):
-            POOL.mark_start(span)
+            try:
+                if POOL.api is None and not POOL.bind(self.essential):
+                    pass
+                elif POOL.is_capturing():
+                    span.captured = True
+                else:
+                    stream = POOL.api.current_stream()
+                    try:
+                        pair: Any = POOL.free[stream.device_index].pop()
+                    except LookupError:
+                        pair = POOL.find_pair(stream.device_index, self.essential)
+                    if pair is not None:
+                        pair.stream = stream
+                        pair.start.record(stream)
+                        span.pair = pair
+            except Exception as error:
+                POOL.give_up(error)
         span.host_start_s = time.perf_counter()
-        return span
+        if self.on_begin:
+            self.on_begin.emit(span)
 
-    def stop(self, span: Span) -> None:
+    def end(self, barrier: bool = False) -> None:
+        span = self.span
+        if span is None or barrier or self.careful:
+            self.before_end(barrier)
+            if span is None:
+                return
         self.span = None
-        span.generation = self._generation
         span.host_end_s = time.perf_counter()
         recorded = TIMELINE.spans
         if recorded is not None and self.kind and len(recorded) < MOST_SPANS_PER_STEP:
             span.anchor = TIMELINE.anchor
             recorded.append(span)
-        if span.marker is not None:
+        if TIMELINE.ranges is not None:
             _end_marker(span)
-        if not (self.on_device and POOL.mark_end(span)):
-            if span.captured:
-                return
-            self.add(span)
-        self.count += 1
-        self.lifetime_count += 1
+        try:
+            pair = span.pair
+            if pair is None or POOL.api is None or POOL.is_capturing():
+                pair = None
+            else:
+                # On the stream where it began: NPU refuses a pair that spans two.
+                pair.end.record(pair.stream)
+                POOL.unread[span] = None
+                self.lifetime_count += 1
+        except Exception as error:
+            POOL.give_up(error)
+            pair = None
+        if pair is None:
+            self._end_on_host(span)
+        if self.on_end:
+            self.on_end.emit(span)
 
-    def add(self, span: Span) -> None:
-        elapsed_ms = span.elapsed_ms
+    def before_begin(self, barrier: bool) -> None:
+        pass
+
+    def before_end(self, barrier: bool) -> None:
+        pass
+
+    def _end_on_host(self, span: Span) -> None:
+        if span.pair is not None:
+            span.captured = POOL.api is not None
+            POOL.release(span)
+        if POOL.broken and self.on_device and POOL.synchronize_instead(self.essential):
+            span.host_end_s = time.perf_counter()
+        if not span.captured:
+            self.lifetime_count += 1
+            self.add(span, (span.host_end_s - span.host_start_s) * 1e3)
+
+    def start(self) -> Span:
+        """`begin`, for a caller that keeps the span."""
+        self.begin()
+        return self.span  # type: ignore[return-value]
+
+    def stop(self, span: Span) -> None:
+        self.span = span
+        self.end()
+
+    @property
+    def count(self) -> int:
+        return self.lifetime_count - self.cleared_count
+
+    def add(self, span: Span, elapsed_ms: float) -> None:
         self.lifetime_ms += elapsed_ms
-        if span.generation == self._generation:
+        if span.order >= self.first_counted:
             self.total_ms += elapsed_ms
 
     def settle(self) -> None:
@@ -132,11 +212,12 @@ class Stopwatch:
 
     def clear(self) -> None:
         """Zero the totals since the last clearing; the lifetime totals stay."""
-        self._generation += 1
+        self.first_counted = next(_starts) if self.span is None else self.span.order
         self.total_ms = 0.0
-        self.count = 0
+        self.cleared_count = self.lifetime_count
 
 
 def _end_marker(span: Span) -> None:
-    if span.marker is not None and TIMELINE.ranges is not None:
-        MARKERS.attempt(TIMELINE.ranges.range_end, span.marker)
+    marker = getattr(span, "marker", None)
+    if marker is not None and TIMELINE.ranges is not None:
+        MARKERS.attempt(TIMELINE.ranges.range_end, marker)

@@ -24,7 +24,8 @@ class Timer:
         thread = threading.get_ident()
         if thread in self._running:
             raise RuntimeError(f"timer {self.name!r} is already running; stop() or reset() it first")
-        self._running[thread] = self._watch.start()
+        with self._lock:
+            self._running[thread] = self._watch.start()
 
     def stop(self, wait: bool = True) -> float | None:
         """Return this interval in milliseconds, having waited for its end event.
@@ -74,4 +75,4 @@ class Timer:
         return Timer, (self.name, self.use_gpu), (self.total_time_ms, self.count)
 
     def __setstate__(self, totals: tuple[float, int]) -> None:
-        self._watch.total_ms, self._watch.count = totals
+        self._watch.total_ms, self._watch.lifetime_count = totals

@@ -1,0 +1,186 @@
+"""Host cost of our timers beside Megatron's, DeepSpeed's and TraceML's, interleaved in one process.
+
+Needs Megatron on PYTHONPATH. A peer that cannot be imported is named and left out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import importlib
+import importlib.util
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any, Callable
+
+import stubbed
+
+import mindspeed_perf
+from mindspeed_perf import device
+from mindspeed_perf.timing.pool import POOL
+
+SPANS_PER_STEP, STEPS_PER_ROUND = 200, 50
+NAME = "forward-compute"
+#: Runs one round and returns its cost in seconds.
+Contestant = Callable[[], float]
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    """Of all threads, so that the writer counts, and other processes do not."""
+    began = time.process_time()
+    work()
+    return time.process_time() - began
+
+
+def pairs(timers: Any) -> None:
+    for _ in range(SPANS_PER_STEP):
+        timers(NAME, log_level=2).start()
+        timers(NAME).stop()
+
+
+def steps_of(step: Callable[[], object], between: Callable[[], object] = bool) -> Contestant:
+    """`between` is not counted."""
+
+    def one_round() -> float:
+        total = 0.0
+        for _ in range(STEPS_PER_ROUND):
+            total += cpu_seconds(step)
+            between()
+        return total
+
+    return one_round
+
+
+def stock_timers(module: Any) -> Any:
+    """From a second copy of Megatron's module, which the patch does not know."""
+    spec = importlib.util.spec_from_file_location("stock_timers", module.__file__)
+    assert spec is not None and spec.loader is not None
+    copy = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(copy)
+    return copy.Timers(2, "max")
+
+
+def whole_life(module: Any) -> Contestant:
+    """Recording starts and ends in each round, so that the others run without it."""
+
+    def record(timers: Any) -> None:
+        for _ in range(STEPS_PER_ROUND):
+            with mindspeed_perf.record_step():
+                pairs(timers)
+        recording.close()  # Returns when all is on disk.
+
+    from mindspeed_perf.adapter import wiring
+
+    recording, timers = wiring.session().recording, module.Timers(0, "max")
+
+    def one_round() -> float:
+        with mindspeed_perf.record_step():
+            pass
+        return cpu_seconds(lambda: record(timers))
+
+    return one_round
+
+
+def deepspeed() -> Contestant:
+    timers = importlib.import_module("deepspeed.utils.timer").SynchronizedWallClockTimer()
+
+    def step() -> None:  # Each start reads the interval before it, waiting for the device if need be.
+        for _ in range(SPANS_PER_STEP):
+            timers(NAME).start()
+            timers(NAME).stop()
+
+    return steps_of(step)
+
+
+def traceml() -> Contestant:
+    timed_region = importlib.import_module("traceml_ai.utils.timing").timed_region
+    events = importlib.import_module("traceml_ai.instrumentation.step_events")
+
+    def step() -> None:
+        capture = events.begin_step_capture()
+        for _ in range(SPANS_PER_STEP):
+            with timed_region(NAME):
+                pass
+        events.complete_step_capture(capture, 1)
+        resolved = [
+            event.try_resolve() for batch in events.drain_step_time_batches() for event in batch.events
+        ]
+        assert len(resolved) == SPANS_PER_STEP
+
+    return steps_of(step)
+
+
+def import_seconds(module: str) -> Contestant:
+    code = f"import time; t = time.process_time(); import {module}; print(time.process_time() - t)"
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return lambda: float(subprocess.check_output([sys.executable, "-c", code], env=environment))
+
+
+def interleave(contestants: dict[str, Contestant], rounds: int) -> dict[str, list[float]]:
+    costs: dict[str, list[float]] = {name: [] for name in contestants}
+    for number in range(rounds + 1):
+        for name in list(contestants)[:: -1 if number % 2 else 1]:
+            costs[name].append(contestants[name]())
+    return {name: values[1:] for name, values in costs.items()}  # The first round warms up.
+
+
+def show(costs: dict[str, list[float]], ours: str, theirs: str, target: float | None) -> None:
+    ratios = [mine / other for mine, other in zip(costs[ours], costs[theirs])]
+    low, middle, high = statistics.quantiles(ratios, n=4)
+    verdict = "" if target is None else f"  target {target:g}x: {'met' if middle <= target else 'MISSED'}"
+    print(f"{ours + ' / ' + theirs:52} {middle:5.2f}x (quartiles {low:.2f} to {high:.2f}){verdict}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--real-device", action="store_true", help="use this machine's device instead of stubs"
+    )
+    parser.add_argument("--rounds", type=int, default=15)
+    options = parser.parse_args()
+    peers = {"DeepSpeed": deepspeed, "TraceML": traceml}
+    stubbed.import_first("deepspeed.utils.timer", "traceml_ai.utils.timing")
+    module = importlib.import_module("megatron.core.timers")
+    stock = stock_timers(module)
+    stubbed.install(only_synchronize=options.real_device)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(MINDSPEED_PERF_DIR=folder)
+        importlib.import_module("mindspeed_perf.patch")
+        ours = module.Timers(2, "max")
+        contestants = {
+            "stock pair": steps_of(lambda: pairs(stock)),
+            "our pair": steps_of(lambda: pairs(ours), between=POOL.read_finished),
+            "our pair and read": steps_of(lambda: (pairs(ours), POOL.read_finished())),
+            "our record, read and write": whole_life(module),
+        }
+        for name, prepare in peers.items():
+            try:
+                contestants[name] = prepare()
+            except ImportError as error:
+                print(f"{name} is left out: {error}")
+        gc.freeze()  # Or a full collection of torch's objects would land on whoever is running.
+        costs = interleave(contestants, options.rounds)
+        states = {patch["state"] for patch in mindspeed_perf.status().values()}
+        assert "failed" not in states, mindspeed_perf.status()
+        mindspeed_perf.undo()
+
+    print(f"Device: {device.current().kind if options.real_device else 'every call stubbed out'}")
+    for name, values in costs.items():
+        print(
+            f"{name:28} {statistics.median(values) / SPANS_PER_STEP / STEPS_PER_ROUND * 1e6:6.2f} us a span"
+        )
+    show(costs, "our pair", "stock pair", None if options.real_device else 2)
+    show(costs, "our record, read and write", "stock pair", None if options.real_device else 6)
+    for name in peers:
+        if name in costs:
+            show(costs, "our pair and read", name, 1)
+    imports = {f"import {name}": import_seconds(name) for name in ("mindspeed_perf.patch", "wrapt")}
+    show(interleave(imports, options.rounds), *imports, 1.5)
+
+
+if __name__ == "__main__":
+    main()
