@@ -115,3 +115,6 @@ MARKERS = _switch("MINDSPEED_PERF_MARKERS", False)
 GC = Setting("MINDSPEED_PERF_GC", None, "auto, off, or a whole number of steps", _parse_gc)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Setting))
+
+#: How `verify` speaks to the job that it starts. Not in ALL, since no user sets it.
+VERIFY_FOLDER = Setting("MINDSPEED_PERF_VERIFY_FOLDER", None, "a folder", str)

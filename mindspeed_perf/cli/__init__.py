@@ -17,6 +17,7 @@ _COMMANDS = {
     "trace": "write a window of steps as a Perfetto trace",
     "compare": "show what changed between two runs",
     "doctor": "say what is installed, what would be patched and what to mend",
+    "verify": "run your launch command with the package off and on, and compare",
     "demo": "train a small GPT through Megatron's pretrain()",
 }
 
