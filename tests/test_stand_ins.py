@@ -11,7 +11,10 @@ import torch
 from mindspeed_perf.cpu_mode.stand_ins import apex, operators, transformer_engine
 
 NEW_MEGATRON = {"megatron/core/__init__.py": "", "megatron/core/num_microbatches_calculator.py": ""}
-OLD_MEGATRON = {"megatron/core/__init__.py": "import amp_C, apex.optimizers, transformer_engine.pytorch"}
+OLD_MEGATRON = {
+    "megatron/core/__init__.py": "import amp_C, apex.optimizers, fused_layer_norm_cuda\n"
+    "import transformer_engine.pytorch"
+}
 OLD_MINDSPEED = {
     "mindspeed/__init__.py": "import acl, torchair\nfrom torch_npu.contrib import transfer_to_npu"
 }
@@ -97,6 +100,37 @@ def test_old_mindspeed_gets_apex_too_but_keeps_its_own_transformer_engine(output
     files = {**OLD_MINDSPEED, "megatron/core/__init__.py": ""}
     expected = ["['acl', 'amp_C', 'apex', 'torch_npu', 'torchair']"]
     assert output_of(files, "import mindspeed, megatron.core; print(provided())") == expected
+
+
+@pytest.mark.slow
+def test_the_oldest_mindspeed_loads_its_operator_builders_and_is_refused_a_graph(output_of):
+    code = """
+        import mindspeed, os
+        print(os.path.exists(os.environ["ASCEND_HOME_PATH"]))
+        from torchair.ge_concrete_graph import fx2ge_converter, ge_apis, ge_graph
+        print(fx2ge_converter.register_fx_node_ge_converter("operator")(len) is len, ge_graph.Tensor)
+        try:
+            ge_graph.get_default_ge_graph()
+        except ValueError as error:
+            print(error)
+    """
+    expected = ["False", "True <class 'object'>", "Ascend's graph mode does not run in CPU mode"]
+    assert output_of(OLD_MINDSPEED, code) == expected
+
+
+@pytest.mark.slow
+def test_mindspeeds_kernels_are_not_compiled_and_name_themselves_when_called(output_of):
+    builder = "class MindSpeedOpBuilder:\n    name = 'gmm'\n    def load(self): raise SystemExit('compiled')"
+    code = """
+        from mindspeed.op_builder.builder import MindSpeedOpBuilder
+        kernel = MindSpeedOpBuilder().load().npu_gmm
+        try:
+            kernel(1)
+        except ValueError as error:
+            print(error)
+    """
+    (line,) = output_of({**OLD_MINDSPEED, "mindspeed/op_builder/builder.py": builder}, code)
+    assert "gmm.npu_gmm does not run in CPU mode" in line
 
 
 def test_the_multi_tensor_norm_covers_every_tensor():

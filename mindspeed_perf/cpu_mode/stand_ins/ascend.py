@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
-from typing import Any
+import os
+from types import ModuleType, SimpleNamespace
+from typing import Any, Callable
 
 import torch
+import wrapt
 
 from mindspeed_perf.cpu_mode.stand_ins import operators
 from mindspeed_perf.cpu_mode.stand_ins.modules import provide_module
+from mindspeed_perf.errors import UserError
 
 # CPU mode has already redirected these on torch.cuda.
 _SHARED_WITH_CUDA = (
@@ -36,7 +39,10 @@ _SHARED_WITH_CUDA = (
 
 def provide() -> None:
     provide_module("acl")
+    # CANN's set_env.sh sets it, and the oldest MindSpeed fails without. Only a kernel build looks there.
+    os.environ.setdefault("ASCEND_HOME_PATH", "/no/cann/in/cpu/mode")
     _provide_graph_compiler()
+    wrapt.register_post_import_hook(_skip_kernel_builds, "mindspeed.op_builder.builder")
     provide_module(
         "torch_npu",
         __file__=__file__,  # MindSpeed's operator builders note its folder as they are constructed.
@@ -59,8 +65,48 @@ def provide() -> None:
 
 def _provide_graph_compiler() -> None:
     """MindSpeed registers graph converters for its operators at import. Eager mode never calls them."""
-    provide_module("torchair", register_fx_node_ge_converter=lambda operator: lambda converter: converter)
-    provide_module("torchair.ge", Tensor=object, TensorSpec=object, DataType=object)
+    types = dict.fromkeys(("Tensor", "TensorSpec", "DataType"), object)
+    provide_module("torchair", register_fx_node_ge_converter=_ignore_converter)
+    provide_module("torchair.ge", **types)
+    # Where the MindSpeed that MindSpeed-LLM 1.0.RC2 asks for finds them.
+    provide_module("torchair.ge_concrete_graph")
+    provide_module("torchair.ge_concrete_graph.ge_apis")
+    provide_module(
+        "torchair.ge_concrete_graph.fx2ge_converter",
+        register_fx_node_ge_converter=_ignore_converter,
+        declare_supported=_ignore_converter,
+    )
+    builders = ("compat_as_bytes", "get_default_ge_graph", "get_invalid_desc", "next_unique_name")
+    provide_module("torchair.ge_concrete_graph.ge_graph", **types, **dict.fromkeys(builders, _refuse_graph))
+
+
+def _ignore_converter(operator: object) -> Callable[[Any], Any]:
+    return lambda converter: converter
+
+
+def _refuse_graph(*args: Any) -> None:
+    raise UserError("Ascend's graph mode does not run in CPU mode")
+
+
+def _skip_kernel_builds(builders: ModuleType) -> None:
+    """MindSpeed compiles its kernels against CANN, old releases as they are imported."""
+    builders.MindSpeedOpBuilder.load = lambda builder, *args, **options: _Kernels(builder.name)
+
+
+class _Kernels:
+    def __init__(self, library: str) -> None:
+        self._library = library
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+        def refuse(*args: Any, **options: Any) -> None:
+            raise UserError(
+                f"the kernel {self._library}.{name} does not run in CPU mode: drop the flag that uses it"
+            )
+
+        return refuse
 
 
 class _ProcessGroupHCCL:
