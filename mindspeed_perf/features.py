@@ -53,3 +53,5 @@ RECORDING = Feature("recording")
 MARKERS = Feature("markers")
 GC = Feature("gc")
 ALL = (MICROBATCHES, TIMERS, MEMORY, RECORDING, MARKERS, GC, CORES)
+#: Checks before each step that the hooks are in place. It is no patch, so `status()` leaves it out.
+UPKEEP = Feature("hook upkeep")

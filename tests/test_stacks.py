@@ -1,6 +1,5 @@
 """What MindSpeed and MindSpeed-LLM do to Megatron, acted out on the real wheel and in simulated jobs."""
 
-import functools
 import sys
 from types import ModuleType, SimpleNamespace
 
@@ -81,24 +80,60 @@ def test_an_advised_split_keeps_recomputed_groups_whole(folder, versions):
     assert {count % 2 for count in finding["figures"]["advised_layers"]} == {0}
 
 
-def test_no_step_is_lost_to_a_repatch_in_the_middle_of_training(start, folder, monkeypatch):
-    class MindSpeedPatchesManager:
-        @staticmethod
-        def apply_patches():
-            """As under DualPipeV, it assigns its own step outright, whatever was there."""
-            trainer.module.train_step = functools.partial(Trainer._train_step, trainer)
-            return "applied"
+class Adaptor:
+    """Replaces `train_step` as MindSpeed does under DualPipeV: by name and identity, in every module."""
 
-    patch_utils = ModuleType("mindspeed.patch_utils")
-    patch_utils.MindSpeedPatchesManager = MindSpeedPatchesManager
-    monkeypatch.setitem(sys.modules, patch_utils.__name__, patch_utils)
-    trainer = start()
+    def __init__(self, trainer, monkeypatch):
+        self.training, self.stock, self.applied, self.steps = (
+            trainer.module,
+            trainer.module.train_step,
+            None,
+            0,
+        )
+        self.home, patch_utils = ModuleType("mindspeed.dualpipev"), ModuleType("mindspeed.patch_utils")
+        self.home.train_step = self.wanted = lambda *arguments: self._train_step(trainer, *arguments)
+        methods = {name: staticmethod(getattr(self, name)) for name in ("apply_patches", "remove_patches")}
+        self.manager = patch_utils.MindSpeedPatchesManager = type("Manager", (), methods)
+        for module in (self.home, patch_utils):
+            monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    def _train_step(self, trainer, *arguments):
+        self.steps += 1
+        return Trainer._train_step(trainer, *arguments)
+
+    def apply_patches(self):
+        current, self.applied = self.training.train_step, self.wanted or self.stock
+        for module in (self.training, self.home):
+            if module.train_step is current:
+                module.train_step = self.applied
+
+    def remove_patches(self):
+        if self.training.train_step is self.applied:
+            self.training.train_step = self.stock
+        self.wanted = None
+
+    def repatch(self):
+        self.manager().remove_patches()
+        self.manager().apply_patches()
+        self.wanted = self.home.train_step
+        self.manager().apply_patches()
+
+
+def test_a_repatch_in_training_keeps_mindspeeds_step_and_loses_none(
+    megatron, patch, sim, monkeypatch, folder
+):
+    trainer = Trainer(sim, megatron, monkeypatch)
+    adaptor = Adaptor(trainer, monkeypatch)
+    adaptor.manager.apply_patches()
+    patch(MINDSPEED_PERF_DIR=folder)
+    trainer.timers("interval-time", log_level=0)
     trainer.run(2)
-    assert MindSpeedPatchesManager().apply_patches() == "applied"
+    adaptor.repatch()
     trainer.run(2)
     finish(trainer)
+    assert adaptor.steps == 4
     assert [(line["step"], line["microbatches"]) for line in lines(folder)] == [(n, 4) for n in (1, 2, 3, 4)]
-    assert MindSpeedPatchesManager().apply_patches() == "applied"
+    assert trainer.module.train_step is adaptor.home.train_step is adaptor.applied
 
 
 @pytest.mark.parametrize("given", [None, 12])

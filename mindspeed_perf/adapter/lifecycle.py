@@ -71,6 +71,7 @@ def apply() -> None:
         _rank_binding().bind_this_rank()
     if settings.ENABLED.read():
         _applied = True
+        features.UPKEEP.set(features.APPLIED, "")
         for name in _TRIGGERS:
             wrapt.register_post_import_hook(_megatron_loaded, name)
 

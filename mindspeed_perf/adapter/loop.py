@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from mindspeed_perf.adapter import job, signals
 from mindspeed_perf.adapter.forward import ForwardStep
-from mindspeed_perf.features import RECORDING
+from mindspeed_perf.features import RECORDING, UPKEEP
 
 Function = Callable[..., Any]
 # A hook that was put back lies around its older self, so nested calls must count once.
@@ -31,9 +31,9 @@ class Loop:
         """Returns False inside another step, which is then the one that counts."""
         if "step" in _inside:
             return False
-        self._before_step()
+        UPKEEP.attempt(self._before_step)
         if iteration is None:
-            finished = job.finished_iterations()
+            finished = UPKEEP.attempt(job.finished_iterations)
             iteration = (self._iteration if finished is None else finished) + 1
         self._iteration = iteration
         _inside.add("step")

@@ -10,7 +10,7 @@ import functools
 import importlib
 import os
 import sys
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 from mindspeed_perf import __version__, device, features, notices, settings
 from mindspeed_perf.adapter import calculator, job, releases, signals, timers, transfers
@@ -40,6 +40,7 @@ _LOOP_FEATURES = (MEMORY, RECORDING, MARKERS, GC)
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 _P2P = "megatron.core.pipeline_parallel.p2p_communication"
 _BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
+_PATCHER = ("MindSpeedPatchesManager.apply_patches", "MindSpeedPatchesManager.remove_patches")
 _PARAM_WAITS = (
     (_BUFFERS, "_ParamAndGradBucketGroup.finish_param_sync"),
     (_BUFFERS, "ParamAndGradBucketGroup.finish_param_sync"),
@@ -55,14 +56,16 @@ class _Session:
         releases.check_ml_version(self.found)
         self.started = False
         self.removed = False
+        self._is_late = False
         self.lookup = timers.Lookup(self._at_lookup)
         self.loop = Loop(self._before_step)
         self.recording = Recording(self.found.version if self.found else None, self.loop.forward_step)
+        self._in_mindspeeds_way = [*self._loop_hooks(), *self._recording_hooks()]
         self.hooks = [
             *self._calculator_hooks(),
             *self._timer_hooks(),
-            *self._loop_hooks(),
-            *self._recording_hooks(),
+            *self._in_mindspeeds_way,
+            *(Hook(_LOOP_FEATURES, "mindspeed.patch_utils", path, self._step_aside) for path in _PATCHER),
         ]
         if self.found is None or not self.found.has_module(self.found.layout.builder_module):
             MICROBATCHES.set(features.SKIPPED, "this Megatron has no calculator; the built-in one is used")
@@ -102,7 +105,6 @@ class _Session:
             *((module, "train_step", self.loop.wrap_train_step) for module in _TRAINING_MODULES),
             *((module, "evaluate", self.loop.wrap_evaluate) for module in _TRAINING_MODULES),
             *((module, "save_checkpoint", self.loop.wrap_checkpoint) for module in _CHECKPOINT_MODULES),
-            ("mindspeed.patch_utils", "MindSpeedPatchesManager.apply_patches", self._wrap_apply_patches),
         ]
         return [Hook(_LOOP_FEATURES, module, name, wrap, late=True) for module, name, wrap in targets]
 
@@ -132,28 +134,28 @@ class _Session:
 
         return set_timers
 
-    def _wrap_apply_patches(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        """MindSpeed's `repatch` can erase the very hooks from which the others are put back."""
+    def _step_aside(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """MindSpeed's `repatch` finds its functions by identity, so it must not meet our wrappers.
+
+        It would overwrite its own step with Megatron's, and erase the hooks that put the others back.
+        """
 
         @functools.wraps(original)
-        def apply_patches(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            self.install(late=True)
-            return result
+        def change_patches(*args: Any, **kwargs: Any) -> Any:
+            _for_each(self._in_mindspeeds_way, Hook.remove)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self.install(late=self._is_late)
 
-        return apply_patches
+        return change_patches
 
     def install(self, late: bool) -> None:
-        if self.removed:
-            return
-        for hook in self.hooks:
-            if (late or not hook.late) and any(feature.active for feature in hook.features):
-                try:
-                    hook.install()
-                except Exception as error:
-                    for feature in hook.features:
-                        if feature.active:
-                            feature.fail(error)
+        if not self.removed:
+            self._is_late |= late
+            due = [hook for hook in self.hooks if late or not hook.late]
+            wanted = (hook for hook in due if any(feature.active for feature in hook.features))
+            _for_each(wanted, Hook.install)
 
     def update_states(self) -> None:
         for feature in features.ALL:
@@ -196,7 +198,7 @@ class _Session:
             if feature.state == features.DISPLACED:
                 feature.set(features.PENDING, "")  # So that it is reported now, if it still is displaced.
         self.update_states()
-        TIMERS.attempt(lambda: notices.announce(self._summary()))
+        features.UPKEEP.attempt(lambda: notices.announce(self._summary()))
 
     def _summary(self) -> str:
         chosen = device.current()
@@ -212,6 +214,16 @@ class _Session:
         if RECORDING.active and self.recording.launch is not None:
             parts.append(f"run directory {self.recording.launch.folder}")
         return " | ".join(parts)
+
+
+def _for_each(hooks: Iterable[Hook], action: Callable[[Hook], object]) -> None:
+    for hook in hooks:
+        try:
+            action(hook)
+        except Exception as error:
+            for feature in hook.features:
+                if feature.active:
+                    feature.fail(error)
 
 
 def _ranks_have_met() -> bool:
