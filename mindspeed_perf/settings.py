@@ -21,6 +21,7 @@ ML_VERSIONS = {
     "26.0.0": (0, 12),
     "26.1.0": (0, 12),
 }
+_LONGEST_GC_INTERVAL = 10**9
 _SWITCH_WORDS = {
     **dict.fromkeys(("1", "true", "on", "yes"), True),
     **dict.fromkeys(("0", "false", "off", "no"), False),
@@ -91,7 +92,7 @@ def _parse_cores(text: str) -> str | list[set[int]] | None:
 def _parse_gc(text: str) -> str | int | None:
     if text.lower() in ("auto", "off"):
         return "auto" if text.lower() == "auto" else None
-    if int(text) < 0:
+    if not 0 <= int(text) <= _LONGEST_GC_INTERVAL:
         raise ValueError(text)
     return int(text) or None
 
@@ -112,7 +113,12 @@ DIR = Setting("MINDSPEED_PERF_DIR", None, "a folder", os.path.expanduser)
 DISK_MB = _number("MINDSPEED_PERF_DISK_MB", 256, float, 0, 1e6, "MiB")
 STALL_S = _number("MINDSPEED_PERF_STALL_S", 120, float, 0.1, 1e6, "seconds")
 MARKERS = _switch("MINDSPEED_PERF_MARKERS", False)
-GC = Setting("MINDSPEED_PERF_GC", None, "auto, off, or a whole number of steps", _parse_gc)
+GC = Setting(
+    "MINDSPEED_PERF_GC",
+    None,
+    f"auto, off, or a whole number of steps up to {_LONGEST_GC_INTERVAL:g}",
+    _parse_gc,
+)
 
 ALL = tuple(value for value in list(globals().values()) if isinstance(value, Setting))
 
