@@ -63,6 +63,20 @@ def test_a_plain_core_loop_that_asks_for_nccl_trains_on_gloo():
     assert "the loss fell on gloo" in output
 
 
+def test_a_job_that_ends_right_after_a_collective_exits_cleanly(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, torch\n"
+        "torch.distributed.init_process_group('nccl')\n"
+        "sys.setswitchinterval(100)\n"  # So that gloo's thread is still waiting for Python's lock at the end.
+        "work = torch.distributed.all_reduce(torch.ones(4), async_op=True)\n"
+        "future = work.get_future().then(lambda done: None)\n"
+        "sum(range(30_000_000))\n"
+    )
+    run = torchrun(script, patched=False)
+    assert run.returncode == 0 and "terminate called" not in run.output, run.output
+
+
 def test_the_interleaved_schedule_resumes_with_the_same_losses(tmp_path):
     """Sends that gloo reads late would give NaN here, and a shared generator other dropout masks."""
     flags = "--num-layers-per-virtual-pipeline-stage 1 --ckpt-format torch"

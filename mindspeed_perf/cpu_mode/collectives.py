@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import inspect
+import time
 from typing import Any, Callable
 
 import torch.distributed
@@ -12,6 +14,7 @@ from torch.distributed import distributed_c10d
 _ACCELERATOR_OPTIONS = ("pg_options", "device_id", "device_ids")
 # Far more than a schedule has in flight, so that the oldest has long been received.
 _MAX_UNAWAITED_SENDS = 1024
+_LETTING_GO_S = 0.2
 
 _unawaited: dict[_Send, None] = {}  # An ordered set.
 
@@ -20,6 +23,9 @@ def redirect() -> None:
     for name in ("init_process_group", "new_group", "barrier"):
         _replace(name, _using_gloo)
     _replace("isend", _sending_a_copy)
+    # gloo's threads take Python's lock to let go of a finished collective's tensors, and abort the process
+    # if Python is shutting down by then. Megatron ends right after one, and a sleep hands the lock over.
+    atexit.register(time.sleep, _LETTING_GO_S)
 
 
 def _replace(name: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
