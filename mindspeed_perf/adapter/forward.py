@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Callable, Mapping
+from collections.abc import Mapping
+from typing import Any, Callable
 
 import wrapt
 
@@ -13,6 +14,7 @@ from mindspeed_perf.features import RECORDING
 from mindspeed_perf.timing.stopwatch import TIMELINE, Span, Stopwatch
 
 _TOKEN_KEYS = ("tokens", "input_ids", "labels")
+_MOST_TOKENS = 2**31 - 1
 # With either, the call also carries another microbatch's backward.
 _FUSING_KEYWORDS = ("extra_block_kwargs", "return_schedule_plan")
 _DATA = Stopwatch("data-wait", essential=False, kind=rf.DATA)
@@ -54,17 +56,20 @@ def _place_in_forward(span: Span) -> Span | None:
 def _count_tokens(span: Span, batch: Any) -> None:
     """From shapes alone, so padding is included."""
     forward = _place_in_forward(span)
-    if isinstance(batch, Mapping):
-        shapes = [batch[key].shape for key in _TOKEN_KEYS if key in batch and hasattr(batch[key], "shape")]
-        if shapes:
-            span.detail = min(math.prod(shapes[0]), 2**31 - 1)
-        elif (
-            "text" in batch and len(getattr(batch["text"], "shape", ())) > 0
-        ):  # Old releases: inputs and labels in one.
-            *rows, length = batch["text"].shape
-            span.detail = min(math.prod(rows) * (length - 1), 2**31 - 1)
-    if forward is not None and span.detail >= 0:
-        forward.detail = min(max(forward.detail, 0) + span.detail, 2**31 - 1)
+    tokens = _tokens_in(batch) if isinstance(batch, (dict, Mapping)) else None
+    if tokens is not None:
+        span.detail = min(tokens, _MOST_TOKENS)
+        if forward is not None:
+            forward.detail = min(max(forward.detail, 0) + tokens, _MOST_TOKENS)
+
+
+def _tokens_in(batch: Mapping[str, Any]) -> int | None:
+    for key in _TOKEN_KEYS:
+        shape = getattr(batch.get(key), "shape", None)
+        if shape is not None:
+            return int(math.prod(shape))
+    shape = getattr(batch.get("text"), "shape", None)  # Old releases: inputs and labels in one.
+    return int(math.prod(shape[:-1]) * (shape[-1] - 1)) if shape and shape[-1] else None
 
 
 class ForwardStep:

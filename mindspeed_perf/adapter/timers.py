@@ -20,7 +20,7 @@ from mindspeed_perf.timing.stopwatch import Stopwatch
 
 # Events miss host work that is done while the device has a backlog.
 _HOST_TIMERS = frozenset({"batch-generator"})
-_LOWEST_LEVEL_ON_EVENTS = 1
+_LOWEST_LEVEL_ON_EVENTS, _TOP_LEVEL = 1, 2
 _KINDS = {
     "forward-compute": rf.FORWARD,
     "backward-compute": rf.BACKWARD,
@@ -167,6 +167,12 @@ class ShadowTimer(Stopwatch):
         return self
 
 
+@functools.lru_cache(maxsize=None)
+def _shadow_class(dummy: type) -> Any:
+    """One for all names, since Python speeds up attribute access only where the class stays the same."""
+    return type(dummy.__name__, (ShadowTimer, dummy), {})
+
+
 def wrap_timer_class(original: type) -> type:
     return type(original.__name__, (EventTimer, original), {"__module__": original.__module__})
 
@@ -205,11 +211,15 @@ class Lookup:
         @functools.wraps(original)
         def lookup(timers: Any, name: str, log_level: int | None = None) -> Any:
             try:
-                if skippable and name in timers._timers:
+                if not skippable:
+                    pass
+                elif name in timers._timers:
                     timer = timers._timers[name]
                     if timer.level and (log_level is None or log_level == timer.level):
                         return timer
-            except AttributeError:
+                elif timers._log_level < (_TOP_LEVEL if log_level is None else log_level) <= _TOP_LEVEL:
+                    return shadows[name] or timers._dummy_timer
+            except (AttributeError, KeyError):
                 pass
             timer = original(timers, name, log_level)
             try:
@@ -232,8 +242,8 @@ class Lookup:
                 if timer.level is None and not timer._started:
                     timer.learn_level(timers._log_levels[name])
             elif timer is timers._dummy_timer and len(self._shadows) < self._MOST_NAMES:
-                self._hidden_levels[name] = 2 if log_level is None else log_level
-                shadow = type(type(timer).__name__, (ShadowTimer, type(timer)), {})(name)
+                self._hidden_levels[name] = _TOP_LEVEL if log_level is None else log_level
+                shadow = _shadow_class(type(timer))(name)
                 self._shadows[name] = shadow if shadow.watched else None
                 return self._shadows[name] or timer
         except Exception as error:

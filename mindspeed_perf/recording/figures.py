@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import Any, Iterable, Iterator
 
 from mindspeed_perf import run_format as rf
@@ -41,26 +42,28 @@ def numbered(spans: Iterable[Span], chunks: int) -> Iterator[tuple[Span, int, in
     """Each span with its chunk and microbatch. The timers tell neither; their order does."""
     forward_chunks: list[int] = []
     backwards = 0
-    counts: dict[tuple[int, int], int] = {}
+    forwards_of: dict[int, int] = defaultdict(int)
+    backwards_of: dict[int, int] = defaultdict(int)
     for span in spans:
         kind, chunk = span.watch.kind, span.chunk
         if kind == rf.FORWARD:
             chunk = 0 if chunks == 1 else chunk
             forward_chunks.append(chunk)
+            counts = forwards_of
         elif kind == rf.BACKWARD:
             # The backwards follow the forwards' table, with the chunks reversed.
             known = chunks and backwards < len(forward_chunks) and forward_chunks[backwards] >= 0
             chunk = chunks - 1 - forward_chunks[backwards] if known else -1
             backwards += 1
+            counts = backwards_of
         elif chunk < 0:
             yield span, -1, -1
             continue
         else:  # Inside a forward, which has yet to end.
-            yield span, chunk, counts.get((rf.FORWARD, chunk), 0)
+            yield span, chunk, forwards_of[chunk]
             continue
-        microbatch = counts.get((kind, chunk), 0)
-        counts[kind, chunk] = microbatch + 1
-        yield span, chunk, microbatch if chunk >= 0 else -1
+        yield span, chunk, counts[chunk] if chunk >= 0 else -1
+        counts[chunk] += 1
 
 
 class Encoder:
@@ -74,10 +77,10 @@ class Encoder:
     def encode(self, step: Step) -> tuple[dict[str, Any], bytes]:
         origin_s = step.span.host_start_s
         lag_ms = self._device_lag_ms(step)
-        device_sums: dict[int, float] = {}
-        host_sums: dict[int, float] = {}
+        device_sums: dict[int, float] = defaultdict(float)
+        host_sums: dict[int, float] = defaultdict(float)
         inner: list[tuple[int, float]] = []
-        tokens: dict[int, float] = {}
+        tokens: dict[int, float] = defaultdict(float)
         first_ms, last_ms = math.inf, -math.inf
         packed = []
         forwards = 0
@@ -113,23 +116,27 @@ class Encoder:
                     span.detail,
                 )
             )
-            host_sums[kind] = host_sums.get(kind, 0.0) + host_ms
+            host_sums[kind] += host_ms
             if kind in _EXCLUSIVE:
                 own_ms = length_ms
                 # Spans come in the order of their ends, so the ones inside this one are on top.
                 while inner and inner[-1][0] > span.order:
                     own_ms -= inner.pop()[1]
                 inner.append((span.order, length_ms))
-                device_sums[kind] = device_sums.get(kind, 0.0) + own_ms
+                device_sums[kind] += own_ms
                 if kind <= rf.BACKWARD:
-                    first_ms, last_ms = min(first_ms, start_ms), max(last_ms, start_ms + length_ms)
+                    # Not min and max, whose calls cost more than the rest of this branch.
+                    if start_ms < first_ms:
+                        first_ms = start_ms
+                    if start_ms + length_ms > last_ms:
+                        last_ms = start_ms + length_ms
                     if kind == rf.FORWARD:
                         forwards += 1
-                        tokens[chunk] = tokens.get(chunk, 0) + (nan if span.detail < 0 else span.detail)
+                        tokens[chunk] += nan if span.detail < 0 else span.detail
             elif kind == rf.LOSS:
-                device_sums[kind] = device_sums.get(kind, 0.0) + length_ms
+                device_sums[kind] += length_ms
             elif kind >= rf.EVALUATE:
-                device_sums[kind] = device_sums.get(kind, 0.0) + (length_ms if length_ms >= 0 else host_ms)
+                device_sums[kind] += length_ms if length_ms >= 0 else host_ms
         paused_ms = device_sums.get(rf.EVALUATE, 0.0) + device_sums.get(rf.CHECKPOINT, 0.0)
         step_ms = step.span.elapsed_ms - paused_ms
         if step.facts.get("last"):  # No next step marks its end, and the job's teardown is no part of it.
