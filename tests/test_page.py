@@ -133,6 +133,14 @@ def test_the_policy_stops_any_script_but_ours(run, chromium, tmp_path):
     assert visit.page.title() != "ran" and "Content Security Policy" in visit.complaints[0]
 
 
+def test_the_typical_step_holds_no_evaluation(tmp_path):
+    write_run(tmp_path, SMALL)
+    edit_lines(tmp_path, "step", lambda line: line["device_ms"].update(evaluate=50.0 * (line["step"] != 5)))
+    run = load_run([tmp_path])
+    chosen = page_data._chosen_steps(run, run.rows())
+    assert [run.steps[row] for row, reasons in chosen.items() if "typical" in reasons] == [5]
+
+
 def without(*keys):
     return lambda run: edit_lines(run, "step", lambda line: line.update(dict.fromkeys(keys)))
 

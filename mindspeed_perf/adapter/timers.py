@@ -167,12 +167,6 @@ class ShadowTimer(Stopwatch):
         return self
 
 
-@functools.lru_cache(maxsize=None)
-def _shadow_class(dummy: type) -> Any:
-    """One for all names, since Python speeds up attribute access only where the class stays the same."""
-    return type(dummy.__name__, (ShadowTimer, dummy), {})
-
-
 def wrap_timer_class(original: type) -> type:
     return type(original.__name__, (EventTimer, original), {"__module__": original.__module__})
 
@@ -188,6 +182,8 @@ class Lookup:
         self._at_rare_lookup = at_rare_lookup
         #: What to hand out for a name above the log level: a shadow, or None for Megatron's dummy.
         self._shadows: dict[str, ShadowTimer | None] = {}
+        #: One for all names, since Python speeds up attribute access only while the class stays the same.
+        self._shadow_class: Any = None
         self._hidden_levels: dict[str, int] = {}
         self._told_level = False
         self.wrap = self._wrap
@@ -243,7 +239,9 @@ class Lookup:
                     timer.learn_level(timers._log_levels[name])
             elif timer is timers._dummy_timer and len(self._shadows) < self._MOST_NAMES:
                 self._hidden_levels[name] = _TOP_LEVEL if log_level is None else log_level
-                shadow = _shadow_class(type(timer))(name)
+                if self._shadow_class is None:
+                    self._shadow_class = type(type(timer).__name__, (ShadowTimer, type(timer)), {})
+                shadow = self._shadow_class(name)
                 self._shadows[name] = shadow if shadow.watched else None
                 return self._shadows[name] or timer
         except Exception as error:

@@ -139,8 +139,11 @@ def timeline(run: Run, rows: Array) -> Json | None:
 def _chosen_steps(run: Run, rows: Array) -> dict[int, list[str]]:
     step_ms = np.nan_to_num(step_times_ms(run, rows))
     by_time = rows[np.argsort(step_ms, kind="stable")]
+    paused = (run.table["evaluate_ms"][by_time] > 0) | (run.table["checkpoint_ms"][by_time] > 0)
+    plain = ~paused.any(axis=1)
+    ordinary = by_time[plain] if plain.any() else by_time
     picks = {
-        "typical": by_time[len(rows) // 2],
+        "typical": ordinary[len(ordinary) // 2],
         "slowest": by_time[-1],
         "quickest": by_time[0],
         "latest": rows[-1],
