@@ -64,13 +64,14 @@ def test_new_megatron_gets_nothing_even_when_libraries_probe_for_ascend(output_o
 
 
 @pytest.mark.slow
-def test_old_megatron_gets_nvidias_libraries_and_builds_no_kernels(output_of):
-    kernels = {"megatron/legacy/fused_kernels.py": "def load(args):\n    raise OSError('no nvcc')"}
-    code = """
+@pytest.mark.parametrize("home", ["megatron", "megatron.legacy"])
+def test_old_megatron_gets_nvidias_libraries_and_builds_no_kernels(output_of, home):
+    kernels = {f"{home.replace('.', '/')}/fused_kernels.py": "def load(args):\n    raise OSError('no nvcc')"}
+    code = f"""
         print(provided())
         import megatron.core
         from importlib.metadata import version
-        from megatron.legacy import fused_kernels
+        from {home} import fused_kernels
         fused_kernels.load(None)
         print(provided())
         print(version("transformer-engine"))

@@ -25,7 +25,8 @@ def install() -> None:
     if any(isinstance(finder, _StackWatcher) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _StackWatcher())
-    wrapt.register_post_import_hook(_skip_kernel_build, "megatron.legacy.fused_kernels")
+    for name in ("megatron.legacy.fused_kernels", "megatron.fused_kernels"):
+        wrapt.register_post_import_hook(_skip_kernel_build, name)
     wrapt.register_post_import_hook(_shard_torch_adam, "megatron.core.optimizer.distrib_optimizer")
 
 
