@@ -12,7 +12,7 @@ from tests.support.launch import start_python
 
 def demo(tmp_path, *words, megatron="0.17.1", **env):
     command = ["-m", "mindspeed_perf", "demo", *words]
-    with start_python(command, megatron, {"TMPDIR": str(tmp_path), **env}) as running:
+    with start_python(command, megatron, {"TMPDIR": str(tmp_path), **env}, cwd=tmp_path) as running:
         return running.wait()
 
 

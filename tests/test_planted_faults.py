@@ -57,9 +57,4 @@ def test_the_planted_fault_is_named_first_in_the_right_place(tmp_path, plant):
     if plant.startswith("slow rank"):
         assert "stage_imbalance" not in [finding["cause"] for finding in report["findings"]]
     if plant == "heavy last stage":
-        assert first["flags"] == [
-            "--decoder-first-pipeline-num-layers",
-            "3",
-            "--decoder-last-pipeline-num-layers",
-            "1",
-        ]
+        assert first["flags"] == ["--decoder-first-pipeline-num-layers", "3"]

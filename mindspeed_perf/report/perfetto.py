@@ -188,7 +188,7 @@ class _Trace:
         # Whole microseconds are read back exactly, so what nests here nests in the viewer.
         times_us = np.rint(times_ms * 1e3).astype(np.int64)
         # On CPU the device's times would only repeat the host's.
-        has_device = np.array([place.device not in ("", "cpu") for place in timeline.ranks])
+        has_device = np.array([place.device.partition(":")[0] not in ("", "cpu") for place in timeline.ranks])
 
         def on(title: str, shown: Array, start_us: Array, end_us: Array) -> _Slices:
             unset = np.zeros(len(spans), dtype=np.int64)
