@@ -264,3 +264,16 @@ def test_every_printed_flag_passes_megatrons_own_checks(report_on):
             assert not args.virtual_pipeline_model_parallel_size or count % stages == 0
         """
     run_python(code, megatron="0.17.1").check()
+
+
+def test_a_slow_rank_is_priced_where_an_overlapped_sync_ends_before_it_arrives(report_on):
+    job = Job(stages=1, dp=2, steps=10, fault=SlowRank(rank=1, factor=3))
+
+    def end_early(rank, spans):
+        if rank == 0:
+            for length in ("host_ms", "device_ms"):
+                spans[length][spans["kind"] == rf.GRAD_SYNC] -= job.grad_sync_ms + 2
+
+    (finding,) = report_on(job, edit_spans(end_early))["findings"]
+    assert (finding["cause"], finding["ranks"]) == ("slow_rank", [1])
+    assert finding["gain_fraction"] == pytest.approx(true_cost(job), abs=0.05)

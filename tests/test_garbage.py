@@ -94,9 +94,11 @@ def test_a_steady_step_waits_for_nothing(sim, start):
     trainer = start(sim, 2)
     trainer.run(10)
     sim.reset_counters()
-    with mock.patch("os.open") as opened:
+    openers, real_open = [], os.open
+    with mock.patch("os.open", lambda *args: openers.append(threading.current_thread()) or real_open(*args)):
         trainer.run(10)
-    assert not opened.called and not sim.calls["synchronize"] and not sim.calls["mem_get_info"]
+    assert threading.current_thread() not in openers  # The writer's thread may.
+    assert not sim.calls["synchronize"] and not sim.calls["mem_get_info"]
 
 
 def test_loading_a_checkpoint_starts_afresh(sim, start):

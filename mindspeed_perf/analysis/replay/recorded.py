@@ -34,6 +34,7 @@ _SPAN_BUDGET = 4_000_000
 _FEWEST_STEPS, _MOST_STEPS = 6, 64
 # What clocks, and a collective's members, may differ by.
 _SLACK_MS = 0.3
+_MOST_UNWAITED_LEAD = 0.1
 # A wait on a transfer that is already over takes far less than this.
 _BLOCKED_MS = 0.2
 
@@ -190,8 +191,11 @@ def _end_together(groups: Array, start: Array, end: Array) -> bool:
     company = np.bincount(groups)[groups] > 1 if len(groups) else np.zeros(0, dtype=bool)
     if not company.any():
         return False
-    early = (end < over_groups(np.maximum, groups, start) - _SLACK_MS)[company]
-    return bool(early.mean() < 0.03)
+    last_start = over_groups(np.maximum, groups, start)
+    early_ms, lead_ms = (np.maximum(last_start - times, 0)[company] for times in (end, start))
+    # An overlapped sync is launched before its span, so it can end a little before the last rank's begins.
+    sat_out_their_lead = early_ms.sum() < _MOST_UNWAITED_LEAD * lead_ms.sum()
+    return bool((early_ms > _SLACK_MS).mean() < 0.03 or sat_out_their_lead)
 
 
 def _collectives(
