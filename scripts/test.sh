@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Sets everything up, then runs ruff, mypy, the import rules and the tests.
-#   --quick         leave out the tests that launch processes
+#   --quick         leave out the tests that launch processes, and those on the simulated CUDA device
 #   --all-pythons   also test on Python 3.8 with torch 2.1, and on Python 3.12; needs micromamba
 # Other arguments go to pytest.
 set -euo pipefail
@@ -31,7 +31,8 @@ fi
 install_environment scripts/requirements-test.txt
 if $quick; then
   fetch_megatron 0.17.1
-  pytest_arguments+=(-m "not slow")
+  # The simulated NPU also answers as CUDA, so one of the two devices will do.
+  pytest_arguments=(-m "not slow" -k "not cuda" ${pytest_arguments[@]+"${pytest_arguments[@]}"})
 else
   fetch_megatron 0.5.0 0.6.0 0.8.0 0.12.1 0.16.1 0.17.1 0.21.0
   fetch_torch_npu 2.1.0:3.8 2.1.0.post6:3.8 2.1.0.post10:3.8 2.1.0.post17:3.8 2.14.0:3.11

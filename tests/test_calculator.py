@@ -110,6 +110,7 @@ def test_a_rebuild_defaults_to_megatrons_arguments(patch, monkeypatch):
     assert perf.get_num_microbatches() == 6
 
 
+@pytest.mark.slow
 def test_ours_the_built_in_and_the_stock_calculator_agree(stock, patch, ramps):
     rng = random.Random(1)
     for _ in range(60):
