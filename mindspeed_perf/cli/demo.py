@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import collections
 import os
 import shlex
 import signal
@@ -18,6 +17,7 @@ from mindspeed_perf.cli import reading, report
 from mindspeed_perf.demo import command, faults, text
 from mindspeed_perf.demo.progress import Progress
 from mindspeed_perf.errors import UserError
+from mindspeed_perf.log_tail import LogTail
 
 _DEFAULT_STEPS = 100
 _TAIL_LINES = 40
@@ -112,8 +112,7 @@ def _usable_megatron() -> str:
 
 
 def _follow(words: list[str], log: IO[str], progress: Progress) -> int:
-    tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
-    launcher_reported = False
+    tail = LogTail(_TAIL_LINES)
     # Without this, a `kill` of the demo would leave the job running.
     previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with subprocess.Popen(
@@ -127,10 +126,7 @@ def _follow(words: list[str], log: IO[str], progress: Progress) -> int:
         try:
             for line in job.stdout or ():
                 log.write(line)
-                # torchrun's own long account of a failure would push the cause out of the tail.
-                launcher_reported = launcher_reported or "failed (exitcode" in line
-                if not launcher_reported:
-                    tail.append(line)
+                tail.read(line)
                 if shown := progress.read(line):
                     print(shown, flush=True)
             job.wait()
@@ -142,9 +138,8 @@ def _follow(words: list[str], log: IO[str], progress: Progress) -> int:
                 log.write(job.communicate()[0])
             signal.signal(signal.SIGTERM, previous)
     if job.returncode:
-        print(
-            f"{''.join(tail)}\nmindspeed-perf: training failed; the full log is {log.name}", file=sys.stderr
-        )
+        verdict = f"mindspeed-perf: training failed; the full log is {log.name}"
+        print(*tail.lines, "", verdict, sep="\n", file=sys.stderr)
         return 1
     print("\n".join(progress.summary()))
     return 0

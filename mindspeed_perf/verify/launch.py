@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from mindspeed_perf import settings
+from mindspeed_perf.log_tail import LogTail
 from mindspeed_perf.verify import processes, witness
 from mindspeed_perf.verify.training_log import TrainingLog
 
@@ -35,19 +35,14 @@ def launch(
     folder.mkdir()
     ours = {settings.ENABLED.variable: str(int(on)), settings.VERIFY_FOLDER.variable: str(folder)}
     log, log_path = TrainingLog(), folder / "output.log"
-    tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
-    launcher_reported = False
+    tail = LogTail(_TAIL_LINES)
 
     def read(line: str) -> None:
-        nonlocal launcher_reported
-        # torchrun's own long account of a failure would push the cause out of the tail.
-        launcher_reported = launcher_reported or "failed (exitcode" in line
-        if line.strip() and not launcher_reported:
-            tail.append(line.rstrip())
+        tail.read(line)
         shown = log.progress
         log.read(line)
         if show is not None and log.progress != shown:
             show(log.progress)
 
     status = processes.run(words, {**env, **ours, "PYTHONUNBUFFERED": "1"}, log_path, read, timeout_s)
-    return Launch(on, status, log, log_path, list(tail), witness.read(folder))
+    return Launch(on, status, log, log_path, list(tail.lines), witness.read(folder))
