@@ -56,6 +56,7 @@ def _place_in_forward(span: Span) -> Span | None:
 def _count_tokens(span: Span, batch: Any) -> None:
     """From shapes alone, so padding is included."""
     forward = _place_in_forward(span)
+    # dict first, since the abstract class is slow to ask.
     tokens = _tokens_in(batch) if isinstance(batch, (dict, Mapping)) else None
     if tokens is not None:
         span.detail = min(tokens, _MOST_TOKENS)

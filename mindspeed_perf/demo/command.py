@@ -62,7 +62,7 @@ def torchrun(flags: Sequence[str], processes: int, cpu: bool, script: Path = TRA
     """The command that runs `script` patched, on this machine alone."""
     return [
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"),
-        *("--master-addr=127.0.0.1", f"--master-port={_free_port()}", "--monitor-interval=0.1"),
+        *("--master-addr=127.0.0.1", f"--master-port={free_port()}", "--monitor-interval=0.1"),
         *("-m", "mindspeed_perf", "run", *(["--cpu"] if cpu else []), str(script), *flags),
     ]
 
@@ -80,7 +80,7 @@ def environment() -> dict[str, str]:
     return {**defaults, **os.environ, "PYTHONUNBUFFERED": "1"}
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])

@@ -10,7 +10,6 @@ import math
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,8 @@ from pathlib import Path
 from typing import Any, ContextManager, Iterator, Mapping, Optional, Sequence
 
 import psutil
+
+from mindspeed_perf.demo.command import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 JOBS = ROOT / "tests" / "jobs"
@@ -127,12 +128,6 @@ def megatron_path(version: str) -> Path:
     path = ROOT / ".cache" / "megatron" / version
     assert (path / "megatron").is_dir(), f"Megatron {version} is not in {path}: scripts/test.sh fetches it"
     return path
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def environment(megatron: str | None = None, env: Environment = None) -> dict[str, str]:

@@ -11,9 +11,8 @@ from mindspeed_perf.cpu_mode.stand_ins.modules import provide_module
 
 def provide() -> None:
     provide_module("amp_C", multi_tensor_l2norm=multi_tensor_l2norm, multi_tensor_scale=multi_tensor_scale)
-    provide_module(
-        "fused_layer_norm_cuda"
-    )  # Megatron's legacy models import it, and call it only through apex.
+    # Megatron's legacy models import it, and call it only through apex.
+    provide_module("fused_layer_norm_cuda")
     provide_module("apex")
     # FusedAdam decouples weight decay by default, which makes it AdamW.
     provide_module("apex.optimizers", FusedAdam=torch.optim.AdamW, FusedSGD=torch.optim.SGD)
