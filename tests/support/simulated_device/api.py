@@ -8,6 +8,8 @@ from types import SimpleNamespace
 
 from .streams import Event
 
+_DEVICE_TYPES = {"cuda": 1, "npu": 20}
+
 
 class RuntimeApi:
     def __init__(self, sim):
@@ -82,6 +84,17 @@ class RuntimeApi:
 
     def get_device_name(self, device=None, /):
         return self.get_device_properties(device).name
+
+
+def native_calls(sim):
+    """The functions of the C extension under `current_stream`, by their names."""
+
+    def current_stream(index):
+        sim.note("native_current_stream")
+        stream = sim.current_streams[sim.use_device(index)]
+        return stream.stream_id, stream.device_index, _DEVICE_TYPES[sim.kind]
+
+    return {f"_{sim.kind}_getDevice": sim.use_device, f"_{sim.kind}_getCurrentStream": current_stream}
 
 
 class MemoryApi:

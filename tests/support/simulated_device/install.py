@@ -10,7 +10,7 @@ from types import ModuleType
 
 import torch
 
-from .api import MemoryApi, RangeApi, RuntimeApi
+from .api import MemoryApi, RangeApi, RuntimeApi, native_calls
 
 EPOCH_SECONDS = 1_700_000_000
 _MISSING = object()
@@ -56,6 +56,7 @@ def installed(sim):
             if "mstx" not in sim.without:
                 npu.mstx = _module("torch_npu.npu.mstx", **ranges)
             torch_npu = _module("torch_npu", npu=npu, __version__=torch.__version__.partition("+")[0])
+            torch_npu._C = _module("torch_npu._C", **native_calls(sim))
             _replace(stack, vars(torch), {"npu": npu})
             _replace(stack, sys.modules, {"torch_npu": torch_npu, "torch_npu.npu": npu, "torch.npu": npu})
             if sim.transfer_to_npu:
@@ -63,6 +64,7 @@ def installed(sim):
                 _replace(stack, vars(torch.cuda), functions)
         else:
             _replace(stack, vars(torch.cuda), functions)
+            _replace(stack, vars(torch._C), native_calls(sim))
             _replace(stack, vars(torch.cuda.memory), memory)
             _replace(stack, vars(torch.cuda.nvtx), ranges)
         yield sim

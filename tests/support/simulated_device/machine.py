@@ -13,6 +13,10 @@ from .streams import Stream
 
 LAUNCH_QUEUE_SLOTS = 4096
 _ABSENT_FROM_OLD_NPU = ("is_current_stream_capturing", "ipc_collect")
+_REPORTING_ERRORS = (
+    *("event_record", "event_synchronize", "elapsed_time"),
+    *("synchronize", "stream_synchronize", "empty_cache", "drain"),
+)
 
 
 class EventCapReached(BaseException):
@@ -69,6 +73,7 @@ class SimulatedDevice:
         self.host_waited_ms = 0.0
 
         self.capturing = False
+        self._failure = None
         self.current_index = 0
         self.allocators = [Allocator(int(total_gib * GIB)) for _ in range(count)]
         self.streams = []
@@ -101,6 +106,10 @@ class SimulatedDevice:
         """Keep the NPU's launch thread busy, so that later tasks stay queued. CUDA has no such thread."""
         if self.is_npu:
             self._launch_thread_free_ms = max(self._launch_thread_free_ms, self.host_ms) + ms
+
+    def fail_next(self, error, call=None):
+        """Raise `error` once: from the next `call`, or else from the next call that reaches the runtime."""
+        self._failure = error, _REPORTING_ERRORS if call is None else (call,)
 
     @contextlib.contextmanager
     def capture(self):
@@ -147,6 +156,9 @@ class SimulatedDevice:
     def note(self, call):
         self.calls[call] += 1
         self.log.append(call)
+        if self._failure is not None and call in self._failure[1]:
+            error, self._failure = self._failure[0], None
+            raise error
 
     def refuse_in_capture(self, call):
         if self.capturing:
