@@ -146,7 +146,8 @@ def main() -> None:
     stubbed.import_first("deepspeed.utils.timer", "traceml_ai.utils.timing")
     module = importlib.import_module("megatron.core.timers")
     stock = stock_timers(module)
-    stubbed.install(only_synchronize=options.real_device)
+    if not options.real_device:
+        stubbed.install()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(MINDSPEED_PERF_DIR=folder)
         importlib.import_module("mindspeed_perf.patch")
