@@ -92,3 +92,9 @@ def test_the_newest_wheel_trains_with_tensor_parallelism(tmp_path):
     flags = "--pipeline-model-parallel-size 1 --tensor-model-parallel-size 2"
     losses = pretrain(tmp_path, flags, megatron="0.21.0", patched=False).check().losses
     assert losses[6] < losses[1]
+
+
+@pytest.mark.parametrize("release", ["0.17.1", "0.21.0"])
+def test_the_moe_dispatchers_agree_with_each_other(release):
+    output = torchrun(JOBS / "moe_layer_job.py", megatron=release, patched=False).check().output
+    assert output.count("the dispatchers agree") == 2 * 8  # Ranks and cases.

@@ -6,7 +6,7 @@ import atexit
 import functools
 import inspect
 import time
-from typing import Any, Callable
+from typing import Any, Callable, Iterable
 
 import torch.distributed
 from torch.distributed import distributed_c10d
@@ -23,6 +23,7 @@ def redirect() -> None:
     for name in ("init_process_group", "new_group", "barrier"):
         _replace(name, _using_gloo)
     _replace("isend", _sending_a_copy)
+    _replace("all_to_all_single", _listing_split_sizes)
     # gloo's threads take Python's lock to let go of a finished collective's tensors, and abort the process
     # if Python is shutting down by then. Megatron ends right after one, and a sleep hands the lock over.
     atexit.register(time.sleep, _LETTING_GO_S)
@@ -48,6 +49,28 @@ def _using_gloo(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(**arguments)
 
     return call
+
+
+def _listing_split_sizes(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron turns split sizes into an array as it copies them to the host, so here they stay tensors."""
+
+    @functools.wraps(all_to_all)
+    def exchange(
+        output: Any,
+        input: Any,
+        output_split_sizes: Any = None,
+        input_split_sizes: Any = None,
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        sizes = map(_as_integers, (output_split_sizes, input_split_sizes))
+        return all_to_all(output, input, *sizes, *args, **options)
+
+    return exchange
+
+
+def _as_integers(sizes: Iterable[Any] | None) -> list[int] | None:
+    return None if sizes is None else [int(size) for size in sizes]
 
 
 def _sending_a_copy(isend: Callable[..., Any]) -> Callable[..., Any]:
