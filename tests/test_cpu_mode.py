@@ -6,6 +6,7 @@ import math
 
 import pytest
 
+from mindspeed_perf import cpu_mode
 from tests.support.launch import JOBS, pretrain, run_python, torchrun
 
 pytestmark = pytest.mark.slow
@@ -48,6 +49,19 @@ def test_it_says_once_that_it_is_on_and_redirects_torch():
         script = torch.jit.CompilationUnit("def f(x):\\n  return torch.ones_like(x)\\n")
         assert script.f(made).sum() == 2
 
+        accelerator = torch.accelerator
+        assert accelerator.is_available() and accelerator.device_count() == 1
+        assert not eval("accelerator.is_available()", {"__name__": "torch.optim", "accelerator": accelerator})
+        accelerator.set_device_index(0)
+        with accelerator.device_index(0):
+            for place in (accelerator.current_accelerator(), accelerator.current_device_index()):
+                assert torch.ones(2, device=place).device.type == "cpu"
+        assert accelerator.current_stream() is torch.cuda.current_stream()
+        for name in ("synchronize", "empty_cache", "empty_host_cache", "reset_peak_memory_stats"):
+            getattr(accelerator, name)()
+        assert accelerator.max_memory_allocated() == accelerator.memory.memory_reserved(0) == 0
+        assert accelerator.get_memory_info() == torch.cuda.mem_get_info()
+
         state = torch.cuda.get_rng_state()
         drawn = torch.rand(4, device="cuda")
         torch.cuda.set_rng_state(state)
@@ -55,6 +69,55 @@ def test_it_says_once_that_it_is_on_and_redirects_torch():
         assert torch.equal(torch.rand(4), drawn), "iter(DataLoader) advanced dropout's generator"
     """
     assert run_python(code, megatron="0.17.1", env={"MINDSPEED_PERF": "0"}).check().output.count(NOTICE) == 1
+
+
+def test_spawned_children_and_theirs_have_it_before_they_import_the_script(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import multiprocessing, torch\n"
+        "from mindspeed_perf import cpu_mode\n"
+        "if __name__ == '__main__':\n"
+        "    cpu_mode.enable()\n"
+        "made = torch.ones(2, device='cuda')\n"
+        "def descend(methods):\n"
+        "    print('has CPU mode', cpu_mode.is_enabled(), flush=True)\n"
+        "    if methods:\n"
+        "        context = multiprocessing.get_context(methods[0])\n"
+        "        child = context.Process(target=descend, args=(methods[1:],))\n"
+        "        child.start()\n"
+        "        child.join()\n"
+        "if __name__ == '__main__':\n"
+        "    descend(['spawn', 'forkserver'])\n"
+    )
+    output = run_python(script).check().output
+    assert (output.count("has CPU mode True"), output.count(NOTICE)) == (3, 1), output
+
+
+def test_an_asynchronous_save_finishes_in_its_spawned_worker(tmp_path):
+    flags = "--async-save --use-persistent-ckpt-worker --async-strategy mcore --save saved --save-interval 3"
+    run = pretrain(tmp_path, flags, nproc=1, timeout=180).check()
+    assert (tmp_path / "saved" / "latest_checkpointed_iteration.txt").read_text() == "6"
+    assert run.output.count(NOTICE) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "preset", "expected"),
+    [
+        ("--tensor-model-parallel-size 2", None, "1"),
+        ("--tensor-model-parallel-size 2", "8", "8"),
+        ("--use-torch-fsdp2", None, None),
+        ("--use-megatron-fsdp --bf16", None, None),
+        ("--use-custom-fsdp --bf16", None, None),
+        ("--pipeline-model-parallel-comm-backend=ucc", None, None),
+        ("--pipeline-model-parallel-comm-backend nccl --save ucc", None, "1"),
+    ],
+)
+def test_one_connection_is_the_default_unless_megatron_refuses_it(monkeypatch, flags, preset, expected):
+    environment = {"CUDA_DEVICE_MAX_CONNECTIONS": preset} if preset else {}
+    monkeypatch.setattr("os.environ", environment)
+    monkeypatch.setattr("sys.argv", ["train.py", *flags.split()])
+    cpu_mode._satisfy_connections_check()
+    assert environment.get("CUDA_DEVICE_MAX_CONNECTIONS") == expected
 
 
 def test_a_plain_core_loop_that_asks_for_nccl_trains_on_gloo():

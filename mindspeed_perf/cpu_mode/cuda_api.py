@@ -22,6 +22,7 @@ _INERT = (
     "empty_cache",
     "init",
     "ipc_collect",
+    "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
     "reset_max_memory_cached",
     "reset_peak_memory_stats",
@@ -66,8 +67,6 @@ def redirect() -> None:
     vars(torch.cuda.nvtx).update(
         range_push=_do_nothing, range_pop=_do_nothing, mark=_do_nothing, range=_nvtx_range
     )
-    if hasattr(getattr(torch, "accelerator", None), "empty_host_cache"):
-        torch.accelerator.empty_host_cache = torch.accelerator.memory.empty_host_cache = _do_nothing
 
 
 class Event:
