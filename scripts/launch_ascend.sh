@@ -27,8 +27,8 @@ load_cann() {
 
 prepare_environment() {
     load_cann
-    # Megatron checks this variable on every kind of device.
-    export CUDA_DEVICE_MAX_CONNECTIONS=${CUDA_DEVICE_MAX_CONNECTIONS:-1}
+    # The variable does nothing on an NPU, but Megatron demands 1 for many layouts, and refuses 1 with FSDP.
+    if ! uses_fsdp; then export CUDA_DEVICE_MAX_CONNECTIONS=${CUDA_DEVICE_MAX_CONNECTIONS:-1}; fi
 }
 
 launch "$@"

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Shared by launch_cuda.sh and launch_ascend.sh. Each sets VISIBLE_DEVICES_VARIABLE, defines
 # count_installed_devices and prepare_environment, and then calls launch. EXTRA_USAGE is optional.
+# JOB holds the training script and its arguments.
 
 usage() {
     cat <<EOF
@@ -30,6 +31,29 @@ require_integer() {
     if ! [[ $value =~ ^(0|[1-9][0-9]{0,8})$ ]] || ((value < $2 || value > $3)); then
         fail "$1 is '$value'; it must be a whole number from $2 to $3"
     fi
+}
+
+has_flag() {
+    local word
+    for word in "${JOB[@]}"; do
+        if [[ $word == "$1" || $word == "$1="* ]]; then return 0; fi
+    done
+    return 1
+}
+
+# As argparse reads it: `--flag value` or `--flag=value`, and the last one wins.
+flag_value() {
+    local word previous='' value=''
+    for word in "${JOB[@]}"; do
+        if [[ $previous == "$1" ]]; then value=$word; fi
+        if [[ $word == "$1="* ]]; then value=${word#*=}; fi
+        previous=$word
+    done
+    echo "$value"
+}
+
+uses_fsdp() {
+    has_flag --use-torch-fsdp2 || has_flag --use-custom-fsdp || has_flag --use-megatron-fsdp
 }
 
 count_devices() {
@@ -75,6 +99,7 @@ launch() {
         '') usage >&2 && exit 2 ;;
     esac
     [[ -f $1 ]] || fail "cannot run '$1': no such file; the training script comes first"
+    JOB=("$@")
     resolve_nodes
     resolve_processes
     prepare_environment
@@ -83,7 +108,8 @@ launch() {
     # The package checks the label, against the Megatron that the job really imports.
     export ML_VERSION=${ML_VERSION:-auto}
     echo "${0##*/}: node $NODE_RANK of $NNODES, $NPROC_PER_NODE per node," \
-        "master $MASTER_ADDR:$MASTER_PORT, ML_VERSION=$ML_VERSION" >&2
+        "master $MASTER_ADDR:$MASTER_PORT, ML_VERSION=$ML_VERSION," \
+        "CUDA_DEVICE_MAX_CONNECTIONS=${CUDA_DEVICE_MAX_CONNECTIONS:-(not set)}" >&2
     # exec, so that a scheduler's signals reach torchrun and its exit status is ours.
     exec torchrun --nnodes "$NNODES" --node-rank "$NODE_RANK" --nproc-per-node "$NPROC_PER_NODE" \
         --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" -m mindspeed_perf run "$@"

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import pytest
 from torch.distributed.run import parse_args
 
+from tests.support.launch import JOBS, TINY_MODEL_FLAGS, megatron_path, run_python
+
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "ascend": "ASCEND_RT_VISIBLE_DEVICES"}
 RECORDER = """\
@@ -67,7 +69,6 @@ def test_one_node_uses_loopback_and_every_visible_device(launch, platform):
     assert (call.master_addr, call.master_port) == ("127.0.0.1", 29500)
     assert (call.module, call.training_script) == (True, "mindspeed_perf")
     assert call.environment["ML_VERSION"] == "auto"
-    assert call.environment["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
 
 
 @on_both
@@ -136,3 +137,119 @@ def test_cann_is_loaded_outside_strict_mode(launch, tmp_path):
     assert "set CANN_ENV" in launch("ascend", CANN_ENV=str(set_env)).stderr
     set_env.write_text("export CANN_LIBRARIES=/cann:$CANN_LIBRARIES\nfalse\n")
     assert torchrun_call(launch("ascend", CANN_ENV=str(set_env))).environment["CANN_LIBRARIES"] == "/cann:"
+
+
+TP, CP = "--tensor-model-parallel-size", "--context-parallel-size"
+NO_ASYNC = "--no-async-tensor-model-parallel-allreduce"
+HOPPER, BLACKWELL = "9.0", "10.0"
+# No wheel has the checks of these releases, so a line that tells each apart stands in for its file.
+OLD_CHECKS = {
+    "0.4": ("megatron/arguments.py", '"Using async gradient all reduce requires setting the environment "'),
+    "0.11": ("megatron/training/arguments.py", '"Using async gradient all reduce requires setting the "'),
+    "0.12": (
+        "megatron/training/arguments.py",
+        "context_parallel_size > 1 and get_device_arch_version()",
+    ),
+}
+
+
+@pytest.fixture
+def connections(launch, tools):
+    """What the job finds in CUDA_DEVICE_MAX_CONNECTIONS."""
+
+    def run(flags, capability=HOPPER, platform="cuda", **settings):
+        add_tool(tools, "nvidia-smi", f"printf '%s\\n' {capability}" if capability else "exit 9")
+        call = torchrun_call(launch(platform, ["my train.py", *flags.split()], **settings))
+        return call.environment.get("CUDA_DEVICE_MAX_CONNECTIONS")
+
+    return run
+
+
+def write_old_megatron(folder, release):
+    name, text = OLD_CHECKS[release]
+    (folder / name).parent.mkdir(parents=True)
+    (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("flags", "capability", "expected"),
+    [
+        ("", HOPPER, None),
+        (f"{TP}=2", HOPPER, "1"),
+        (f"{TP} 16", HOPPER, "1"),
+        (f"{TP} 2 {TP}=1", HOPPER, None),
+        (f"{TP}=1 {TP} 2", HOPPER, "1"),
+        (f"{TP} two", HOPPER, None),
+        ("--expert-tensor-parallel-size 2 --expert-model-parallel-size 8", HOPPER, None),
+        (f"{TP} 2 --use-custom-fsdp", HOPPER, None),
+        (f"{TP} 2", "12.0 12.0", None),
+        (f"{TP} 2", f"{BLACKWELL} {HOPPER}", "1"),
+        (f"{TP} 2", None, "1"),
+        ("--yaml-cfg=job.yaml", BLACKWELL, "1"),
+    ],
+)
+def test_one_connection_is_set_only_where_it_is_required(connections, flags, capability, expected):
+    assert connections(flags, capability) == expected
+
+
+@pytest.mark.parametrize(
+    ("release", "flags", "expected"),
+    [
+        ("0.4", "", "1"),
+        ("0.11", "", "1"),
+        ("0.11", f"{NO_ASYNC} {TP} 2", None),
+        ("0.11", f"{NO_ASYNC} --sequence-parallel", None),
+        ("0.11", f"{NO_ASYNC} {TP} 2 --sequence-parallel", "1"),
+        ("0.12", "", None),
+        ("0.12", f"{TP} 2", "1"),
+        ("0.12", f"{CP} 2", None),
+        ("0.12", f"{TP} 2 --use-torch-fsdp2", None),
+    ],
+)
+def test_old_releases_require_it_on_blackwell_too(connections, tmp_path, release, flags, expected):
+    write_old_megatron(tmp_path, release)
+    assert connections(flags, BLACKWELL) == expected
+
+
+def test_the_megatron_that_python_would_import_decides(connections, tools, tmp_path):
+    old, new = tmp_path / "old checkout", megatron_path("0.17.1")
+    write_old_megatron(old, "0.11")
+    assert connections("", PYTHONPATH=f"/nowhere:{old}:{new}") == "1"
+    assert connections("", PYTHONPATH=f"{new}:{old}") is None
+    add_tool(tools, "python3", f'PYTHONPATH="{old}" exec "{sys.executable}" -S "$@"')  # As if installed.
+    assert connections("") == "1"
+
+
+@on_both
+def test_the_users_number_of_connections_is_kept(connections, platform):
+    assert connections(f"{TP} 2", platform=platform, CUDA_DEVICE_MAX_CONNECTIONS="32") == "32"
+    assert connections("--use-torch-fsdp2", platform=platform, CUDA_DEVICE_MAX_CONNECTIONS="1") == "1"
+
+
+def test_ascend_gets_one_connection_except_with_fsdp(connections):
+    assert connections("", platform="ascend") == "1"
+    assert connections("--use-torch-fsdp2", platform="ascend") is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["0.17.1", "0.21.0"])
+def test_megatrons_own_check_requires_one_connection_exactly_where_it_is_set(connections, release):
+    features = [
+        "",
+        "--use-torch-fsdp2 --untie-embeddings-and-output-weights",
+        "--use-megatron-fsdp --ckpt-format fsdp_dtensor",
+        "--num-experts 2 --disable-bias-linear --overlap-moe-expert-parallel-comm",
+    ]
+    jobs = [
+        (f"{layout} {feature}", capability)
+        for layout in ("", f"{TP} 2", f"{CP}=2")
+        for feature in features
+        for capability in (HOPPER, BLACKWELL)
+    ]
+    chosen = [connections(*job, PYTHONPATH=str(megatron_path(release))) for job in jobs]
+    arguments = [json.dumps(jobs), *TINY_MODEL_FLAGS]
+    output = run_python(JOBS / "connections_job.py", release, args=arguments).check().output
+    accepted = json.loads(output.splitlines()[-1])
+    assert chosen == [None if None in values else "1" for values in accepted]
+    assert all(value in values for value, values in zip(chosen, accepted))
+    assert ["1"] in accepted and [None] in accepted
