@@ -1,4 +1,4 @@
-"""Measures on one GPU: the cost of recording, the truth of event timers, and what cleaning rescues.
+"""Checks and measures the package on one GPU, within a time budget and most important results first.
 
 With --cpu it only exercises this logic, in CPU mode and on a simulated device, and judges no target.
 """
@@ -7,217 +7,266 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 import os
 import platform
 import shutil
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, Dict, List, NamedTuple
 
-from mindspeed_perf import features, settings
+import paired
+import run_files
+import turns
+
+from mindspeed_perf import settings
 from mindspeed_perf.demo import command
 from mindspeed_perf.errors import UserError
-from mindspeed_perf.verify import events, processes, witness
-from mindspeed_perf.verify.launch import launch
-from mindspeed_perf.verify.training_log import WARM_UP_LINES
+from mindspeed_perf.verify import events, processes
 
-ROOT = Path(__file__).resolve().parents[1]
-DEVICE_JOBS = ROOT / "benchmarks" / "accelerator_jobs.py"
-TIMEOUT_S = 900
+DEVICE_JOBS = Path(__file__).resolve().with_name("accelerator_jobs.py")
+BUDGET_S = 480
+#: For ending a job that hangs: one grace for each of two signals, and Python's own start.
+RESERVE_S = 2 * processes.GRACE_S + 5
+#: For the jobs to write their records and end, after their last turn.
+FINISH_S = 10
 LEAST_STEP_MS = 100
 MOST_STEP_RATIO = 1.005
 MOST_EVENT_ERROR = 0.01
-FEWEST_STEPS = WARM_UP_LINES + 2
 SIMULATED = "simulated CUDA device, not a GPU"
-BASELINE, RECORDING = "unpatched, level 0", "recording on, level 0"
-MICROBATCH_SIZE, MICROBATCHES = 2, 8
+OFF, ON, CONTROL = "package off", "package on", "package off again"
+STOCK, PROFILER = "stock timers at level 2", "torch.profiler"
 # 100M parameters in float32, which needs no extension and fits in 8 GiB. The rates keep it from diverging.
 GPU_MODEL = (
     "--num-layers 8 --hidden-size 1024 --num-attention-heads 16 --seq-length 1024 "
     "--max-position-embeddings 1024 --init-method-std 0.02 --lr 1e-4 --min-lr 1e-5"
 )
-
-
-class Variant(NamedTuple):
-    on: bool
-    flags: str
-
-
-def variants(steps: int) -> dict[str, Variant]:
-    profiled = f"--profile --use-pytorch-profiler --profile-step-start 1 --profile-step-end {steps}"
-    return {
-        BASELINE: Variant(False, "--timing-log-level 0"),
-        RECORDING: Variant(True, "--timing-log-level 0"),
-        "stock timers, level 2": Variant(False, "--timing-log-level 2"),
-        "torch.profiler": Variant(False, f"--timing-log-level 0 {profiled}"),
-    }
+MICROBATCH_SIZE = 2
+WARM_UP_STEPS = 3
+#: For each round, each job's steps.
+Rounds = List[Dict[str, List[turns.Step]]]
 
 
 class Bench:
-    def __init__(self, cpu: bool, folder: Path) -> None:
-        self.cpu, self.folder = cpu, folder
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self.options, self.cpu, self.folder = options, bool(options.cpu), folder
+        self.hardware = f"CPU mode on {platform.machine()}, not a GPU" if self.cpu else "no GPU"
         self.missed = False
+        #: When the part that is running must end.
+        self.deadline_s = 0.0
         self._launches = 0
-        ours = {setting.variable for setting in settings.ALL}
-        self.env = {name: value for name, value in command.environment().items() if name not in ours}
-        # Absolute, since the jobs run in the scratch folder.
-        paths = [str(ROOT), *filter(None, self.env.get("PYTHONPATH", "").split(os.pathsep))]
-        self.env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
-        self.hardware = f"CPU mode on {platform.machine()}, not a GPU"
 
     def say(self, text: str, simulated: bool = False) -> None:
         for line in text.splitlines():
             print(f"[{SIMULATED if simulated else self.hardware}] {line}", flush=True)
 
-    def judge(self, target: str, met: bool) -> str:
+    def judge(self, target: str, verdict: bool | str) -> str:
         if self.cpu:
             return "not judged"
-        self.missed = self.missed or not met
-        return f"target {target}: {'met' if met else 'MISSED'}"
+        verdict = verdict if isinstance(verdict, str) else "met" if verdict else "MISSED"
+        self.missed = self.missed or verdict == "MISSED"
+        return f"target {target}: {verdict}"
 
     def scratch(self) -> Path:
         self._launches += 1
         return self.folder / str(self._launches)
 
-    def device_job(self, job: str, **variables: str) -> Any:
-        words = [sys.executable, str(DEVICE_JOBS), job, *(["--simulated"] if self.cpu else [])]
+    def device_job(self, job: str, on_result: Callable[[Any], None], **variables: str) -> None:
         lines: list[str] = []
-        status = processes.run(words, {**self.env, **variables}, self.scratch(), lines.append, TIMEOUT_S)
-        results = [line for line in lines if line.startswith('{"result"')]
-        if status or not results:
+
+        def read(line: str) -> None:
+            if line.startswith('{"result"'):
+                on_result(json.loads(line)["result"])
+            elif line:
+                lines.append(line)
+
+        ours = {setting.variable for setting in settings.ALL}
+        env = {name: value for name, value in command.environment().items() if name not in ours}
+        words = [sys.executable, str(DEVICE_JOBS), job, *(["--simulated"] if self.cpu else [])]
+        timeout_s = round(self.deadline_s - time.monotonic())
+        if processes.run(words, {**env, **variables}, self.scratch(), read, timeout_s):
             raise UserError("\n".join([f"the {job} job failed:", *lines[-15:]]))
-        return json.loads(results[-1])["result"]
 
-    def step_ms(self, variant: Variant, steps: int, microbatches: int) -> float:
-        """The median step of one run of `pretrain()`, by Megatron's own log."""
-        flags = command.megatron_flags(steps, stages=1)
-        flags.remove("--no-barrier-with-level-1-timing")  # Stock timers are measured as they come.
-        flags += [] if self.cpu else GPU_MODEL.split()
-        flags += ["--micro-batch-size", str(MICROBATCH_SIZE)]
-        flags += ["--global-batch-size", str(MICROBATCH_SIZE * microbatches)]
-        flags += f"--log-interval 1 --eval-iters 0 {variant.flags}".split()
-        words = command.torchrun(flags, 1, self.cpu)
-        run = launch(words, self.env, variant.on, self.scratch(), timeout_s=TIMEOUT_S)
-        if run.status or len(run.log.step_ms) != steps:
-            raise UserError("\n".join([f"pretrain() failed with {variant.flags}:", *run.tail]))
-        recorded = any(
-            features.RECORDING.name in witness.patches_in(rank, features.APPLIED) for rank in run.ranks
-        )
-        if recorded != variant.on:
-            raise UserError(
-                f"recording was {'on' if recorded else 'off'} in the wrong run: see {run.log_path}"
-            )
-        if "--use-pytorch-profiler" in flags:
-            traces = self.folder / "torch_profile"
-            if not any(traces.glob("*")):
-                raise UserError(f"the profiler left no trace, so it did not run: see {run.log_path}")
-            shutil.rmtree(traces)
-        # In the last step the profiler exports its trace.
-        return statistics.median(run.log.steady_step_ms[:-1])
+    def variant(self, on: bool, flags: str = "") -> turns.Variant:
+        batch_size = MICROBATCH_SIZE * self.options.microbatches
+        sizes = f"--micro-batch-size {MICROBATCH_SIZE} --global-batch-size {batch_size}"
+        return turns.Variant(on, f"{'' if self.cpu else GPU_MODEL} {sizes} {flags}".split())
+
+    def race(self, variants: dict[str, turns.Variant], rounds: int, steps: int) -> tuple[Rounds, Path]:
+        """As many of the rounds as fit, and the last variant's run directory."""
+        done: Rounds = []
+        with turns.started(variants, self.scratch(), self.cpu, self.deadline_s) as jobs:
+            turns.one_round(jobs, 0, WARM_UP_STEPS, self.deadline_s)
+            longest_s = 0.0
+            while len(done) < rounds:
+                began_s = time.monotonic()
+                if done and began_s + 2 * longest_s + FINISH_S > self.deadline_s:
+                    self.say(f"shortened to fit the time: {len(done)} of {rounds} rounds")
+                    break
+                done.append(turns.one_round(jobs, len(done), steps, self.deadline_s))
+                longest_s = max(longest_s, time.monotonic() - began_s)
+            for job in jobs:
+                job.finish(self.deadline_s)
+        return done, jobs[-1].run_directory
 
 
-def step_cost(bench: Bench, rounds: int, steps: int) -> None:
-    table = variants(steps)
-    microbatches = MICROBATCHES
-    while (pilot_ms := bench.step_ms(table[BASELINE], steps, microbatches)) < LEAST_STEP_MS:
-        microbatches = math.ceil(microbatches * 1.5 * LEAST_STEP_MS / pilot_ms)
-        bench.say(f"steps of {pilot_ms:.1f} ms are too short; trying {microbatches} microbatches")
-    times: dict[str, list[float]] = {name: [] for name in table}
-    names = list(table)
-    for number in range(rounds):
-        # Rotated, so that a device which warms up or throttles does not always favour the same variant.
-        shift = number % len(names)
-        for name in names[shift:] + names[:shift]:
-            is_pilot = number == 0 and name == BASELINE
-            times[name].append(pilot_ms if is_pilot else bench.step_ms(table[name], steps, microbatches))
-            bench.say(f"round {number + 1} of {rounds}, {name}: {times[name][-1]:.1f} ms a step")
+def device_checks(bench: Bench) -> None:
+    def show(result: dict[str, Any]) -> None:
+        if "hardware" in result:
+            bench.hardware = result["hardware"]
+            bench.say(f"torch {result['torch']}, Python {platform.python_version()}")
+            return
+        bench.missed = bench.missed or result["error"] is not None
+        outcome = "passed" if result["error"] is None else f"FAILED\n{result['error']}"
+        bench.say(f"{result['check']}: {outcome}", simulated=bench.cpu)
+
+    bench.device_job("checks", show)
+
+
+def step_ratio(rounds: Rounds, name: str) -> paired.Median:
+    """Of whole turns, so that work which is done only now and then counts too."""
+    totals = [{job: sum(step.wall_ms for step in steps) for job, steps in each.items()} for each in rounds]
+    return paired.median_range([total[name] / total[OFF] for total in totals])
+
+
+def compare_losses(losses: dict[str, list[float]]) -> tuple[str, bool]:
+    """A sentence, and whether the package is at fault."""
+    differing = sum(off != on for off, on in zip(losses[OFF], losses[ON]))
+    if not differing:
+        return f"identical to the last bit in {len(losses[ON])} steps", False
+    if losses[OFF] != losses[CONTROL]:
+        return "cannot tell, since two jobs with the package off differ too", False
+    return f"DIFFERENT in {differing} of {len(losses[ON])} steps", True
+
+
+def off_and_on(bench: Bench) -> None:
+    variants = {OFF: bench.variant(False), CONTROL: bench.variant(False), ON: bench.variant(True)}
+    rounds, run_directory = bench.race(variants, bench.options.rounds, bench.options.steps)
+    steps = {name: [step for each in rounds for step in each[name]] for name in variants}
+    sentence, at_fault = compare_losses({name: [step.loss for step in steps[name]] for name in variants})
+    bench.missed = bench.missed or at_fault
+    bench.say(f"pretrain(), losses off and on: {sentence}")
+
+    lines = run_files.steps(run_directory)[-len(steps[ON]) :]
+    timed = sum(bool(line["device_ms"].get("forward")) for line in lines)
+    if timed != len(steps[ON]):
+        raise UserError(f"only {timed} of {len(steps[ON])} steps were recorded with device times")
+    step_ms = statistics.median(step.wall_ms for step in steps[OFF])
+    ratio, control = step_ratio(rounds, ON), step_ratio(rounds, CONTROL)
+    verdict = ratio.verdict(MOST_STEP_RATIO)
+    if step_ms < LEAST_STEP_MS:
+        verdict = f"cannot tell, since it is for steps of {LEAST_STEP_MS} ms or more; raise --microbatches"
+    elif abs(control.value - 1) > abs(ratio.value - MOST_STEP_RATIO):
+        verdict = "cannot tell, since two jobs with the package off differ by more than the margin"
+    verdict = bench.judge(f"at most {MOST_STEP_RATIO}x", verdict)
+    estimate_ms = statistics.median(line["overhead_ms"] for line in lines)
     bench.say(
-        f"pretrain(), {microbatches} microbatches a step, {BASELINE}: {spread(times[BASELINE], 1, ' ms')}"
+        f"pretrain(), {ON} over off: {ratio.show('.4f', 'x')}; {verdict}\n"
+        f"  {(ratio.value - 1) * step_ms:+.2f} ms on a step of {step_ms:.1f} ms with {lines[0]['spans'][2]} "
+        f"spans; the recorder's estimate of its host time is {estimate_ms:.2f} ms\n"
+        f"  the noise, {CONTROL} over off: {control.show('.4f', 'x')}"
     )
-    for name in names[1:]:
-        ratios = [own_ms / base_ms for own_ms, base_ms in zip(times[name], times[BASELINE])]
-        line = f"pretrain(), {name}: {spread(ratios, 4, 'x')}"
-        if name == RECORDING:
-            line += "; " + bench.judge(
-                f"at most {MOST_STEP_RATIO}x", statistics.median(ratios) <= MOST_STEP_RATIO
-            )
-            if not bench.cpu and min(ratios) <= MOST_STEP_RATIO < max(ratios):
-                line += ", but the rounds fall on both sides of it; raise --rounds"
-        bench.say(line)
 
 
 def event_truth(bench: Bench) -> None:
-    if bench.cpu:
-        rows = bench.device_job("events")
-    else:
-        rows = events.measure_in_child(bench.env, bench.scratch())["spans"]
-    for row in rows:
+    def show(row: dict[str, float]) -> None:
         verdict = bench.judge(f"within {MOST_EVENT_ERROR:.0%}", abs(row["ratio"] - 1) <= MOST_EVENT_ERROR)
         bench.say(f"event timers, {events.describe(row)}; {verdict}", simulated=bench.cpu)
 
+    bench.device_job("events", show)
 
-def starvation(bench: Bench, rounds: int) -> None:
-    outcomes: dict[str, list[dict[str, Any]]] = {"off": [], "auto": []}
-    for _ in range(rounds):
-        for mode, runs in outcomes.items():
-            runs.append(bench.device_job("starvation", MINDSPEED_PERF_CLEAN=mode, MINDSPEED_PERF_RECORD="0"))
-    for mode, runs in outcomes.items():
-        survived = sum(run["survived"] for run in runs)
-        free_gib = [run["free_gib"] for run in runs]
-        verdict = (
-            bench.judge("fails", not survived)
-            if mode == "off"
-            else bench.judge("survives", survived == rounds)
-        )
+
+def starvation(bench: Bench) -> None:
+    for mode, expected in (("off", "fails"), ("auto", "survives")):
+        results: list[dict[str, Any]] = []
+        bench.device_job("starvation", results.append, MINDSPEED_PERF_CLEAN=mode, MINDSPEED_PERF_RECORD="0")
+        outcome = "survives" if results[0]["survived"] else "fails"
         bench.say(
-            f"{runs[0]['wanted_gib']:g} GiB outside the allocator, cleaning {mode}: survived {survived} of "
-            f"{rounds}, driver's free memory {spread(free_gib, 2, ' GiB')}; {verdict}",
+            f"{results[0]['wanted_gib']:g} GiB outside the allocator, cleaning {mode}: {outcome} with "
+            f"{results[0]['free_gib']:.2f} GiB free; {bench.judge(expected, outcome == expected)}",
             simulated=bench.cpu,
         )
 
 
-def spread(values: Sequence[float], decimals: int, unit: str) -> str:
-    median = f"{statistics.median(values):.{decimals}f}{unit}"
-    if len(values) == 1:
-        return f"{median} (one round)"
-    return f"{median} ({min(values):.{decimals}f} to {max(values):.{decimals}f} over {len(values)} rounds)"
+def alternatives(bench: Bench) -> None:
+    profiled = f"--profile --use-pytorch-profiler --profile-step-start 1 --profile-step-end {turns.ENDLESS}"
+    variants = {
+        OFF: bench.variant(False),
+        STOCK: bench.variant(False, "--timing-log-level 2"),
+        PROFILER: bench.variant(False, profiled),
+    }
+    # Few steps, since the profiler keeps every operator in memory.
+    rounds, _ = bench.race(variants, min(bench.options.rounds, 9), min(bench.options.steps, 4))
+    if not all(step.profiled for each in rounds for step in each[PROFILER]):
+        raise UserError("the profiler did not run")
+    for name in (STOCK, PROFILER):
+        bench.say(f"pretrain(), {name} over off: {step_ratio(rounds, name).show('.4f', 'x')}")
+
+
+class Part(NamedTuple):
+    title: str
+    run: Callable[[Bench], None]
+    #: With less time left, it is skipped.
+    least_s: float
+    #: The most of the budget that it may take, so that one which hangs leaves time for the others.
+    share: float
+
+
+PARTS = (
+    Part("the device checks", device_checks, 10, 0.2),
+    Part("pretrain() with the package off and on", off_and_on, 40, 0.5),
+    Part("event timers against wall time", event_truth, 10, 0.15),
+    Part("cleaning for an allocation outside the allocator", starvation, 15, 0.2),
+    Part("stock timers and torch.profiler", alternatives, 60, 0.4),
+)
+
+
+def run_parts(bench: Bench, budget_s: float) -> bool:
+    """Returns whether all of them ran. One that breaks does not cost the others."""
+    began_s, complete = time.monotonic(), True
+    for part in PARTS:
+        now_s = time.monotonic()
+        allowed_s = min(began_s + budget_s - RESERVE_S - now_s, part.share * budget_s)
+        if allowed_s < part.least_s:
+            complete = False
+            bench.say(f"skipped for lack of time: {part.title}")
+            continue
+        bench.deadline_s = now_s + allowed_s
+        try:
+            part.run(bench)
+        except UserError as error:
+            complete = False
+            bench.say(f"not measured: {part.title}: {error}")
+            if bench.hardware == "no GPU":
+                break
+    bench.say(f"took {time.monotonic() - began_s:.0f} s of {budget_s:g}")
+    return complete
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpu", action="store_true", help="exercise the logic without a GPU")
-    parser.add_argument("--rounds", type=int, default=4, help="runs of each variant (default: %(default)s)")
-    parser.add_argument("--steps", type=int, default=30, help="steps in a run (default: %(default)s)")
+    add = parser.add_argument
+    add("--cpu", action="store_true", help="exercise the logic without a GPU")
+    add("--seconds", type=int, default=BUDGET_S, help="the time budget (default: %(default)s)")
+    add("--rounds", type=int, default=21, help="turns of each job (default: %(default)s)")
+    add("--steps", type=int, default=10, help="steps in a turn (default: %(default)s)")
+    add("--microbatches", type=int, default=4, help="in a step (default: %(default)s)")
     options = parser.parse_args()
-    if options.rounds < 1 or options.steps < FEWEST_STEPS:
-        parser.error(f"give --rounds 1 or more, and --steps {FEWEST_STEPS} or more")
-    bench = Bench(options.cpu, Path(tempfile.mkdtemp(prefix="mindspeed-perf-accelerator-")).resolve())
-    os.chdir(bench.folder)  # Megatron's profiler writes below the working directory.
-    if not options.cpu:
-        bench.hardware = "no GPU"
-        try:
-            bench.hardware = bench.device_job("name")
-        except UserError as error:
-            bench.say(f"{error}\nlogs are in {bench.folder}")
-            return 2
-    failed = False
-    # A row that breaks must not cost the others, since time on a GPU may be hard to come by.
-    for row in (
-        lambda: event_truth(bench),
-        lambda: starvation(bench, options.rounds),
-        lambda: step_cost(bench, options.rounds, options.steps),
-    ):
-        try:
-            row()
-        except UserError as error:
-            failed = True
-            bench.say(f"not measured: {error}\nlogs are in {bench.folder}")
-    if not failed:
+    if min(options.seconds, options.rounds, options.steps, options.microbatches) < 1:
+        parser.error("--seconds, --rounds, --steps and --microbatches must be 1 or more")
+    # Absolute, since the jobs run in the scratch folder.
+    paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
+    bench = Bench(options, Path(tempfile.mkdtemp(prefix="mindspeed-perf-accelerator-")).resolve())
+    os.chdir(bench.folder)
+    complete = run_parts(bench, options.seconds)
+    if complete and not bench.missed:
         shutil.rmtree(bench.folder)
-    return 2 if failed else int(bench.missed)
+        return 0
+    bench.say(f"logs are in {bench.folder}")
+    return 1 if bench.missed else 2
 
 
 if __name__ == "__main__":

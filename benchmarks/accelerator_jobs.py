@@ -1,4 +1,7 @@
-"""The jobs of accelerator.py that hold the device, each in a process of its own. They print JSON."""
+"""The jobs of accelerator.py that hold the device, each in a process of its own.
+
+They print each result as a line of JSON.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +9,22 @@ import argparse
 import ctypes
 import importlib
 import json
-from typing import Any
+import traceback
+from typing import Any, Iterator
 
+import device_checks
 import torch
 
 import mindspeed_perf
 from mindspeed_perf import device
 from mindspeed_perf.device import GIB
+from mindspeed_perf.features import TIMERS
 from mindspeed_perf.verify import events
 
 OUTSIDE_BYTES = GIB
 ACTIVATION_BYTES = GIB // 4
 STEPS = 3
+MATRIX_SIZE = 2048
 CUDA_ERROR_OUT_OF_MEMORY = 2
 
 
@@ -83,28 +90,50 @@ def free_bytes() -> int:
     return device.current().driver_free_bytes() or 0
 
 
-def on_gpu(job: str) -> Any:
+def checks(rig: Any) -> Iterator[dict[str, Any]]:
+    for check in device_checks.CHECKS:
+        error = None
+        try:
+            check(rig)
+            assert TIMERS.state != "failed", TIMERS.reason
+        except Exception:
+            error = traceback.format_exc()
+        yield {"check": check.__name__.replace("_", " "), "error": error}
+
+
+def on_gpu(job: str) -> Iterator[Any]:
     if device.current().kind != "cuda":
-        raise SystemExit("torch finds no CUDA GPU. To exercise the benchmark's logic, pass --cpu.")
-    return starvation(Gpu()) if job == "starvation" else device.current().name(0)
+        raise SystemExit("torch finds no CUDA GPU; to exercise the logic without one, pass --cpu")
+    if job == "checks":
+        yield {"hardware": device.current().name(0), "torch": torch.__version__}
+        yield from checks(device_checks.RealRig())
+    elif job == "events":
+        matrix = torch.ones(MATRIX_SIZE, MATRIX_SIZE, device="cuda")
+        product = torch.empty_like(matrix)
+        yield from events.measure(lambda: torch.mm(matrix, matrix, out=product))
+    else:
+        yield starvation(Gpu())
 
 
-def on_simulated_device(job: str) -> Any:
+def on_simulated_device(job: str) -> Iterator[Any]:
     sim = importlib.import_module("tests.support.simulated_device").SimulatedDevice("cuda")
     with sim.installed():
         memory = Simulated(sim)
-        return starvation(memory) if job == "starvation" else events.measure(lambda: sim.launch(0.3))
+        if job == "checks":
+            yield from checks(device_checks.SimulatedRig(sim))
+        elif job == "events":
+            yield from events.measure(lambda: sim.launch(0.3))
+        else:
+            yield starvation(memory)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=("name", "events", "starvation"))
+    parser.add_argument("job", choices=("checks", "events", "starvation"))
     parser.add_argument("--simulated", action="store_true")
     options = parser.parse_args()
-    if options.job == ("name" if options.simulated else "events"):
-        parser.error("name is for a GPU; events is for --simulated, since verify has the real check")
-    result = (on_simulated_device if options.simulated else on_gpu)(options.job)
-    print("\n" + json.dumps({"result": result}))
+    for result in (on_simulated_device if options.simulated else on_gpu)(options.job):
+        print("\n" + json.dumps({"result": result}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The process's memory over 100,000 recorded steps, with Megatron's timers and a stubbed device."""
+"""The process's memory over 100,000 recorded steps, with Megatron's timers over stubbed CUDA."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
 """Host cost of our timers beside Megatron's, DeepSpeed's and TraceML's, interleaved in one process.
 
-Needs Megatron on PYTHONPATH. A peer that cannot be imported is named and left out.
+Only torch's C calls are stubbed. Needs Megatron on PYTHONPATH.
+A peer that cannot be imported is named and left out.
 """
 
 from __future__ import annotations
@@ -15,16 +16,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from types import SimpleNamespace
 from typing import Any, Callable
 
+import paired
 import stubbed
 
 import mindspeed_perf
 from mindspeed_perf import device
-from mindspeed_perf.timing.pool import POOL
 
 SPANS_PER_STEP, STEPS_PER_ROUND = 200, 50
 NAME = "forward-compute"
+BARE = "stock pair, no synchronize"
+#: Longer than the writer sleeps, so that each round pays for its own writing.
+WRITER_WAIT_S = 0.6
 #: Runs one round and returns its cost in seconds.
 Contestant = Callable[[], float]
 
@@ -55,32 +60,46 @@ def steps_of(step: Callable[[], object], between: Callable[[], object] = bool) -
     return one_round
 
 
-def stock_timers(module: Any) -> Any:
+def stock_timers(module: Any, synchronize: bool) -> Any:
     """From a second copy of Megatron's module, which the patch does not know."""
     spec = importlib.util.spec_from_file_location("stock_timers", module.__file__)
     assert spec is not None and spec.loader is not None
     copy = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(copy)
+    if not synchronize:
+        vars(copy)["torch"] = SimpleNamespace(cuda=SimpleNamespace(synchronize=bool))
     return copy.Timers(2, "max")
+
+
+def our_pairs(module: Any, count_read: bool) -> Contestant:
+    def one_round() -> float:
+        timers = module.Timers(2, "max")  # Anew, since `whole_life` applies the patch again.
+        read = timers(NAME, log_level=2).elapsed
+        if count_read:
+            return steps_of(lambda: (pairs(timers), read()))()
+        return steps_of(lambda: pairs(timers), between=read)()
+
+    return one_round
 
 
 def whole_life(module: Any) -> Contestant:
     """Recording starts and ends in each round, so that the others run without it."""
 
-    def record(timers: Any) -> None:
-        for _ in range(STEPS_PER_ROUND):
+    def record(timers: Any, steps: int) -> None:
+        for _ in range(steps):
             with mindspeed_perf.record_step():
                 pairs(timers)
-        recording.close()  # Returns when all is on disk.
-
-    from mindspeed_perf.adapter import wiring
-
-    recording, timers = wiring.session().recording, module.Timers(0, "max")
 
     def one_round() -> float:
-        with mindspeed_perf.record_step():
-            pass
-        return cpu_seconds(lambda: record(timers))
+        timers = module.Timers(0, "max")
+        record(timers, 2)  # The newest steps are written later, so these make up for the round's last.
+        cost_s = cpu_seconds(lambda: (record(timers, STEPS_PER_ROUND), time.sleep(WRITER_WAIT_S)))
+        status = mindspeed_perf.status()
+        assert "failed" not in {patch["state"] for patch in status.values()}, status
+        assert status["recording"]["counters"]["steps"] >= STEPS_PER_ROUND - 1, status
+        mindspeed_perf.undo()
+        importlib.reload(sys.modules["mindspeed_perf.patch"])
+        return cost_s
 
     return one_round
 
@@ -120,19 +139,10 @@ def import_seconds(module: str) -> Contestant:
     return lambda: float(subprocess.check_output([sys.executable, "-c", code], env=environment))
 
 
-def interleave(contestants: dict[str, Contestant], rounds: int) -> dict[str, list[float]]:
-    costs: dict[str, list[float]] = {name: [] for name in contestants}
-    for number in range(rounds + 1):
-        for name in list(contestants)[:: -1 if number % 2 else 1]:
-            costs[name].append(contestants[name]())
-    return {name: values[1:] for name, values in costs.items()}  # The first round warms up.
-
-
-def show(costs: dict[str, list[float]], ours: str, theirs: str, target: float | None) -> None:
-    ratios = [mine / other for mine, other in zip(costs[ours], costs[theirs])]
-    low, middle, high = statistics.quantiles(ratios, n=4)
-    verdict = "" if target is None else f"  target {target:g}x: {'met' if middle <= target else 'MISSED'}"
-    print(f"{ours + ' / ' + theirs:52} {middle:5.2f}x (quartiles {low:.2f} to {high:.2f}){verdict}")
+def show(costs: dict[str, list[float]], ours: str, theirs: str, target: float | None = None) -> None:
+    ratio = paired.median_range([mine / other for mine, other in zip(costs[ours], costs[theirs])])
+    verdict = "" if target is None else f"; target {target:g}x: {ratio.verdict(target)}"
+    print(f"{ours + ' / ' + theirs:56} {ratio.show('.2f', 'x')}{verdict}")
 
 
 def main() -> None:
@@ -145,17 +155,17 @@ def main() -> None:
     peers = {"DeepSpeed": deepspeed, "TraceML": traceml}
     stubbed.import_first("deepspeed.utils.timer", "traceml_ai.utils.timing")
     module = importlib.import_module("megatron.core.timers")
-    stock = stock_timers(module)
+    stock, bare = stock_timers(module, synchronize=True), stock_timers(module, synchronize=False)
     if not options.real_device:
         stubbed.install()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(MINDSPEED_PERF_DIR=folder)
         importlib.import_module("mindspeed_perf.patch")
-        ours = module.Timers(2, "max")
         contestants = {
             "stock pair": steps_of(lambda: pairs(stock)),
-            "our pair": steps_of(lambda: pairs(ours), between=POOL.read_finished),
-            "our pair and read": steps_of(lambda: (pairs(ours), POOL.read_finished())),
+            BARE: steps_of(lambda: pairs(bare)),
+            "our pair": our_pairs(module, count_read=False),
+            "our pair and read": our_pairs(module, count_read=True),
             "our record, read and write": whole_life(module),
         }
         for name, prepare in peers.items():
@@ -164,23 +174,25 @@ def main() -> None:
             except ImportError as error:
                 print(f"{name} is left out: {error}")
         gc.freeze()  # Or a full collection of torch's objects would land on whoever is running.
-        costs = interleave(contestants, options.rounds)
+        costs = paired.interleave(contestants, options.rounds)
         states = {patch["state"] for patch in mindspeed_perf.status().values()}
         assert "failed" not in states, mindspeed_perf.status()
         mindspeed_perf.undo()
 
-    print(f"Device: {device.current().kind if options.real_device else 'every call stubbed out'}")
+    print(f"Device: {device.current().kind if options.real_device else 'stubbed CUDA'}")
     for name, values in costs.items():
         print(
             f"{name:28} {statistics.median(values) / SPANS_PER_STEP / STEPS_PER_ROUND * 1e6:6.2f} us a span"
         )
-    show(costs, "our pair", "stock pair", None if options.real_device else 2)
-    show(costs, "our record, read and write", "stock pair", None if options.real_device else 6)
+    show(costs, "our pair", "stock pair")
+    show(costs, "our record, read and write", "stock pair")
+    show(costs, "our pair", BARE, None if options.real_device else 2)
+    show(costs, "our record, read and write", BARE, None if options.real_device else 6)
     for name in peers:
         if name in costs:
             show(costs, "our pair and read", name, 1)
     imports = {f"import {name}": import_seconds(name) for name in ("mindspeed_perf.patch", "wrapt")}
-    show(interleave(imports, options.rounds), *imports, 1.5)
+    show(paired.interleave(imports, options.rounds), *imports, 1.5)
 
 
 if __name__ == "__main__":

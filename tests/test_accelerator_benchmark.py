@@ -1,10 +1,13 @@
 """The script for GPU machines, run without one."""
 
+import importlib
 import os
 import sys
 
 import pytest
 
+from benchmarks import paired
+from benchmarks.device_checks import CHECKS
 from mindspeed_perf.verify import processes
 from tests.support import launch
 
@@ -19,13 +22,56 @@ def gpu_checks(tmp_path, *words, **variables):
 
 @pytest.mark.slow
 def test_every_row_is_measured_and_none_is_given_as_a_gpus(tmp_path):
-    status, output = gpu_checks(tmp_path, "--cpu", "--rounds", "1", "--steps", "4")
+    status, output = gpu_checks(tmp_path, "--cpu", "--rounds", "2", "--steps", "2", "--seconds", "2000")
     assert status == 0, output
     assert all("not a GPU]" in line for line in output.splitlines()) and "target" not in output
-    assert " passed" in output and output.count("event timers, ") == 3
-    assert "cleaning off: survived 0 of 1" in output and "cleaning auto: survived 1 of 1" in output
-    for variant in ("recording on, level 0", "stock timers, level 2", "torch.profiler"):
-        assert f"pretrain(), {variant}: " in output
+    assert output.count(": passed") == len(CHECKS) and output.count("event timers, ") == 3
+    in_order = (
+        "spans follow stream changes: passed",
+        "losses off and on: identical to the last bit in 4 steps",
+        "package on over off: ",
+        "the recorder's estimate",
+        "event timers, ",
+        "cleaning off: fails",
+        "cleaning auto: survives",
+        "stock timers at level 2 over off: ",
+        "torch.profiler over off: ",
+    )
+    places = [output.index(text) for text in in_order]
+    assert places == sorted(places)
+
+
+@pytest.mark.slow
+def test_what_does_not_fit_the_budget_is_skipped_and_named(tmp_path):
+    status, output = gpu_checks(tmp_path, "--cpu", "--seconds", "30")
+    assert status == 2 and output.count("skipped for lack of time: ") == 5
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    monkeypatch.syspath_prepend(launch.ROOT / "benchmarks")
+    return importlib.import_module("accelerator")
+
+
+@pytest.mark.parametrize(
+    ("on", "control", "words", "at_fault"),
+    [
+        (1.0, 1.0, "identical", False),
+        (1.1, 1.0, "DIFFERENT in 1 of 2", True),
+        (1.1, 1.2, "cannot tell", False),
+    ],
+)
+def test_a_changed_loss_is_ours_only_if_the_device_repeats_itself(accelerator, on, control, words, at_fault):
+    losses = {accelerator.OFF: [2.0, 1.0], accelerator.ON: [2.0, on], accelerator.CONTROL: [2.0, control]}
+    sentence, blamed = accelerator.compare_losses(losses)
+    assert words in sentence and blamed == at_fault
+
+
+def test_a_target_is_judged_only_when_the_whole_range_is_on_one_side():
+    median = paired.median_range(range(1, 10))
+    assert median == (5, 2, 8)  # The sign test's table for nine samples.
+    assert [median.verdict(target) for target in (1, 5, 8)] == ["MISSED", "cannot tell", "met"]
+    assert paired.median_range([1] * 5).verdict(2) == "cannot tell"
 
 
 @pytest.mark.slow
