@@ -30,7 +30,7 @@ DEVICE_JOBS = Path(__file__).resolve().with_name("accelerator_jobs.py")
 BUDGET_S = 480
 #: For ending a job that hangs: one grace for each of two signals, and Python's own start.
 RESERVE_S = 2 * processes.GRACE_S + 5
-#: For the jobs to write their records and end, after their last turn.
+#: For the jobs to write their records and end, after their last turn. It comes out of the reserve.
 FINISH_S = 10
 LEAST_STEP_MS = 100
 MOST_STEP_RATIO = 1.005
@@ -102,13 +102,13 @@ class Bench:
             longest_s = 0.0
             while len(done) < rounds:
                 began_s = time.monotonic()
-                if done and began_s + 2 * longest_s + FINISH_S > self.deadline_s:
+                if done and began_s + 2 * longest_s > self.deadline_s:
                     self.say(f"shortened to fit the time: {len(done)} of {rounds} rounds")
                     break
                 done.append(turns.one_round(jobs, len(done), steps, self.deadline_s))
                 longest_s = max(longest_s, time.monotonic() - began_s)
             for job in jobs:
-                job.finish(self.deadline_s)
+                job.finish(self.deadline_s + FINISH_S)
         return done, jobs[-1].run_directory
 
 
