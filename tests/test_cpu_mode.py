@@ -161,3 +161,10 @@ def test_the_newest_wheel_trains_with_tensor_parallelism(tmp_path):
 def test_the_moe_dispatchers_agree_with_each_other(release):
     output = torchrun(JOBS / "moe_layer_job.py", megatron=release, patched=False).check().output
     assert output.count("the dispatchers agree") == 2 * 8  # Ranks and cases.
+
+
+def test_torchs_fsdp2_trains_under_megatron(tmp_path):
+    """Not on 0.17.1, whose FSDP2 wrapper raises a TypeError in finish_grad_sync on any device."""
+    flags = "--pipeline-model-parallel-size 1 --use-torch-fsdp2 --untie-embeddings-and-output-weights"
+    run = pretrain(tmp_path, flags, megatron="0.21.0", env={"CUDA_DEVICE_MAX_CONNECTIONS": None}).check()
+    assert run.losses[6] < 0.9 * run.losses[1]

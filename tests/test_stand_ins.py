@@ -1,6 +1,5 @@
 """The stand-ins compute what they replace, and appear only for the stacks that need them."""
 
-import os
 import subprocess
 import sys
 import textwrap
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 from mindspeed_perf.cpu_mode.stand_ins import apex, operators, transformer_engine
+from tests.support.launch import environment
 
 NEW_MEGATRON = {"megatron/core/__init__.py": "", "megatron/core/num_microbatches_calculator.py": ""}
 OLD_MEGATRON = {
@@ -43,7 +43,7 @@ def output_of(tmp_path):
             (tmp_path / name).write_text(text)
         result = subprocess.run(
             [sys.executable, "-c", PRELUDE + textwrap.dedent(code)],
-            env={**os.environ, "PYTHONPATH": str(tmp_path)},
+            env=environment(env={"PYTHONPATH": str(tmp_path)}),
             capture_output=True,
             text=True,
             timeout=120,
@@ -132,6 +132,24 @@ def test_mindspeeds_kernels_are_not_compiled_and_name_themselves_when_called(out
     """
     (line,) = output_of({**OLD_MINDSPEED, "mindspeed/op_builder/builder.py": builder}, code)
     assert "gmm.npu_gmm does not run in CPU mode" in line
+
+
+@pytest.mark.slow
+def test_mindspeed_llms_fsdp2_backend_gets_an_index_for_the_current_device(output_of):
+    merge = """
+        import torch, types
+        def set_accelerator_compatible(backend):
+            torch.accelerator = types.SimpleNamespace(current_device=backend.current_device)
+    """
+    code = """
+        import torch
+        from mindspeed_llm.fsdp2.utils.device import set_accelerator_compatible
+        torch.cuda.current_device = lambda: torch.device("cpu")  # As in CPU mode.
+        set_accelerator_compatible(torch.cuda)
+        print(torch.device("cpu", torch.accelerator.current_device()))
+    """
+    files = {**MINDSPEED, "mindspeed_llm/fsdp2/utils/device.py": textwrap.dedent(merge)}
+    assert output_of(files, code) == ["cpu:0"]
 
 
 def test_the_multi_tensor_norm_covers_every_tensor():

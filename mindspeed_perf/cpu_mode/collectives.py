@@ -6,9 +6,11 @@ import atexit
 import functools
 import inspect
 import time
+from types import ModuleType
 from typing import Any, Callable, Iterable
 
 import torch.distributed
+import wrapt
 from torch.distributed import distributed_c10d
 
 _ACCELERATOR_OPTIONS = ("pg_options", "device_id", "device_ids")
@@ -24,6 +26,7 @@ def redirect() -> None:
         _replace(name, _using_gloo)
     _replace("isend", _sending_a_copy)
     _replace("all_to_all_single", _listing_split_sizes)
+    wrapt.register_post_import_hook(_skip_nccl_options, "megatron.core.parallel_state")
     # gloo's threads take Python's lock to let go of a finished collective's tensors, and abort the process
     # if Python is shutting down by then. Megatron ends right after one, and a sleep hands the lock over.
     atexit.register(time.sleep, _LETTING_GO_S)
@@ -49,6 +52,13 @@ def _using_gloo(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(**arguments)
 
     return call
+
+
+def _skip_nccl_options(parallel_state: ModuleType) -> None:
+    def get_nccl_options(pg_name: str, nccl_comm_cfgs: object) -> None:
+        """gloo has no use for them, and a torch built for the CPU cannot make them."""
+
+    vars(parallel_state)["get_nccl_options"] = get_nccl_options
 
 
 def _listing_split_sizes(all_to_all: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 from typing import Any, Callable
 
 import torch
+import wrapt
 from torch.jit import _builtins as script_builtins
 from torch.utils import _device as default_device
 
@@ -38,6 +40,7 @@ def redirect() -> None:
     torch.Tensor.type = _claiming_cuda(torch.Tensor.type)
     torch.Tensor.cuda = torch.Tensor.pin_memory = _stay
     torch.Tensor.record_stream = lambda tensor, stream: None
+    wrapt.register_post_import_hook(_keep_meshes_on_cpu, "torch.distributed.device_mesh")
 
 
 def _on_cpu(device: Any) -> Any:
@@ -71,6 +74,17 @@ def _moving_to_cpu(move: Callable[..., Any]) -> Callable[..., Any]:
         return move(tensor, *args, **options)
 
     return to
+
+
+def _keep_meshes_on_cpu(device_mesh: ModuleType) -> None:
+    """FSDP puts its shards on the device that its mesh names."""
+    initialize = device_mesh.DeviceMesh.__init__
+
+    @functools.wraps(initialize)
+    def initialize_on_cpu(mesh: Any, device_type: str, *args: Any, **options: Any) -> None:
+        initialize(mesh, _on_cpu(device_type), *args, **options)
+
+    device_mesh.DeviceMesh.__init__ = initialize_on_cpu
 
 
 def _claiming_cuda(convert: Callable[..., Any]) -> Callable[..., Any]:

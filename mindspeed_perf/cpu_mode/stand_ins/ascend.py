@@ -43,6 +43,7 @@ def provide() -> None:
     os.environ.setdefault("ASCEND_HOME_PATH", "/no/cann/in/cpu/mode")
     _provide_graph_compiler()
     wrapt.register_post_import_hook(_skip_kernel_builds, "mindspeed.op_builder.builder")
+    wrapt.register_post_import_hook(_index_the_device, "mindspeed_llm.fsdp2.utils.device")
     provide_module(
         "torch_npu",
         __file__=__file__,  # MindSpeed's operator builders note its folder as they are constructed.
@@ -91,6 +92,17 @@ def _refuse_graph(*args: Any) -> None:
 def _skip_kernel_builds(builders: ModuleType) -> None:
     """MindSpeed compiles its kernels against CANN, old releases as they are imported."""
     builders.MindSpeedOpBuilder.load = lambda builder, *args, **options: _Kernels(builder.name)
+
+
+def _index_the_device(device_utils: ModuleType) -> None:
+    """The FSDP2 backend copies `current_device` into `torch.accelerator`, and needs an index from it."""
+
+    def then_index(merge: Callable[..., Any], instance: None, args: Any, options: Any) -> None:
+        merge(*args, **options)
+        torch.accelerator.current_device = lambda: 0
+
+    if hasattr(device_utils, "set_accelerator_compatible"):
+        wrapt.wrap_function_wrapper(device_utils, "set_accelerator_compatible", then_index)
 
 
 class _Kernels:
