@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import sys
@@ -11,6 +12,7 @@ from mindspeed_perf.recording import recorder
 from mindspeed_perf.timing.pool import POOL
 from mindspeed_perf.timing.registry import MEGATRON_WATCHES
 from tests.support import in_process
+from tests.support.simulated_cluster import Cluster
 from tests.support.simulated_device import SimulatedDevice
 
 
@@ -91,3 +93,10 @@ def make_sim(request):
 @pytest.fixture
 def sim(make_sim):
     return make_sim()
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """Runs real `pretrain()` on simulated devices: see docs/simulated-cluster.md."""
+    with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"))) as running:
+        yield running

@@ -35,15 +35,21 @@ class _Segment:
     def __init__(self, size, small):
         self.size = size
         self.small = small  # Requests up to 1 MiB have a pool of their own.
-        self.size_at_offset = {}
+        self.gaps = {0: size}  # The size of each free stretch, by its offset.
 
-    def gaps(self):
-        """Yield the size and offset of each free stretch."""
-        cursor = 0
-        for offset, size in [*sorted(self.size_at_offset.copy().items()), (self.size, 0)]:
-            if offset > cursor:
-                yield offset - cursor, cursor
-            cursor = offset + size
+    @property
+    def is_used(self):
+        return self.gaps.get(0) != self.size
+
+    def take(self, offset, size):
+        rest = self.gaps.pop(offset) - size
+        if rest:
+            self.gaps[offset + size] = rest
+
+    def give_back(self, offset, size):
+        size += self.gaps.pop(offset + size, 0)
+        start = next((start for start, gap in self.gaps.items() if start + gap == offset), offset)
+        self.gaps[start] = offset + size - start
 
 
 class Allocator:
@@ -55,7 +61,11 @@ class Allocator:
         self.num_alloc_retries = 0
         self.num_ooms = 0
         self._segments = []
+        # A collection can free a block in the middle of a search, so segments learn of it afterwards.
+        self._freed = []
         self._peaks = dict.fromkeys(self._levels(), 0)
+        #: The peaks since the start, which no reset touches.
+        self.highest = dict(self._peaks)
 
     @property
     def driver_free_bytes(self):
@@ -64,6 +74,7 @@ class Allocator:
     def allocate(self, nbytes):
         """Return a block, or None when even a flush of the cache leaves too little."""
         size = _round_up(nbytes, 512)
+        self._return_freed()
         place = self._best_gap(size) or self._new_segment(size)
         if place is None:
             self.num_alloc_retries += 1
@@ -73,12 +84,13 @@ class Allocator:
             self.num_ooms += 1
             return None
         segment, offset = place
-        segment.size_at_offset[offset] = size
+        segment.take(offset, size)
         self.allocated_bytes += size
         self._update_peaks()
 
         def release():
-            self.allocated_bytes -= segment.size_at_offset.pop(offset)
+            self._freed.append((segment, offset, size))
+            self.allocated_bytes -= size
 
         return Block(size, release)
 
@@ -94,8 +106,9 @@ class Allocator:
         return Block(nbytes, release)
 
     def release_free_segments(self):
+        self._return_freed()
         before = self.reserved_bytes
-        self._segments = [segment for segment in self._segments if segment.size_at_offset]
+        self._segments = [segment for segment in self._segments if segment.is_used]
         self.reserved_bytes = sum(segment.size for segment in self._segments)
         return before - self.reserved_bytes
 
@@ -110,8 +123,14 @@ class Allocator:
         }
         return {**stats, "num_alloc_retries": self.num_alloc_retries, "num_ooms": self.num_ooms}
 
+    def _return_freed(self):
+        while self._freed:
+            segment, offset, size = self._freed.pop()
+            segment.give_back(offset, size)
+
     def _levels(self):
-        pinned_bytes = sum(segment.size for segment in self._segments if segment.size_at_offset)
+        self._return_freed()
+        pinned_bytes = sum(segment.size for segment in self._segments if segment.is_used)
         return {
             "allocated_bytes": self.allocated_bytes,
             "active_bytes": self.allocated_bytes,
@@ -120,14 +139,17 @@ class Allocator:
         }
 
     def _update_peaks(self):
-        self._peaks = {name: max(level, self._peaks[name]) for name, level in self._levels().items()}
+        for name, level in self._levels().items():
+            if level > self._peaks[name]:
+                self._peaks[name] = level
+                self.highest[name] = max(level, self.highest[name])
 
     def _best_gap(self, size):
         fits = [
             (gap, segment, offset)
             for segment in self._segments
             if segment.small == (size <= MIB)
-            for gap, offset in segment.gaps()
+            for offset, gap in segment.gaps.items()
             if gap >= size
         ]
         return min(fits, key=lambda fit: fit[0])[1:] if fits else None

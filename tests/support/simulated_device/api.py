@@ -6,15 +6,13 @@ import contextlib
 import itertools
 from types import SimpleNamespace
 
-from .streams import Event
-
 _DEVICE_TYPES = {"cuda": 1, "npu": 20}
 
 
 class RuntimeApi:
     def __init__(self, sim):
         self._sim = sim
-        self.Event = type("Event", (Event,), {"_sim": sim})
+        self.Event = sim.event_type
 
     def is_available(self):
         return self._sim.count > 0
@@ -54,6 +52,7 @@ class RuntimeApi:
 
     @contextlib.contextmanager
     def stream(self, stream):
+        stream = self._sim.resolve_stream(stream)
         current, index = self._sim.current_streams, stream.device_index
         previous, current[index] = current[index], stream
         try:
@@ -78,9 +77,10 @@ class RuntimeApi:
         sim.note("get_device_properties")
         sim.use_device()  # The runtime starts, but properties need no context on the device asked about.
         index = sim.index_of(device)
-        pci = {} if sim.is_npu else {"pci_domain_id": 0, "pci_bus_id": 0x10 + index, "pci_device_id": 0}
+        gpu = {"major": 8, "minor": 0, "pci_domain_id": 0, "pci_bus_id": 0x10 + index, "pci_device_id": 0}
+        extras = {} if sim.is_npu else gpu
         name = "Simulated NPU" if sim.is_npu else "Simulated GPU"
-        return SimpleNamespace(name=name, total_memory=sim.allocators[index].total_bytes, **pci)
+        return SimpleNamespace(name=name, total_memory=sim.allocators[index].total_bytes, **extras)
 
     def get_device_name(self, device=None, /):
         return self.get_device_properties(device).name

@@ -39,14 +39,14 @@ def _replace(stack, namespace, values):
 
 
 @contextlib.contextmanager
-def installed(sim):
+def installed(sim, epoch_s):
     memory = _public_names(MemoryApi(sim), sim.without)
     functions = {**_public_names(RuntimeApi(sim), sim.without), **memory}
     ranges = _public_names(RangeApi(sim), [name.partition("mstx.")[2] for name in sim.without])
     clocks = {
         "perf_counter": lambda: sim.host_ms / 1e3,
         "perf_counter_ns": lambda: round(sim.host_ms * 1e6),
-        "time": lambda: EPOCH_SECONDS + sim.host_ms / 1e3,
+        "time": lambda: epoch_s + sim.host_ms / 1e3,
     }
     with contextlib.ExitStack() as stack:
         _replace(stack, vars(time), clocks)

@@ -8,12 +8,12 @@ from collections import Counter, deque
 import torch
 
 from .allocator import GIB, Allocator
-from .install import installed
-from .streams import Stream
+from .install import EPOCH_SECONDS, installed
+from .streams import Event, Stream
 
 LAUNCH_QUEUE_SLOTS = 4096
 _ABSENT_FROM_OLD_NPU = ("is_current_stream_capturing", "ipc_collect")
-_REPORTING_ERRORS = (
+REPORTING_ERRORS = (
     *("event_record", "event_synchronize", "elapsed_time"),
     *("synchronize", "stream_synchronize", "empty_cache", "drain"),
 )
@@ -79,15 +79,16 @@ class SimulatedDevice:
         self.streams = []
         self.default_streams = [self.new_stream(index) for index in range(count)]
         self.current_streams = list(self.default_streams)
+        self.event_type = type("Event", (Event,), {"_sim": self})
         self.event_slots = [0] * count
         self._launch_thread_free_ms = 0.0
         self._queued_launches_ms = deque()
 
     # What a test does.
 
-    def installed(self):
+    def installed(self, epoch_s=EPOCH_SECONDS):
         """Context manager: answer torch's device calls, and drive `time` from the virtual host clock."""
-        return installed(self)
+        return installed(self, epoch_s)
 
     def host_work(self, ms):
         self.host_ms += ms
@@ -109,7 +110,7 @@ class SimulatedDevice:
 
     def fail_next(self, error, call=None):
         """Raise `error` once: from the next `call`, or else from the next call that reaches the runtime."""
-        self._failure = error, _REPORTING_ERRORS if call is None else (call,)
+        self._failure = error, REPORTING_ERRORS if call is None else (call,)
 
     @contextlib.contextmanager
     def capture(self):

@@ -25,6 +25,14 @@ class Stream:
     def wait_stream(self, other, /):
         self._sim.launch_until(other.busy_until_ms, self)
 
+    def wait_event(self, event):
+        event.wait(self)
+
+    def record_event(self, event=None):
+        event = event or self._sim.event_type()
+        event.record(self)
+        return event
+
     # torch_npu reads the native handle to hash or print a stream, and that drains.
     def __hash__(self):
         self._sim.drain()
@@ -36,7 +44,7 @@ class Stream:
 
 
 class Event:
-    """Each installation makes a subclass that sets `_sim`."""
+    """Each machine makes a subclass that sets `_sim`."""
 
     _sim = None
     _device_index = None  # Set by the first record, which creates the native event.
@@ -65,6 +73,9 @@ class Event:
             )
         sim.launch(0, stream)
         self._reached_ms = stream.busy_until_ms
+
+    def wait(self, stream=None):
+        self._begin("event_wait").launch_until(self._reached_ms or 0.0, stream)
 
     def query(self):
         sim = self._begin("event_query")
