@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from mindspeed_perf import notices
+from mindspeed_perf import device_errors, notices
 
 PENDING, APPLIED, SKIPPED, DISPLACED, FAILED = "pending", "applied", "skipped", "displaced", "failed"
 NOT_IMPORTED = "mindspeed_perf.patch has not been imported"
@@ -30,12 +30,15 @@ class Feature:
         self.counters[counter] = self.counters.get(counter, 0) + amount
 
     def fail(self, error: Exception) -> None:
+        """Every guard ends here. A device error that is the job's own is raised again."""
+        if device_errors.is_the_jobs(error):
+            raise error
         if self.state != FAILED:
             self.set(FAILED, f"{type(error).__name__}: {error}")
             notices.warn(f"{self.name} turned off after an error ({self.reason}); training goes on")
 
     def attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Run our own bookkeeping, if the feature is on. Ctrl-C and exits pass through."""
+        """Run our own bookkeeping, if the feature is on. Ctrl-C, exits and the job's errors pass."""
         if not self.active:
             return None
         try:

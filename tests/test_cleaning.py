@@ -152,7 +152,7 @@ def test_cleaning_stands_aside_under_a_pluggable_allocator(make_sim, start, back
 def test_a_fault_turns_cleaning_off_once_and_the_jobs_own_errors_pass(make_sim, start, capsys):
     sim = make_sim(total_gib=4)
     trainer = start(sim)
-    with mock.patch.object(sim.allocators[0], "release_free_segments", side_effect=OSError("driver")):
+    with mock.patch.object(sim.allocators[0], "release_free_segments", side_effect=AttributeError("ours")):
         trainer.run(3)
     assert perf.status()["memory"]["state"] == "failed"
     assert capsys.readouterr().err.count("warning") == 1

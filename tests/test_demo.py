@@ -72,6 +72,7 @@ def test_no_steps_is_refused(capsys):
     assert "--steps 1 or more" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("megatron", "cause"), [(None, "none is installed"), ("0.12.1", "not 0.12.1")])
 def test_a_megatron_without_pretrain_is_refused(tmp_path, megatron, cause):
     result = demo(tmp_path, megatron=megatron)

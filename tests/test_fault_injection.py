@@ -14,6 +14,14 @@ FLAGS = (
 SETTINGS = {"MINDSPEED_PERF_CLEAN": "always", "MINDSPEED_PERF_GC": "2", "MINDSPEED_PERF_MARKERS": "1"}
 # They need an exception of the job's own, another release, a loop on megatron.core or core binding.
 OUT_OF_REACH = {"_raised", "check", "_lend_timers", "release_this_rank", "listener"}
+# tests/test_device_errors.py and tests/test_other_loops.py reach these, on a device.
+OUT_OF_REACH |= {
+    "_read_while_busy",
+    "_announce_replay",
+    "_graph_replayed",
+    "_interrupted",
+    "interrupt_shadows",
+}
 
 
 def guarded_names():

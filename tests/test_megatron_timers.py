@@ -222,3 +222,37 @@ def test_writing_only_disabled_timers_says_once_which_level_is_needed(megatron, 
             timers.write(["all-grads-sync"], writer, step)
     assert not writer.mock_calls
     assert capsys.readouterr().err.count("--timing-log-level 1") == 1
+
+
+def test_a_disabled_timer_pickles_as_megatrons_dummy(megatron, patch):
+    patch()
+    timer = megatron.timers.Timers(0, "max")("x", log_level=2)
+    timer.start()
+    saved = pickle.dumps(timer)
+    assert type(pickle.loads(saved)) is megatron.timers.DummyTimer and b"mindspeed_perf" not in saved
+    assert copy.copy(timer) is copy.deepcopy(timer) is timer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seen_before", [False, True])
+def test_a_disabled_timer_is_invisible_to_the_compiler(megatron, patch, seen_before):
+    patch()
+    timers, graphs = megatron.timers.Timers(0, "max"), []
+    held = timers("held", log_level=1)
+    if seen_before:
+        timers("x", log_level=2).start()
+
+    def work(x):
+        timers("x", log_level=2).start(), held.start(barrier=True)
+        y = x.sin()
+        timers("x").stop(), held.stop(), held.reset()
+        return y.cos()
+
+    torch._dynamo.reset()
+    compiled = torch.compile(
+        work, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph
+    )
+    for _ in range(3):
+        with perf.record_step():
+            assert torch.equal(compiled(torch.ones(2)), work(torch.ones(2)))
+    assert len(graphs) == 1

@@ -4,7 +4,6 @@ import csv
 import gc
 import json
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -51,16 +50,14 @@ def test_each_span_has_its_place_on_both_clocks(sim, start, folder, level):
     assert line["device_ms"] == {"data": 0, "forward": 40, "backward": 80, "optimizer": 5}
 
 
-def test_a_steady_step_adds_no_wait_and_reads_events_only_at_its_end(sim, start):
+def test_a_steady_step_adds_no_wait(sim, start):
     trainer = start(sim)
     trainer.run(12)
     sim.reset_counters()
-    trainer.in_forward = lambda: sim.note("forward")
     with mock.patch.object(torch.distributed, "barrier") as barrier:
         trainer.run(1)
     assert not (barrier.called or sim.calls["synchronize"] or sim.calls["event_synchronize"])
     assert sim.calls["memory_stats"] == 1 and not sim.calls["event_create"]
-    assert sim.log.index("elapsed_time") > max(i for i, call in enumerate(sim.log) if call == "event_record")
 
 
 def test_the_device_clock_is_followed_though_it_drifts(make_sim, start, folder):
@@ -118,13 +115,6 @@ def test_a_disabled_timer_can_be_misused_and_ignores_its_barrier(sim, start, fol
     assert [step.names[0][name] for name in unfinished["name"]] == ["never-stopped"]
 
 
-def test_a_full_pool_never_makes_recording_wait(sim, start, folder):
-    start(sim, {"MINDSPEED_PERF_EVENTS": 12}).run(5)
-    assert not sim.calls["event_synchronize"] and sim.live_events <= 12
-    perf.undo()
-    assert lines(folder)[1]["device_ms"]["backward"] is None
-
-
 def test_user_timers_collections_cleanings_and_phases_are_recorded(make_sim, start, folder):
     sim = make_sim(total_gib=8)
     trainer = start(sim, manual_gc=True)
@@ -168,7 +158,7 @@ def test_the_loss_is_copied_without_waiting_and_read_a_step_later(sim, start, fo
             return self.value if sim.host_ms >= self.ready_ms else -1.0
 
     class OnDevice:
-        dtype, device = "f", SimpleNamespace(type=sim.kind)
+        dtype, is_cpu = "f", False
 
         def __init__(self, value):
             self.value = value

@@ -1,76 +1,29 @@
-"""The seam inside a forward: which chunk runs, the wait for data, the tokens and the loss function."""
+"""The hook inside a forward: which chunk runs, its iterator, and the loss function."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Mapping
 from typing import Any, Callable
 
 import wrapt
 
 from mindspeed_perf import run_format as rf
+from mindspeed_perf.adapter.data import Iterators
 from mindspeed_perf.features import RECORDING
-from mindspeed_perf.timing.stopwatch import TIMELINE, Span, Stopwatch
+from mindspeed_perf.timing.stopwatch import TIMELINE, Stopwatch
 
-_TOKEN_KEYS = ("tokens", "input_ids", "labels")
-_MOST_TOKENS = 2**31 - 1
 # With either, the call also carries another microbatch's backward.
 _FUSING_KEYWORDS = ("extra_block_kwargs", "return_schedule_plan")
-_DATA = Stopwatch("data-wait", essential=False, kind=rf.DATA)
 # Apart from the rest of the forward, since many scripts wait here for their data-parallel peers.
 _LOSS = Stopwatch("loss-function", essential=False, kind=rf.LOSS)
 
 
-class _TimedIterator(wrapt.ObjectProxy):  # type: ignore[type-arg]
-    def __iter__(self) -> Any:
-        return self
-
-    def __next__(self) -> Any:
-        span = _DATA.start()
-        try:
-            batch = next(self.__wrapped__)
-        finally:
-            _DATA.stop(span)
-        RECORDING.attempt(_count_tokens, span, batch)
-        return batch
-
-
 class _TimedLoss(wrapt.ObjectProxy):  # type: ignore[type-arg]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        span = _LOSS.start()
-        try:
-            return self.__wrapped__(*args, **kwargs)
-        finally:
-            RECORDING.attempt(_place_in_forward, span)
-            _LOSS.stop(span)
-
-
-def _place_in_forward(span: Span) -> Span | None:
-    forward = TIMELINE.open_span(rf.FORWARD)
-    if forward is not None:
-        span.chunk = forward.chunk
-    return forward
-
-
-def _count_tokens(span: Span, batch: Any) -> None:
-    """From shapes alone, so padding is included."""
-    forward = _place_in_forward(span)
-    # dict first, since the abstract class is slow to ask.
-    tokens = _tokens_in(batch) if isinstance(batch, (dict, Mapping)) else None
-    if tokens is not None:
-        span.detail = min(tokens, _MOST_TOKENS)
+        span, forward = _LOSS.start(), TIMELINE.open_span(rf.FORWARD)
         if forward is not None:
-            forward.detail = min(max(forward.detail, 0) + tokens, _MOST_TOKENS)
-
-
-def _tokens_in(batch: Mapping[str, Any]) -> int | None:
-    for key in _TOKEN_KEYS:
-        shape = getattr(batch.get(key), "shape", None)
-        if shape is not None:
-            return int(math.prod(shape))
-    shape = getattr(batch.get("text"), "shape", None)  # Old releases: inputs and labels in one.
-    return int(math.prod(shape[:-1]) * (shape[-1] - 1)) if shape and shape[-1] else None
+            span.chunk = forward.chunk
+        return _LOSS.stop_after(span, self.__wrapped__, *args, **kwargs)
 
 
 class ForwardStep:
@@ -79,8 +32,7 @@ class ForwardStep:
     def __init__(self) -> None:
         self.chunks = 1
         self._chunk_of: dict[int, int] = {}
-        # The same proxy each time, for scripts that keep state by the iterator's identity.
-        self._iterators: dict[int, Any] = {}
+        self.iterators = Iterators()
         self._original: Any = None
         self._wrapper: Any = None
 
@@ -114,12 +66,7 @@ class ForwardStep:
             span.chunk = chunk
             if kwargs and any(kwargs.get(keyword) for keyword in _FUSING_KEYWORDS):
                 span.flags |= rf.FUSED
-        if not hasattr(args[0], "__next__"):
-            return args
-        proxy = self._iterators.get(chunk)
-        if proxy is None or proxy.__wrapped__ is not args[0]:
-            proxy = self._iterators[chunk] = _TimedIterator(args[0])
-        return (proxy, *args[1:])
+        return (self.iterators.watched(args[0], chunk), *args[1:])
 
 
 def _time_loss(result: Any) -> Any:

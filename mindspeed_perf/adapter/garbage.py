@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import sys
 import threading
 import time
-from typing import Any
+from typing import Any, Callable
 
 from mindspeed_perf import device, notices, settings
 from mindspeed_perf.adapter import job, signals
@@ -18,6 +19,8 @@ from mindspeed_perf.recording.naming import default_store
 _FEWEST_MEASURED_STEPS = 4
 _FIRST_POLL_S, _LONGEST_POLL_S, _MOST_POLLS = 0.02, 5.0, 200
 _EXIT_WAIT_S = 1.0
+# With no step for this many step times, and this many seconds, Python gets its collector back.
+_MISSED_STEPS, _LEAST_PATIENCE_S = 5, 2.0
 
 
 class Agreement:
@@ -95,12 +98,48 @@ class AutoInterval:
             self.agreement.give_up()
 
 
+class StepWatchdog:
+    """Calls `on_silence`, from a thread of its own, when the next step does not begin."""
+
+    def __init__(self, on_silence: Callable[[], None]) -> None:
+        self._on_silence = on_silence
+        self._longest_patience_s = settings.STALL_S.read()
+        self._began_s = time.monotonic()
+        self._deadline_s = math.inf
+        self._stopped = threading.Event()
+        threading.Thread(target=self._run, name="mindspeed_perf-gc-watchdog", daemon=True).start()
+
+    def busy(self) -> None:
+        """A step or a phase has begun, and it may take any time."""
+        self._began_s, self._deadline_s = time.monotonic(), math.inf
+
+    def expect_step(self) -> None:
+        now_s = time.monotonic()
+        patience_s = max(_LEAST_PATIENCE_S, _MISSED_STEPS * (now_s - self._began_s))
+        self._deadline_s = now_s + min(patience_s, self._longest_patience_s)
+
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() >= self._deadline_s
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(min(_LEAST_PATIENCE_S, self._longest_patience_s) / 2):
+            if self.overdue:
+                self._on_silence()
+
+
 class GarbageSchedule:
     def __init__(self) -> None:
         self._setting = settings.GC.read()
         self._collector: Collector | None = None
         self._auto: AutoInterval | None = None
         self._open_phases = 0
+        self._watchdog: StepWatchdog | None = None
+        # Keeps the watchdog's thread out while the training thread is here.
+        self._lock = threading.RLock()
 
     def connect(self) -> None:
         global _connected
@@ -110,7 +149,9 @@ class GarbageSchedule:
         # A new start may drop the old model, which could never be collected while it is frozen.
         signals.job_resumed.connect(GC, self._give_back)
         signals.timer_stopped["load-checkpoint"].connect(GC, lambda span: self._give_back())
+        signals.step_began.connect(GC, self._step_began)
         signals.step_ended.connect(GC, self._step_ended)
+        signals.raised.connect(GC, self._interrupted)
         signals.phase_began.connect(GC, lambda phase: self._count_phases(+1))
         signals.phase_ended.connect(GC, lambda phase: self._count_phases(-1))
 
@@ -119,7 +160,29 @@ class GarbageSchedule:
             GC.set(SKIPPED, "--manual-gc already schedules collection")
         return not GC.active
 
+    def _step_began(self, iteration: int, sees_loader: bool) -> None:
+        with self._lock:
+            if self._watchdog is not None:
+                self._watchdog.busy()
+
     def _step_ended(self, iteration: int, loss: Any) -> None:
+        with self._lock:
+            self._collect_if_due(iteration)
+            if self._watchdog is not None:
+                self._watchdog.expect_step()
+
+    def _interrupted(self, error: BaseException) -> None:
+        self._count_phases(-self._open_phases)
+
+    def _steps_stopped(self) -> None:
+        """As after training, or in a long evaluation of the script's own. The next step takes over again."""
+        with self._lock:
+            if self._collector is not None and self._watchdog is not None and self._watchdog.overdue:
+                collector, self._collector = self._collector, None
+                collector.give_back()
+                GC.count("given_back")
+
+    def _collect_if_due(self, iteration: int) -> None:
         # Freeing a graph or an event in the middle of a capture would spoil it.
         if device.current().is_capturing():
             return
@@ -140,24 +203,32 @@ class GarbageSchedule:
         if not self._stand_aside():
             self._collector = Collector(device.current())
             self._collector.take_over()
-            self._auto = AutoInterval(iteration) if self._setting == "auto" else None
+            self._watchdog = self._watchdog or StepWatchdog(lambda: GC.attempt(self._steps_stopped))
+            if self._setting == "auto" and self._auto is None:
+                self._auto = AutoInterval(iteration)
 
     def _count_phases(self, change: int) -> None:
         """An evaluation or a checkpoint has no steps to collect at, and can last any time."""
-        self._open_phases = max(0, self._open_phases + change)
-        if self._collector is not None:
-            self._collector.let_python_collect(self._open_phases > 0)
+        with self._lock:
+            self._open_phases = max(0, self._open_phases + change)
+            if self._collector is not None and self._watchdog is not None:
+                self._collector.let_python_collect(self._open_phases > 0)
+                (self._watchdog.busy if self._open_phases else self._watchdog.expect_step)()
 
     def _give_back(self) -> None:
-        collector, auto, self._collector, self._auto = self._collector, self._auto, None, None
-        if collector is not None:
-            collector.give_back()
-        if auto is not None:
-            auto.close()
+        with self._lock:
+            if self._collector is not None:
+                self._collector.give_back()
+            if self._auto is not None:
+                self._auto.close()
+            if self._watchdog is not None:
+                self._watchdog.stop()
+            self._collector = self._auto = self._watchdog = None
 
     def leave_to_child(self) -> None:
         """A data worker sees no steps. The heap stays frozen, which keeps its pages shared."""
-        collector, self._collector, self._auto = self._collector, None, None
+        collector, self._collector, self._auto, self._watchdog = self._collector, None, None, None
+        self._lock = threading.RLock()  # The parent's watchdog may have held it.
         if collector is not None:
             collector.let_python_collect(True)
             GC.set(SKIPPED, "this is a forked process")

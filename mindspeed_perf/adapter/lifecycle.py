@@ -9,6 +9,7 @@ from typing import Any
 import wrapt
 
 from mindspeed_perf import features, settings
+from mindspeed_perf.adapter import missing_loop
 from mindspeed_perf.errors import SettingError
 
 # Concrete modules: `megatron` is a namespace package, for which import hooks never fire.
@@ -17,6 +18,7 @@ _TRIGGERS = (
     "megatron.microbatches",
     "megatron.global_vars",
     "megatron.core.timers",
+    "megatron.core.full_cuda_graph",
     "megatron.core.num_microbatches_calculator",
     "megatron.core.pipeline_parallel.schedules",
     "megatron.training.microbatches",
@@ -74,6 +76,8 @@ def apply() -> None:
         features.UPKEEP.set(features.APPLIED, "")
         for name in _TRIGGERS:
             wrapt.register_post_import_hook(_megatron_loaded, name)
+    if features.RECORDING.active:
+        missing_loop.watch()
 
 
 def undo() -> None:
@@ -82,12 +86,15 @@ def undo() -> None:
     if not _applied:
         return
     _applied = False
-    if _WIRING in sys.modules:
-        sys.modules[_WIRING].remove()
-    if features.CORES.active:
-        features.CORES.attempt(_rank_binding().release_this_rank)
-    for feature in features.ALL:
-        feature.set(features.SKIPPED, "undone")
+    missing_loop.stop_watching()
+    try:
+        if _WIRING in sys.modules:
+            sys.modules[_WIRING].remove()
+    finally:
+        if features.CORES.active:
+            features.CORES.attempt(_rank_binding().release_this_rank)
+        for feature in features.ALL:
+            feature.set(features.SKIPPED, "undone")
 
 
 def status() -> dict[str, dict[str, Any]]:

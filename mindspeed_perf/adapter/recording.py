@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf import device
+from mindspeed_perf import device, notices
 from mindspeed_perf import run_format as rf
 from mindspeed_perf.adapter import calculator, job, run_facts, signals, transfers
 from mindspeed_perf.adapter.forward import ForwardStep
@@ -14,6 +14,8 @@ from mindspeed_perf.recording.recorder import Recorder
 from mindspeed_perf.timing.stopwatch import TIMELINE
 
 _KNOWN_SCHEDULES = ("none", "1f1b", "interleaved")
+# Megatron's NaN check and its gradient norm wait for the device inside these.
+_BEFORE_THE_HOST_WAITS = ("all-grads-sync", "optimizer")
 _PREFIX = "mindspeed_perf/"
 
 
@@ -34,6 +36,9 @@ class Recording:
         signals.phase_began.connect(RECORDING, self._phase_began)
         signals.phase_ended.connect(RECORDING, self._phase_ended)
         signals.raised.connect(RECORDING, self._raised)
+        signals.graph_replayed.connect(RECORDING, self._graph_replayed)
+        for name in _BEFORE_THE_HOST_WAITS:
+            signals.timer_started[name].connect(RECORDING, self._host_will_wait)
 
     def close(self) -> None:
         recorder, self._recorder = self._recorder, None
@@ -51,14 +56,26 @@ class Recording:
             self._recorder = Recorder(self.launch, run_facts.header(self._megatron_version), self._publish)
         return self._recorder
 
-    def _step_began(self, iteration: int) -> None:
+    def _step_began(self, iteration: int, sees_loader: bool) -> None:
         recorder, chunks = self._start(), self._forward_step.chunks
         if chunks != self._described_chunks:
             self._described_chunks = chunks
             recorder.writer.header = run_facts.header(self._megatron_version, chunks)
             self._ordered = recorder.writer.header["schedule"] in _KNOWN_SCHEDULES
         transfers.posted.clear()
-        recorder.begin_step(iteration, chunks if self._ordered else 0)
+        recorder.begin_step(iteration, chunks if self._ordered else 0, sees_loader)
+
+    def _host_will_wait(self, span: object) -> None:
+        if self._recorder is not None:
+            self._recorder.reading.before_host_waits()
+
+    def _graph_replayed(self, microbatches: int | None) -> None:
+        if self._recorder is not None and self._recorder.step is not None:
+            self._recorder.step.facts.update(graph=True, microbatches=microbatches)
+            notices.advise(
+                "steps replay as one CUDA graph, which hides their forwards, backwards and transfers; "
+                "step time, data wait, memory and what runs outside the graph are still recorded"
+            )
 
     def _step_ended(self, iteration: int, loss: Any) -> None:
         sizes = calculator.installed_calculator()

@@ -26,11 +26,14 @@ class Signal(List[Tuple[Feature, Callable[..., Any]]]):
 job_started = Signal()
 #: Megatron has started afresh or loaded a checkpoint.
 job_resumed = Signal()
-#: With the iteration, counted from 1 as in Megatron's log.
+#: With the iteration, counted from 1 as in Megatron's log, and whether we hold all of the step's loaders.
 step_began = Signal()
 #: With the iteration, and the step's loss if it has one: a number, or a tensor not yet read.
 step_ended = Signal()
-#: With the exception that left a step or a phase.
+#: With the step's microbatches, inside a step that ran as one CUDA graph.
+graph_replayed = Signal()
+#: With the exception that left a step or a phase, in place of the signal for its end. A listener makes no
+#: device call, which could raise and hide that exception.
 raised = Signal()
 #: With "evaluate" or "checkpoint".
 phase_began = Signal()

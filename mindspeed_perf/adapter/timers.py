@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 from mindspeed_perf import device, notices
 from mindspeed_perf import run_format as rf
-from mindspeed_perf.adapter import signals
+from mindspeed_perf.adapter import compiling, signals
 from mindspeed_perf.features import MARKERS, RECORDING, TIMERS
 from mindspeed_perf.timing.registry import MEGATRON_WATCHES
 from mindspeed_perf.timing.stopwatch import Stopwatch
@@ -21,6 +21,8 @@ from mindspeed_perf.timing.stopwatch import Stopwatch
 # Events miss host work that is done while the device has a backlog.
 _HOST_TIMERS = frozenset({"batch-generator"})
 _LOWEST_LEVEL_ON_EVENTS, _TOP_LEVEL = 1, 2
+# torch's own, once Megatron has loaded it.
+_is_compiling: Callable[[], bool] = bool
 _KINDS = {
     "forward-compute": rf.FORWARD,
     "backward-compute": rf.BACKWARD,
@@ -137,15 +139,21 @@ class EventTimer(Stopwatch):
 class ShadowTimer(Stopwatch):
     """Mixed into Megatron's dummy, for a timer above the log level that one of our features watches.
 
-    Upstream code misuses disabled timers freely, so this ignores barriers and never raises.
+    Upstream code misuses disabled timers freely, so this ignores barriers and tolerates any order of calls.
+    To `torch.compile`, and in a pickle, it is the dummy.
     """
-
-    start: Any = Stopwatch.begin
-    stop: Any = Stopwatch.end
 
     def __init__(self, name: str) -> None:
         super().__init__(name, name not in _HOST_TIMERS, essential=False, kind=kind_of(name))
         self.on_begin, self.on_end = signals.timer_started[name], signals.timer_stopped[name]
+
+    def start(self, barrier: bool = False) -> None:  # type: ignore[override]
+        if not _is_compiling():
+            self.begin()
+
+    def stop(self, barrier: bool = False) -> None:  # type: ignore[override]
+        if not _is_compiling():
+            self.end()
 
     @property
     def watched(self) -> bool:
@@ -155,7 +163,8 @@ class ShadowTimer(Stopwatch):
         self.abandon()
 
     def reset(self) -> None:
-        self.abandon()
+        if not _is_compiling():
+            self.abandon()
 
     def close(self) -> None:
         """DualPipeV starts `forward-backward` and never stops it."""
@@ -163,8 +172,14 @@ class ShadowTimer(Stopwatch):
             self.span.flags |= rf.UNFINISHED
             self.end()
 
+    def __copy__(self) -> ShadowTimer:
+        return self
+
     def __deepcopy__(self, memo: dict[int, Any]) -> ShadowTimer:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).__bases__[-1], ()
 
 
 def wrap_timer_class(original: type) -> type:
@@ -199,13 +214,23 @@ class Lookup:
             if shadow is not None:
                 shadow.close()
 
+    def interrupt_shadows(self, error: BaseException) -> None:
+        running = [shadow for shadow in self._shadows.values() if shadow and shadow.span]
+        # From the inside out, as they would have ended.
+        for shadow in sorted(running, key=lambda shadow: -shadow.span.order):  # type: ignore[union-attr]
+            shadow.interrupt(shadow.span)  # type: ignore[arg-type]
+
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        global _is_compiling
+        _is_compiling = compiling.check()
         shadows = self._shadows
         # Megatron's own lookup has no side effect for a name that it has seen, so it can be skipped.
         skippable = original.__module__.startswith("megatron.") and not hasattr(original, "__wrapped__")
 
         @functools.wraps(original)
         def lookup(timers: Any, name: str, log_level: int | None = None) -> Any:
+            if _is_compiling():
+                return original(timers, name, log_level)
             try:
                 if not skippable:
                     pass

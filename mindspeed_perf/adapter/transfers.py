@@ -33,10 +33,7 @@ class _TimedRequest:
     def wait(self, *args: Any, **kwargs: Any) -> Any:
         span = _P2P_WAIT.start()
         span.flags, span.detail = self._direction, self._ordinal
-        try:
-            return self._request.wait(*args, **kwargs)
-        finally:
-            _P2P_WAIT.stop(span)
+        return _P2P_WAIT.stop_after(span, self._request.wait, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._request, name)
@@ -56,11 +53,12 @@ def wrap_communicate(original: Function) -> Function:
         span.flags |= directions
         _communicating = True
         try:
-            result = original(*args, **kwargs)
+            if own:
+                result = _UNTIMED_P2P.stop_after(span, original, *args, **kwargs)
+            else:
+                result = original(*args, **kwargs)
         finally:
             _communicating = False
-            if own:
-                _UNTIMED_P2P.stop(span)
         overlapped = RECORDING.attempt(_time_requests, result, directions)
         if overlapped is None:
             return result
@@ -100,11 +98,7 @@ def wrap_param_wait(original: Function) -> Function:
         # Every module's forward comes here, and only the first of each bucket has anything to wait for.
         if TIMELINE.spans is None or _PARAM_WAIT.span or not RECORDING.attempt(_is_gathering, owner, args):
             return original(owner, *args, **kwargs)
-        span = _PARAM_WAIT.start()
-        try:
-            return original(owner, *args, **kwargs)
-        finally:
-            _PARAM_WAIT.stop(span)
+        return _PARAM_WAIT.stop_after(_PARAM_WAIT.start(), original, owner, *args, **kwargs)
 
     return finish_param_sync
 

@@ -13,7 +13,7 @@ import sys
 from typing import Any, Callable, Iterable
 
 from mindspeed_perf import __version__, device, features, notices, settings
-from mindspeed_perf.adapter import calculator, job, releases, signals, timers, transfers
+from mindspeed_perf.adapter import calculator, data, job, missing_loop, releases, signals, timers, transfers
 from mindspeed_perf.adapter.cleaning import Cleaner
 from mindspeed_perf.adapter.garbage import GarbageSchedule
 from mindspeed_perf.adapter.hooks import Hook
@@ -38,6 +38,7 @@ _TRAINING_MODULES = (
 _CHECKPOINT_MODULES = ("megatron.training.checkpointing", "megatron.checkpointing", *_TRAINING_MODULES)
 _LOOP_FEATURES = (MEMORY, RECORDING, MARKERS, GC)
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
+_GRAPHS = "megatron.core.full_cuda_graph"
 _P2P = "megatron.core.pipeline_parallel.p2p_communication"
 _BUFFERS = "megatron.core.distributed.param_and_grad_buffer"
 _PATCHER = ("MindSpeedPatchesManager.apply_patches", "MindSpeedPatchesManager.remove_patches")
@@ -77,6 +78,8 @@ class _Session:
         signals.job_started.connect(MARKERS, start_markers)
         signals.step_ended.connect(RECORDING, self.lookup.close_shadows)
         self.recording.connect()
+        # After recording, which first notes the spans that were open.
+        signals.raised.connect(RECORDING, self.lookup.interrupt_shadows)
 
     def _calculator_hooks(self) -> list[Hook]:
         if self.found is None:
@@ -110,10 +113,11 @@ class _Session:
 
     def _recording_hooks(self) -> list[Hook]:
         schedules = ("no_pipelining", "pipelining_without_interleaving", "pipelining_with_interleaving")
-        late = [
+        late: list[tuple[str, str, Callable[..., Any]]] = [
             (_P2P, "_communicate", transfers.wrap_communicate),
             (_P2P, "P2PCommunicator._communicate", transfers.wrap_communicate),
             *((module, path, transfers.wrap_param_wait) for module, path in _PARAM_WAITS),
+            ("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__", data.wrap_loader_next),
         ]
         return [
             # Early, since a loop on megatron.core alone may never look a timer up.
@@ -121,6 +125,7 @@ class _Session:
                 Hook((RECORDING, GC), _SCHEDULES, f"forward_backward_{name}", self.loop.wrap_schedule)
                 for name in schedules
             ),
+            Hook((RECORDING, GC), _GRAPHS, "FullCudaGraphWrapper.__call__", self.loop.wrap_graph),
             *(Hook((RECORDING,), module, path, wrap, late=True) for module, path, wrap in late),
         ]
 
@@ -180,6 +185,7 @@ class _Session:
             self._start()
 
     def _before_step(self) -> None:
+        missing_loop.stop_watching()
         if not self.started:
             self.install(late=True)
             self._start()
@@ -255,8 +261,8 @@ def remove() -> None:
         signal.clear()
     if ending is not None:
         ending.removed = True
-        ending.recording.close()
         ending.lookup.forget()
         for hook in reversed(ending.hooks):
             hook.remove()
+        ending.recording.close()  # Last, since the job's device error may surface here.
     TIMELINE.forget()

@@ -28,7 +28,7 @@ _FIGURES = (
     "microbatches",
     "tokens",
 )
-_EXTRAS = ("overhead_ms", "dropped_steps", "failed")
+_EXTRAS = ("overhead_ms", "dropped_steps", "failed", "graph")
 _DEVICE = ("forward", "backward", "data", "optimizer", "evaluate", "checkpoint", *rf.COMMUNICATION_KINDS)
 _HOST = ("data", "gc", "cleaning")
 _MEMORY = (

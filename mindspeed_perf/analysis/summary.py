@@ -86,7 +86,7 @@ def summarize(run: Run, rows: Array) -> Json:
         "stages": _stages(run, rows, by_phase),
         "job": restarts.history(run),
         "health": liveness.health(run),
-        "notes": [*run.notes, *_gaps(run, missing)],
+        "notes": [*run.notes, *_gaps(run, missing), *_unmeasured(run, rows)],
     }
 
 
@@ -147,4 +147,25 @@ def _gaps(run: Run, missing: list[int]) -> list[str]:
         notes.append(
             f"The disk failed or lagged for {liveness.ranks_text(dropped)}: up to {most} steps were dropped."
         )
+    return notes
+
+
+def _unmeasured(run: Run, rows: Array) -> list[str]:
+    notes = []
+    graphs = run.table["graph"][rows] > 0
+    if graphs.any():
+        notes.append(
+            "Steps replay as one CUDA graph, which hides their forwards, backwards and transfers. "
+            "To see those, run a few steps without the graph."
+        )
+    untimed = np.isnan(run.table["forward_ms"][rows] + run.table["backward_ms"][rows])
+    recorded = np.isfinite(run.table["step_ms"][rows]) & ~graphs
+    # The last step may have ended before its device did.
+    if run.trace is None and (untimed & recorded)[:-1].any():
+        notes.append(
+            "Some steps lack device times. If the job's log says that all device events were in use, "
+            "raise MINDSPEED_PERF_EVENTS."
+        )
+    elif len(rows) and run.trace is None and np.isnan(run.table["data_ms"][rows]).all():
+        notes.append("Data wait is not measured: the loader is read where no hook sees it.")
     return notes

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import re
+from typing import Any, Callable, NamedTuple
+
+from mindspeed_perf.device_errors import device_call
 
 GIB = 2**30
+_KEEPS_NO_FIGURES = re.compile(r"pluggable|not (yet )?support|is not define", re.IGNORECASE)
 
 
 class AllocatorStats(NamedTuple):
@@ -15,12 +19,24 @@ class AllocatorStats(NamedTuple):
     alloc_retries: int | None = None
 
 
+class SpanCalls(NamedTuple):
+    """What every span asks of the device."""
+
+    event_class: Any
+    is_capturing: Callable[[], bool]
+    device_index: Callable[[], int]
+    #: Takes that index, and gives a value that is equal for as long as the current stream stays the same.
+    stream_key: Callable[[int], object]
+
+
 class Device:
     """An index of None means the current device."""
 
     kind = "cpu"
     #: torch's module for this backend. Hot paths call it directly; None on CPU.
     api: Any = None
+    #: Whether reading an event's time first waits for the host's launch queue to empty.
+    reading_drains = False
 
     def count(self) -> int:
         return 0
@@ -48,6 +64,9 @@ class Device:
     def event_limit(self) -> int | None:
         """How many events we may hold on a device whose runtime has few to give."""
         return None
+
+    def span_calls(self) -> SpanCalls:
+        raise NotImplementedError("the CPU has no events")
 
     def total_bytes(self, index: int | None = None) -> int | None:
         return None
@@ -85,8 +104,11 @@ class Device:
 class Accelerator(Device):
     """What torch.cuda and torch.npu spell alike."""
 
-    def __init__(self, api: Any) -> None:
+    _event_base_name: str
+
+    def __init__(self, api: Any, extension: Any) -> None:
         self.api = api
+        self._extension = extension
 
     def count(self) -> int:
         return int(self.api.device_count())
@@ -97,31 +119,60 @@ class Accelerator(Device):
     def is_inherited(self) -> bool:
         return bool(getattr(self.api, "_is_in_bad_fork", bool)())
 
+    @device_call
     def index(self) -> int | None:
         return int(self.api.current_device()) if self.is_initialized() else None
 
     def name(self, index: int | None = None) -> str:
         return str(self._properties(index).name)
 
+    @device_call
     def synchronize(self) -> None:
         self.api.synchronize()
 
+    @device_call
     def is_capturing(self) -> bool:
         # Early torch_npu releases cannot capture, and lack the check.
         check = getattr(self.api, "is_current_stream_capturing", None)
         return check is not None and self.is_initialized() and bool(check())
 
+    @device_call
+    def span_calls(self) -> SpanCalls:
+        """The C extension's own, where it has them. torch's Python around them would double a span's cost."""
+        self.api.current_device()  # Starts the runtime, which the extension expects.
+        prefix, extension = f"_{self.kind}_", self._extension
+        event_base = getattr(extension, self._event_base_name, None)
+        is_capturing = getattr(self.api, "is_current_stream_capturing", bool)
+        return SpanCalls(
+            event_base if event_base in getattr(self.api.Event, "__bases__", ()) else self.api.Event,
+            # From the wrapper's module: the extension of a CPU build has a dummy of this name.
+            getattr(is_capturing, "__globals__", {}).get(prefix + "isCurrentStreamCapturing", is_capturing),
+            getattr(extension, prefix + "getDevice", self.api.current_device),
+            getattr(extension, prefix + "getCurrentStream", self._stream_key),
+        )
+
+    def _stream_key(self, index: int) -> object:
+        # By number: hashing an NPU stream drains the launch queue.
+        return index, self.api.current_stream(index).stream_id
+
     def total_bytes(self, index: int | None = None) -> int | None:
         return int(self._properties(index).total_memory)
 
+    @device_call
     def driver_free_bytes(self) -> int | None:
         return int(self.api.mem_get_info()[0]) if self.is_initialized() else None
 
+    @device_call
     def allocator_stats(self, index: int | None = None) -> AllocatorStats | None:
         if not self.is_initialized():
             return None
         # One call: memory_allocated and its siblings each rebuild this whole dictionary.
-        stats = self.api.memory_stats_as_nested_dict(self.index() if index is None else index)
+        try:
+            stats = self.api.memory_stats_as_nested_dict(self.index() if index is None else index)
+        except RuntimeError as error:
+            if _KEEPS_NO_FIGURES.search(str(error)):  # As some allocators that are plugged in do.
+                return None
+            raise
         if not stats:
             return None
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
@@ -137,9 +188,11 @@ class Accelerator(Device):
         backend = getattr(self.api, "get_allocator_backend", None)
         return backend is not None and backend() == "pluggable"
 
+    @device_call
     def empty_cache(self) -> None:
         self.api.empty_cache()
 
+    @device_call
     def _properties(self, index: int | None) -> Any:
         return self.api.get_device_properties(self.api.current_device() if index is None else index)
 

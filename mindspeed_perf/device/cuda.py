@@ -7,11 +7,14 @@ from typing import Any
 import torch
 
 from mindspeed_perf.device.base import Accelerator
+from mindspeed_perf.device_errors import device_call
 
 
 class Cuda(Accelerator):
     kind = "cuda"
+    _event_base_name = "_CudaEventBase"
 
+    @device_call
     def release_shared(self) -> None:
         if self.is_initialized():
             self.api.ipc_collect()
@@ -24,4 +27,4 @@ class Cuda(Accelerator):
 
 
 def find() -> Cuda | None:
-    return Cuda(torch.cuda) if torch.cuda.is_available() else None
+    return Cuda(torch.cuda, getattr(torch, "_C", None)) if torch.cuda.is_available() else None

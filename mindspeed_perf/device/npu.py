@@ -21,6 +21,8 @@ _INFERENCE_EVENT_LIMIT = 512
 
 class Npu(Accelerator):
     kind = "npu"
+    reading_drains = True
+    _event_base_name = "_NPUEventBase"
 
     def event_limit(self) -> int | None:
         return _INFERENCE_EVENT_LIMIT if _INFERENCE_PRODUCT in self.name() else None
@@ -47,7 +49,8 @@ def find() -> Npu | None:
     if not hasattr(torch, "npu"):
         _load_plugin()
     api = getattr(torch, "npu", None)
-    return Npu(api) if api is not None and api.is_available() else None
+    extension = getattr(sys.modules.get("torch_npu"), "_C", None)
+    return Npu(api, extension) if api is not None and api.is_available() else None
 
 
 def _load_plugin() -> None:

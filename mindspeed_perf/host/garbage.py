@@ -151,8 +151,5 @@ class Collector:
         return Collection(elapsed_ms, objects, max(freed, default=0.0))
 
     def _device_bytes(self) -> int | None:
-        try:
-            stats = self._device.allocator_stats()
-        except RuntimeError:
-            return None  # A pluggable allocator may keep no figures.
+        stats = self._device.allocator_stats()
         return None if stats is None else stats.allocated_bytes

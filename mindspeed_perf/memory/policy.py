@@ -53,11 +53,8 @@ class CleaningPolicy:
         return stats is not None and stats.reserved_bytes - stats.allocated_bytes >= self._useful_cache_bytes
 
     def _clean(self, collect: bool) -> int:
-        span = self._watch.start()
-        try:
-            freed_bytes = release_cache(self._device, collect and self.may_collect and not GC.active)
-        finally:
-            self._watch.stop(span)
+        span, collect = self._watch.start(), collect and self.may_collect and not GC.active
+        freed_bytes: int = self._watch.stop_after(span, release_cache, self._device, collect)
         MEMORY.count("cleanings")
         MEMORY.count("cleaning_ms", span.elapsed_ms)
         MEMORY.count("freed_bytes", freed_bytes)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any, Iterable, Iterator
+from typing import Any
 
 from mindspeed_perf import run_format as rf
-from mindspeed_perf.timing.stopwatch import Span, Stopwatch
+from mindspeed_perf.run_format import BACKWARD, FORWARD
+from mindspeed_perf.timing.span import Span, Totals
 
 # Where these nest, the inner one's time is taken out of the outer one's.
 _EXCLUSIVE = frozenset(
@@ -16,6 +17,7 @@ _EXCLUSIVE = frozenset(
         *(rf.P2P, rf.P2P_WAIT, rf.GRAD_SYNC, rf.SHARED_GRAD_SYNC, rf.PARAM_GATHER, rf.PARAM_WAIT),
     )
 )
+_INSIDE_A_GRAPH = (rf.FORWARD, rf.BACKWARD, rf.P2P, rf.GRAD_SYNC)
 # How far two crystals may disagree.
 _DRIFT = 1e-4
 _MOST_NAMES = 4096
@@ -24,46 +26,51 @@ _MOST_NAMES = 4096
 class Step:
     """What the training thread knows of one step. It lasts until the next one begins."""
 
-    def __init__(self, number: int, span: Span) -> None:
+    span: Span
+
+    def __init__(self, number: int, chunks: int, sees_loader: bool, asynchronous: bool) -> None:
         self.number = number
-        self.span = span
+        #: The number of model chunks; zero if the schedule's order of backwards is not known.
+        self.chunks = chunks
+        #: Whether no span of waiting for data means that there was no such wait.
+        self.sees_loader = sees_loader
+        #: Whether the device runs behind the host, so that the host's clock says nothing about it.
+        self.asynchronous = asynchronous
         self.spans: list[Span] = []
         #: Written as they are.
         self.facts: dict[str, Any] = {}
         self.loss: Any = None
         self.own_cost_s = 0.0
-        #: Whether the device runs behind the host, so that the host's clock says nothing about it.
-        self.asynchronous = False
-        #: The number of model chunks; zero if the schedule's order of backwards is not known.
-        self.chunks = 1
 
 
-def numbered(spans: Iterable[Span], chunks: int) -> Iterator[tuple[Span, int, int]]:
-    """Each span with its chunk and microbatch. The timers tell neither; their order does."""
+def number_microbatches(spans: list[Span], chunks: int) -> tuple[list[int], list[int]]:
+    """Each span's chunk and microbatch, or -1. The timers tell neither; their order does."""
+    span_chunks, microbatches = [-1] * len(spans), [-1] * len(spans)
     forward_chunks: list[int] = []
     backwards = 0
     forwards_of: dict[int, int] = defaultdict(int)
     backwards_of: dict[int, int] = defaultdict(int)
-    for span in spans:
+    for index, span in enumerate(spans):
         kind, chunk = span.watch.kind, span.chunk
-        if kind == rf.FORWARD:
+        if kind == FORWARD:
             chunk = 0 if chunks == 1 else chunk
             forward_chunks.append(chunk)
             counts = forwards_of
-        elif kind == rf.BACKWARD:
+        elif kind == BACKWARD:
             # The backwards follow the forwards' table, with the chunks reversed.
             known = chunks and backwards < len(forward_chunks) and forward_chunks[backwards] >= 0
             chunk = chunks - 1 - forward_chunks[backwards] if known else -1
             backwards += 1
             counts = backwards_of
-        elif chunk < 0:
-            yield span, -1, -1
+        else:
+            if chunk >= 0:  # Inside a forward, which has yet to end.
+                span_chunks[index], microbatches[index] = chunk, forwards_of[chunk]
             continue
-        else:  # Inside a forward, which has yet to end.
-            yield span, chunk, forwards_of[chunk]
-            continue
-        yield span, chunk, counts[chunk] if chunk >= 0 else -1
-        counts[chunk] += 1
+        if chunk >= 0:
+            span_chunks[index] = chunk
+            microbatches[index] = count = counts[chunk]
+            counts[chunk] = count + 1
+    return span_chunks, microbatches
 
 
 class Encoder:
@@ -86,7 +93,7 @@ class Encoder:
         forwards = 0
         pack, name_ids, nan = rf.SPAN.pack, self._name_ids, math.nan
         number = step.number & 0xFFFFFFFF
-        for span, chunk, microbatch in numbered(step.spans, step.chunks):
+        for span, chunk, microbatch in zip(step.spans, *number_microbatches(step.spans, step.chunks)):
             if span.captured:
                 continue
             watch = span.watch
@@ -124,19 +131,23 @@ class Encoder:
                     own_ms -= inner.pop()[1]
                 inner.append((span.order, length_ms))
                 device_sums[kind] += own_ms
-                if kind <= rf.BACKWARD:
+                if kind <= BACKWARD:
                     # Not min and max, whose calls cost more than the rest of this branch.
                     if start_ms < first_ms:
                         first_ms = start_ms
                     if start_ms + length_ms > last_ms:
                         last_ms = start_ms + length_ms
-                    if kind == rf.FORWARD:
+                    if kind == FORWARD:
                         forwards += 1
                         tokens[chunk] += nan if span.detail < 0 else span.detail
             elif kind == rf.LOSS:
                 device_sums[kind] += length_ms
             elif kind >= rf.EVALUATE:
                 device_sums[kind] += length_ms if length_ms >= 0 else host_ms
+        _blank_what_was_not_seen(step, device_sums)
+        if step.facts.get("graph") and step.chunks == 1:
+            tokens[0] = sum(s.detail if s.detail >= 0 else nan for s in step.spans if s.watch.kind == rf.DATA)
+            tokens[0] = tokens[0] or nan
         paused_ms = device_sums.get(rf.EVALUATE, 0.0) + device_sums.get(rf.CHECKPOINT, 0.0)
         step_ms = step.span.elapsed_ms - paused_ms
         if step.facts.get("last"):  # No next step marks its end, and the job's teardown is no part of it.
@@ -157,7 +168,7 @@ class Encoder:
         }
         return line, b"".join(packed)
 
-    def _new_name(self, watch: Stopwatch) -> int:
+    def _new_name(self, watch: Totals) -> int:
         if len(self.names) >= _MOST_NAMES:
             return 0
         self._name_ids[watch.name] = len(self.names)
@@ -183,6 +194,16 @@ class Encoder:
             host_ms = (step.span.host_end_s - origin_s) * 1e3
             self._carried = (step.number + 1, max(0.0, lag_ms + step.span.device_ms * (1 - _DRIFT) - host_ms))
         return lag_ms
+
+
+def _blank_what_was_not_seen(step: Step, device_sums: dict[int, float]) -> None:
+    """A kind that is absent reads as zero, so one that may have happened unseen is written as null."""
+    if not step.sees_loader:
+        device_sums.setdefault(rf.DATA, math.nan)
+    if step.facts.get("graph"):
+        device_sums.update(dict.fromkeys(_INSIDE_A_GRAPH, math.nan))
+    if step.facts.get("truncated"):
+        device_sums.update(dict.fromkeys(_EXCLUSIVE, math.nan))
 
 
 def _rounded(ms: float) -> float | None:

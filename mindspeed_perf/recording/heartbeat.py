@@ -10,7 +10,7 @@ from typing import Any
 
 from mindspeed_perf import run_format as rf
 from mindspeed_perf import settings
-from mindspeed_perf.recording.figures import Step, numbered
+from mindspeed_perf.recording.figures import Step, number_microbatches
 from mindspeed_perf.timing.stopwatch import TIMELINE
 
 _LONGEST_INTERVAL_S = 2.0
@@ -21,7 +21,8 @@ def position(step: Step | None) -> dict[str, Any]:
     latest = [TIMELINE.open_span(kind) for kind in range(rf.OTHER, len(rf.KINDS))]
     still_open = sorted((span for span in latest if span is not None), key=lambda span: span.order)
     closed = [] if step is None else [span for span in list(step.spans) if span not in still_open]
-    places = list(numbered([*closed, *reversed(still_open)], step.chunks if step else 1))
+    spans = [*closed, *reversed(still_open)]
+    places = list(zip(spans, *number_microbatches(spans, step.chunks if step else 1)))
     in_flight: dict[tuple[int, int], None] = {}
     for span, chunk, microbatch in places:
         if span.watch.kind == rf.FORWARD and microbatch >= 0:

@@ -12,19 +12,19 @@ import threading
 import time
 from typing import Any, Callable
 
-from mindspeed_perf import device
+from mindspeed_perf import device, device_errors, notices
 from mindspeed_perf import run_format as rf
 from mindspeed_perf.features import RECORDING
 from mindspeed_perf.recording import naming
 from mindspeed_perf.recording.figures import Step
 from mindspeed_perf.recording.heartbeat import Heartbeat, position
+from mindspeed_perf.recording.reading import StepReading
 from mindspeed_perf.recording.writer import Writer
-from mindspeed_perf.timing.pool import POOL
-from mindspeed_perf.timing.stopwatch import MOST_SPANS_PER_STEP, TIMELINE, Span, Stopwatch
+from mindspeed_perf.timing.span import Span
+from mindspeed_perf.timing.stopwatch import MOST_SPANS_PER_STEP, TIMELINE, Stopwatch
 
 # Young collections are many and brief; keeping them would multiply the spans.
 _SHORTEST_PAUSE_S = 0.5e-3
-_MOST_UNREAD_STEPS = 64
 _EXIT_WAIT_S = 1.0
 _OOM_WAIT_S = 3.0
 _PHASE_KINDS = {"evaluate": rf.EVALUATE, "checkpoint": rf.CHECKPOINT}
@@ -38,136 +38,151 @@ class Recorder:
         self._heartbeat = Heartbeat()
         self.writer = Writer(launch, header, self._heartbeat, on_figures)
         self.step: Step | None = None
-        self._unread: collections.deque[Step] = collections.deque()
+        self.reading = StepReading(self._device, self.writer.put)
         self._step_watch = Stopwatch("step", essential=False)
         self._phase_watches = {
             name: Stopwatch(name, essential=False, kind=kind) for name, kind in _PHASE_KINDS.items()
         }
-        self._phases: list[tuple[Span, list[Span] | None]] = []
+        self._phases: list[tuple[Stopwatch, Span, list[Span] | None]] = []
         gc_watch = Stopwatch("gc", on_device=False, essential=False, kind=rf.GC)
         self._blank_pause = gc_watch.start()
         gc_watch.abandon()
         self._gc_began_s = 0.0
         self._span_costs_s: collections.deque[float] = collections.deque(maxlen=9)
-        self._spare_buffers: dict[Any, list[Any]] = {}
+        self._warned_of_long_step = False
         self._pid = os.getpid()
         self._gc_callback = functools.partial(RECORDING.attempt, self._on_collection)
         gc.callbacks.append(self._gc_callback)
-        atexit.register(self.close)
+        atexit.register(self._at_exit)
 
-    def begin_step(self, number: int, chunks: int) -> None:
+    def begin_step(self, number: int, chunks: int, sees_loader: bool) -> None:
         began_s = time.perf_counter()
-        spans: list[Span] = []
         self._end_period()
-        TIMELINE.spans = spans
-        TIMELINE.anchor = self._step_watch.start()
-        # One stop and one start, on this very device: the price of each span, which cannot time itself.
+        step = Step(number, chunks, sees_loader, asynchronous=self._device.api is not None)
+        TIMELINE.spans, TIMELINE.thread = step.spans, threading.get_ident()
+        step.span = TIMELINE.anchor = self._step_watch.start()
+        # One stop and one start, on this very device: the cost of each span, which cannot time itself.
         self._span_costs_s.append(time.perf_counter() - began_s)
-        self.step = self._heartbeat.step = step = Step(number, TIMELINE.anchor)
-        step.spans, step.chunks, step.asynchronous = spans, chunks, self._device.api is not None
-        self._heartbeat.state, self._heartbeat.thread = "running", threading.get_ident()
+        self.step = self._heartbeat.step = step
+        self._heartbeat.state, self._heartbeat.thread = "running", TIMELINE.thread
         step.own_cost_s = time.perf_counter() - began_s
 
     def end_step(self, loss: Any, facts: dict[str, Any]) -> None:
-        """The host has just waited for the gradient norm, so this is the cheap place to read events."""
         step = self.step
         if step is None:
             return
         began_s = time.perf_counter()
-        step.facts.update(facts, train_ms=round((began_s - step.span.host_start_s) * 1e3, 3))
         if not self._device.is_capturing():
-            step.loss = self._start_reading(loss)
+            step.loss = self.reading.start_loss(loss)
             step.facts["memory"] = self._memory()
-            self._hand_over()
+            self.reading.read()
+        step.facts = {**facts, **step.facts, "train_ms": round((began_s - step.span.host_start_s) * 1e3, 3)}
         span_cost_s = sorted(self._span_costs_s)[len(self._span_costs_s) // 2]
-        step.own_cost_s += time.perf_counter() - began_s + span_cost_s * len(step.spans)
+        step.own_cost_s += self.reading.take_spent_s() + span_cost_s * len(step.spans)
+        step.own_cost_s += time.perf_counter() - began_s
 
     def begin_phase(self, name: str) -> None:
         """Only the phase itself is kept: the spans inside it are no part of the step."""
-        self._phases.append((self._phase_watches[name].start(), TIMELINE.spans))
+        watch = self._phase_watches[name]
+        self._phases.append((watch, watch.start(), TIMELINE.spans))
         TIMELINE.spans = None
 
     def end_phase(self, name: str) -> None:
         if self._phases:
-            span, TIMELINE.spans = self._phases.pop()
-            span.watch.stop(span)
+            watch, span, TIMELINE.spans = self._phases.pop()
+            watch.stop(span)
             if name == "checkpoint":
                 # At once, since a job often ends or is killed right after one.
                 elapsed_ms = round((span.host_end_s - span.host_start_s) * 1e3, 3)
                 self._note("checkpoint", step=self.step.number if self.step else None, elapsed_ms=elapsed_ms)
 
     def note_error(self, error: BaseException) -> None:
-        if self._heartbeat.state == "failed":
+        """An exception has left the step or a phase. Exits and Ctrl-C end it without failing it."""
+        where = {"error": type(error).__name__, **position(self.step)}
+        while self._phases:
+            watch, span, TIMELINE.spans = self._phases.pop()
+            watch.interrupt(span)
+        failed = isinstance(error, Exception)
+        if self.step is not None and "train_ms" not in self.step.facts:
+            self.step.facts["train_ms"] = round((time.perf_counter() - self.step.span.host_start_s) * 1e3, 3)
+            if failed:
+                self.step.facts["failed"] = True
+        if not failed or self._heartbeat.state == "failed":
             return
         self._heartbeat.state = "failed"
-        if self.step is not None and "train_ms" not in self.step.facts:
-            self.step.facts["failed"] = True
-        where = {"error": type(error).__name__, **position(self.step)}
         if device.is_out_of_memory(error):
-            self._note("oom", **where, message=str(error)[:1000], memory=self._memory())
+            self._note("oom", **where, message=str(error)[:1000], memory=self._memory_after_error())
             self.writer.flush(_OOM_WAIT_S)
         else:
             self._note("error", **where)  # Without the message, which could hold anything.
 
     def close(self, wait: bool = True) -> None:
-        atexit.unregister(self.close)
+        atexit.unregister(self._at_exit)
         if self._gc_callback in gc.callbacks:
             gc.callbacks.remove(self._gc_callback)
-        if os.getpid() == self._pid:
+        if os.getpid() != self._pid:
+            return
+        try:
             RECORDING.attempt(self._finish)
+        finally:
+            RECORDING.attempt(self.reading.pass_on, 0)
             if self._heartbeat.state == "running":
                 self._heartbeat.state = "finished" if RECORDING.active else "off"
             self.writer.close(wait)
-        TIMELINE.spans = TIMELINE.anchor = None
+            TIMELINE.spans = TIMELINE.anchor = TIMELINE.reader = None
+
+    def _at_exit(self) -> None:
+        had_failed = self._heartbeat.state == "failed"
+        try:
+            self.close()
+        except Exception as error:
+            # There is no job left to raise it in. One that has failed has shown its own error already.
+            if not had_failed:
+                notices.warn(f"the device reported an error as the job ended: {error}")
 
     def _finish(self) -> None:
         if self.step is not None:
             self.step.facts["last"] = True
-        self._end_period()
-        # Polled, because waiting for an event of a hung device would keep the process from ending.
-        deadline_s = time.monotonic() + _EXIT_WAIT_S
-        self._hand_over()
-        while self._unread and time.monotonic() < deadline_s:
-            time.sleep(0.01)
-            self._hand_over()
-        self._hand_over(keep=0)
+        try:
+            self._end_period()
+            # Polled, because waiting for an event of a hung device would keep the process from ending.
+            deadline_s = time.monotonic() + _EXIT_WAIT_S
+            self.reading.read()
+            while self.reading.unread and time.monotonic() < deadline_s:
+                time.sleep(0.01)
+                self.reading.read()
+        except Exception as error:
+            if device_errors.is_the_jobs(error):
+                self.note_error(error)
+            raise
 
     def _end_period(self) -> None:
         step, self.step = self.step, None
-        if step is not None:
+        if step is None:
+            return
+        TIMELINE.anchor = None  # Or another thread's span could claim a step that ends before it.
+        if len(step.spans) >= MOST_SPANS_PER_STEP:
+            step.facts["truncated"] = True
+            if not self._warned_of_long_step:
+                self._warned_of_long_step = True
+                notices.warn(
+                    f"a step has over {MOST_SPANS_PER_STEP:,} spans; the rest are not recorded, "
+                    "and the step's sums are left empty"
+                )
+        try:
             self._step_watch.stop(step.span)
-            self._unread.append(step)
-
-    def _hand_over(self, keep: int = _MOST_UNREAD_STEPS) -> None:
-        POOL.read_finished()
-        while self._unread and (self._unread[0].span.pair is None or len(self._unread) > keep):
-            step = self._unread.popleft()
-            if step.loss is not None and not isinstance(step.loss, float):
-                buffer, step.loss = step.loss, None
-                if step.span.device_ms is not None:  # The copy was queued before the step's last event.
-                    step.loss = buffer.tolist()
-                    self._spare_buffers[buffer.dtype].append(buffer)
-            self.writer.put(step)
-
-    def _start_reading(self, loss: Any) -> Any:
-        """A number, or a pinned buffer into which the device will copy one."""
-        if not hasattr(loss, "numel"):
-            return float(loss) if isinstance(loss, (int, float)) else None
-        if loss.numel() != 1:
-            return None
-        loss = loss.detach().reshape(())
-        if loss.device.type == "cpu":
-            return float(loss.tolist())
-        spare = self._spare_buffers.setdefault(loss.dtype, [])
-        buffer = spare.pop() if spare else self._device.pinned_scalar(loss.dtype)
-        return buffer.copy_(loss, non_blocking=True)
+        finally:
+            self.reading.add(step)
 
     def _memory(self) -> dict[str, Any] | None:
-        try:
-            stats = self._device.allocator_stats()
-        except RuntimeError:
-            return None  # A pluggable allocator may keep no figures.
+        stats = self._device.allocator_stats()
         return None if stats is None else stats._asdict()
+
+    def _memory_after_error(self) -> dict[str, Any] | None:
+        try:
+            return self._memory()
+        except RuntimeError:
+            return None  # The allocator's counters are on the host, so this is no new error of the device.
 
     def _note(self, kind: str, **facts: Any) -> None:
         self.writer.put({"type": kind, "time_s": round(time.time(), 3), **facts})

@@ -177,7 +177,7 @@ def _chosen_pipelines(run: Run, rows: Array) -> tuple[list[int], str]:
 
 def _slowest_column(run: Run, rows: Array) -> int:
     by_phase = phases(run, spaced(rows, _STEPS_TO_FIND_THE_SLOWEST_RANK))
-    excess_ms = mean(by_phase["compute"] + by_phase["data"], axis=0)
+    excess_ms = mean(by_phase["compute"] + np.nan_to_num(by_phase["data"]), axis=0)
     stage_of = np.array([place.stage for place in run.ranks])
     for stage in np.unique(stage_of):
         excess_ms[stage_of == stage] -= median(excess_ms[stage_of == stage])

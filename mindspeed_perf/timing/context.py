@@ -8,7 +8,7 @@ import inspect
 import sys
 from typing import Any, Callable, Iterator, TypeVar, cast
 
-from mindspeed_perf import device
+from mindspeed_perf import device, device_errors
 from mindspeed_perf.timing.timer import Timer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -42,14 +42,16 @@ class TimerContext:
         self._timer.start()
         return self
 
-    def __exit__(self, kind: type | None, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if device_errors.is_the_jobs(error):  # The device would only raise again, from our call.
+            self._timer.reset()
+            return
         try:
             self._wait_for_device()
-        except RuntimeError:
-            if kind is None:  # Otherwise the block's own error says more.
-                raise
-        finally:
-            self.elapsed_time = cast(float, self._timer.stop()) / _MILLISECONDS[self.unit]
+        except BaseException:
+            self._timer.reset()
+            raise
+        self.elapsed_time = cast(float, self._timer.stop()) / _MILLISECONDS[self.unit]
 
     def _wait_for_device(self) -> None:
         if self._synchronize and device.current().is_initialized() and not device.current().is_capturing():

@@ -4,47 +4,17 @@ from __future__ import annotations
 
 import itertools
 import time
-from typing import Any
+from typing import Any, Callable
 
+from mindspeed_perf.device_errors import device_call
 from mindspeed_perf.features import MARKERS
-from mindspeed_perf.run_format import KINDS, UNRECORDED
-from mindspeed_perf.timing.pool import POOL, EventPair
+from mindspeed_perf.run_format import KINDS, UNFINISHED, UNRECORDED
+from mindspeed_perf.timing.pool import POOL
+from mindspeed_perf.timing.span import OPEN, Span, Totals
 
 # A step that never ends must not fill the memory.
 MOST_SPANS_PER_STEP = 100_000
-OPEN = float("inf")
 _starts = itertools.count()
-
-
-class Span:
-    """One interval. `Stopwatch.begin` fills it, which is quicker than a constructor would be."""
-
-    __slots__ = (
-        *("watch", "order", "host_start_s", "host_end_s", "pair", "device_ms", "captured"),
-        *("anchor", "device_end_ms", "marker", "chunk", "flags", "detail"),
-    )
-    watch: Stopwatch
-    #: Counts starts, and so tells what lies inside what where the clock is too coarse to.
-    order: int
-    host_start_s: float
-    #: OPEN until the span ends.
-    host_end_s: float
-    pair: EventPair | None
-    device_ms: float | None
-    #: The interval touched a graph capture, in which the device runs nothing.
-    captured: bool
-    #: The span of the step that this one lies in, and how long after its start this one ended.
-    anchor: Span | None
-    device_end_ms: float | None
-    marker: Any
-    # For the record; see docs/run-format.md.
-    chunk: int
-    flags: int
-    detail: int
-
-    @property
-    def elapsed_ms(self) -> float:
-        return (self.host_end_s - self.host_start_s) * 1e3 if self.device_ms is None else self.device_ms
 
 
 class Timeline:
@@ -56,6 +26,10 @@ class Timeline:
     def forget(self) -> None:
         self.spans: list[Span] | None = None
         self.anchor: Span | None = None
+        #: The thread that runs the step.
+        self.thread: int | None = None
+        #: Called with each span that ends on the device, while an earlier step waits to be read.
+        self.reader: Callable[[Span], None] | None = None
         #: By kind, the span that started last.
         self.latest: list[Span | None] = [None] * len(KINDS)
         #: The profiler's range functions, where markers are on.
@@ -69,7 +43,7 @@ class Timeline:
 TIMELINE = Timeline()
 
 
-class Stopwatch:
+class Stopwatch(Totals):
     """Sums spans. Each kind of timer adds its own rules through `before_begin` and `before_end`.
 
     `begin` and `end` run for every span of a job. A call costs as much as several of their lines, so
@@ -81,7 +55,6 @@ class Stopwatch:
     ) -> None:
         self.name = name
         self.on_device = on_device
-        #: Someone reads this timer. Others take events only for the record, and never wait for one.
         self.essential = essential
         self.kind = kind
         #: Whether `before_begin` and `before_end` are called even when all is in order.
@@ -94,7 +67,6 @@ class Stopwatch:
         self.lifetime_ms = 0.0
         self.lifetime_count = 0
         self.cleared_count = 0
-        #: Spans that began before this one do not count in the total, however late they are read.
         self.first_counted = 0
 
     def begin(self, barrier: bool = False) -> None:
@@ -109,26 +81,29 @@ class Stopwatch:
         span.chunk = span.detail = -1
         span.captured = False
         self.span = TIMELINE.latest[self.kind] = span
-        if TIMELINE.ranges is not None and self.kind:
-            span.marker = MARKERS.attempt(TIMELINE.ranges.range_start, self.name)
-        if self.on_device and (self.essential or TIMELINE.spans is not None):
-            try:
-                if POOL.api is None and not POOL.bind(self.essential):
-                    pass
-                elif POOL.is_capturing():
-                    span.captured = True
-                else:
-                    stream = POOL.api.current_stream()
-                    try:
-                        pair: Any = POOL.free[stream.device_index].pop()
-                    except LookupError:
-                        pair = POOL.find_pair(stream.device_index, self.essential)
-                    if pair is not None:
-                        pair.stream = stream
-                        pair.start.record(stream)
-                        span.pair = pair
-            except Exception as error:
-                POOL.give_up(error)
+        try:
+            if TIMELINE.ranges is not None and self.kind:
+                span.marker = MARKERS.attempt(_call_profiler, TIMELINE.ranges.range_start, self.name)
+            wanted = self.on_device and (self.essential or TIMELINE.spans is not None)
+            if not wanted or (POOL.api is None and not POOL.bind(self.essential)):
+                pass
+            elif POOL.is_capturing():
+                span.captured = True
+            else:
+                key, stream = POOL.stream_key(POOL.device_index()), POOL.latest_stream
+                if key != stream.key:
+                    stream = POOL.switch_stream(key)
+                try:
+                    pair: Any = stream.free.pop()
+                except IndexError:
+                    pair = None
+                if pair is None:  # Outside the handler, so that an error of the job's is not chained to ours.
+                    pair = POOL.find_pair(stream.free, self.essential)
+                if pair is not None:
+                    pair.start.record(stream.stream)
+                    span.pair, span.stream = pair, stream
+        except Exception as error:
+            self._after_failed_start(span, error)
         span.host_start_s = time.perf_counter()
         if self.on_begin:
             self.on_begin.emit(span)
@@ -141,10 +116,6 @@ class Stopwatch:
                 return
         self.span = None
         span.host_end_s = time.perf_counter()
-        recorded = TIMELINE.spans
-        if recorded is not None and self.kind and len(recorded) < MOST_SPANS_PER_STEP:
-            span.anchor = TIMELINE.anchor
-            recorded.append(span)
         if TIMELINE.ranges is not None:
             _end_marker(span)
         try:
@@ -153,14 +124,20 @@ class Stopwatch:
                 pair = None
             else:
                 # On the stream where it began: NPU refuses a pair that spans two.
-                pair.end.record(pair.stream)
+                pair.end.record(span.stream.stream)
                 POOL.unread[span] = None
                 self.lifetime_count += 1
         except Exception as error:
             POOL.give_up(error)
             pair = None
+        recorded = TIMELINE.spans
+        if recorded is not None and self.kind and len(recorded) < MOST_SPANS_PER_STEP:
+            span.anchor = TIMELINE.anchor
+            recorded.append(span)
         if pair is None:
             self._end_on_host(span)
+        elif TIMELINE.reader is not None:
+            TIMELINE.reader(span)
         if self.on_end:
             self.on_end.emit(span)
 
@@ -169,6 +146,13 @@ class Stopwatch:
 
     def before_end(self, barrier: bool) -> None:
         pass
+
+    def _after_failed_start(self, span: Span, error: Exception) -> None:
+        try:
+            POOL.give_up(error)
+        except Exception:
+            self.abandon(span)  # A job that recovers from its error will start this timer again.
+            raise
 
     def _end_on_host(self, span: Span) -> None:
         if span.pair is not None:
@@ -189,14 +173,29 @@ class Stopwatch:
         self.span = span
         self.end()
 
+    def stop_after(self, span: Span, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the job's function, and then stop the span."""
+        try:
+            result = function(*args, **kwargs)
+        except BaseException:
+            self.interrupt(span)
+            raise
+        self.span = span
+        self.end()
+        return result
+
+    def interrupt(self, span: Span, record: bool = True) -> None:
+        """End a span that an exception leaves. A device call could raise now, and hide that exception."""
+        self.span, span.host_end_s = None, time.perf_counter()
+        span.flags |= UNFINISHED
+        POOL.release(span)
+        recorded = TIMELINE.spans
+        if record and recorded is not None and self.kind and len(recorded) < MOST_SPANS_PER_STEP:
+            recorded.append(span)
+
     @property
     def count(self) -> int:
         return self.lifetime_count - self.cleared_count
-
-    def add(self, span: Span, elapsed_ms: float) -> None:
-        self.lifetime_ms += elapsed_ms
-        if span.order >= self.first_counted:
-            self.total_ms += elapsed_ms
 
     def settle(self) -> None:
         """Bring the totals up to date, waiting for this timer's events alone."""
@@ -220,4 +219,9 @@ class Stopwatch:
 def _end_marker(span: Span) -> None:
     marker = getattr(span, "marker", None)
     if marker is not None and TIMELINE.ranges is not None:
-        MARKERS.attempt(TIMELINE.ranges.range_end, marker)
+        MARKERS.attempt(_call_profiler, TIMELINE.ranges.range_end, marker)
+
+
+@device_call
+def _call_profiler(function: Callable[[Any], Any], argument: Any) -> Any:
+    return function(argument)

@@ -6,8 +6,10 @@ import math
 import threading
 from typing import Any
 
+from mindspeed_perf import device_errors
 from mindspeed_perf.timing.pool import POOL
-from mindspeed_perf.timing.stopwatch import Span, Stopwatch
+from mindspeed_perf.timing.span import Span
+from mindspeed_perf.timing.stopwatch import Stopwatch
 
 
 class Timer:
@@ -63,8 +65,13 @@ class Timer:
         self.start()
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        if threading.get_ident() in self._running:  # A reset inside the block has ended it.
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        thread = threading.get_ident()
+        if thread not in self._running:  # A reset inside the block has ended it.
+            return
+        if device_errors.is_the_jobs(error):  # The device would only raise again, from our call.
+            self._watch.interrupt(self._running.pop(thread))
+        else:
             self.stop(wait=False)
 
     def __repr__(self) -> str:
