@@ -17,6 +17,7 @@ OUT_OF_REACH = {"_raised", "check", "_lend_timers", "release_this_rank", "listen
 # tests/test_device_errors.py and tests/test_other_loops.py reach these, on a device.
 OUT_OF_REACH |= {
     "_read_while_busy",
+    "_steps_stopped",
     "_announce_replay",
     "_graph_replayed",
     "_interrupted",

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 # The first and last for torch 2.1, two of the 6.0 line that differ in what they lack, and the newest.
 OLD, NEWEST = "2.1.0.post10", "2.14.0"
 RELEASES = ["2.1.0", "2.1.0.post6", OLD, "2.1.0.post17", NEWEST]
-STREAM_NUMBERS = {"Stream.device_index", "Stream.stream_id"}
+STREAM_NUMBERS = {"Stream.device_index"}
 PROPERTIES = {"properties.name", "properties.total_memory"}
 
 release = functools.lru_cache(maxsize=None)(RealNpu)
@@ -116,6 +116,17 @@ def test_what_we_read_from_the_results_is_there(real, uses):
     assert "memory_stats_as_nested_dict" in ast.unparse(real.find("memory_stats"))
     assert len(uses.keys) >= 5
     assert [key for key in uses.keys if f'"{key}"' not in real.source("memory")] == []
+
+
+def test_the_native_calls_that_a_span_makes_are_those_under_the_public_ones(real):
+    stream = ast.unparse(real.find("current_stream"))
+    assert "streamdata = torch_npu._C._npu_getCurrentStream(" in stream
+    assert "stream_id=streamdata[0], device_index=streamdata[1]" in stream  # Numbers, so hashing is safe.
+    assert [ast.unparse(one) for one in real.returns("current_device")] == ["torch_npu._C._npu_getDevice()"]
+    assert [ast.unparse(base) for base in real.find("Event").bases] == ["torch_npu._C._NPUEventBase"]
+    assert "enable_timing=enable_timing" in ast.unparse(real.find("Event.__new__"))
+    for method in ("record", "query", "elapsed_time"):
+        assert f"super(Event, self).{method}(" in ast.unparse(real.find(f"Event.{method}").body[-1])
 
 
 def names_asked_of_an_api(path):

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import inspect
 import os
 import sys
 import types
@@ -26,7 +27,7 @@ armed = True
 
 
 def failing_once(action, owner=""):
-    code = getattr(action, "__code__", None)
+    code = inspect.unwrap(action).__code__
     name = f"{owner}{os.path.basename(code.co_filename)}:{code.co_firstlineno}:{code.co_name}"
 
     @functools.wraps(action)
