@@ -30,6 +30,7 @@ NAME = "forward-compute"
 BARE = "stock pair, no synchronize"
 #: Longer than the writer sleeps, so that each round pays for its own writing.
 WRITER_WAIT_S = 0.6
+MOST_WRITER_WAITS = 50
 #: Runs one round and returns its cost in seconds.
 Contestant = Callable[[], float]
 
@@ -90,13 +91,19 @@ def whole_life(module: Any) -> Contestant:
             with mindspeed_perf.record_step():
                 pairs(timers)
 
+    def wait_for_writer() -> None:
+        for _ in range(MOST_WRITER_WAITS):
+            time.sleep(WRITER_WAIT_S)
+            if mindspeed_perf.status()["recording"]["counters"].get("steps", 0) >= STEPS_PER_ROUND:
+                return
+        sys.exit(f"The steps did not reach the disk: {mindspeed_perf.status()}")
+
     def one_round() -> float:
         timers = module.Timers(0, "max")
         record(timers, 2)  # The newest steps are written later, so these make up for the round's last.
-        cost_s = cpu_seconds(lambda: (record(timers, STEPS_PER_ROUND), time.sleep(WRITER_WAIT_S)))
+        cost_s = cpu_seconds(lambda: (record(timers, STEPS_PER_ROUND), wait_for_writer()))
         status = mindspeed_perf.status()
         assert "failed" not in {patch["state"] for patch in status.values()}, status
-        assert status["recording"]["counters"]["steps"] >= STEPS_PER_ROUND - 1, status
         mindspeed_perf.undo()
         importlib.reload(sys.modules["mindspeed_perf.patch"])
         return cost_s
