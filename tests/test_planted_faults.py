@@ -1,60 +1,104 @@
-"""Real `pretrain()` in CPU mode with a planted fault. The delays dwarf what a busy machine adds."""
+"""Real `pretrain()` with a planted fault: on the simulated cluster, but for the collector's real pauses."""
+
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from tests.support.launch import JOBS, pretrain
+from mindspeed_perf import demo
+from tests.support.launch import pretrain
 from tests.support.runs import report_json
+from tests.support.simulated_cluster import Costs, HostPause, Job, SlowDevice, UnevenMicrobatches
+from tests.support.simulated_cluster.layouts import INTERLEAVED, OVERLAPS, TWO_STAGES
 
 pytestmark = pytest.mark.slow
 
-ONE_STAGE = "--pipeline-model-parallel-size 1"
-TWO_STAGES = "--pipeline-model-parallel-size 2"
-OVERLAPS = "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
-SLOW = "--plant slow_rank --plant-ms 80 --plant-rank"
+DEMO_PLANTS = Path(demo.__file__).with_name("plants.py")
+PIPELINE = Job(2, TWO_STAGES)
+# The job, its fault, and the finding's cause, ranks and stage.
 PLANTS = {
-    "slow rank, both overlaps": (2, f"{ONE_STAGE} {OVERLAPS} {SLOW} 1", "slow_rank", [1], 0),
-    "slow rank, interleaved": (
-        4,
-        f"{TWO_STAGES} --num-layers-per-virtual-pipeline-stage 1 {SLOW} 1",
+    "slow rank, both overlaps": (Job(2, OVERLAPS), SlowDevice([1], 1.5), "slow_rank", [1], 0),
+    "slow rank, interleaved": (INTERLEAVED, SlowDevice([1], 1.5), "slow_rank", [1], 0),
+    "slow rank, last stage": (
+        Job(4, f"{TWO_STAGES} --sum-loss-over-replicas"),
+        SlowDevice([3], 1.5),
         "slow_rank",
-        [1],
-        0,
-    ),
-    "slow rank, last stage": (4, f"{TWO_STAGES} --sum-loss-over-replicas {SLOW} 3", "slow_rank", [3], 1),
-    "slow rank, TP 2": (4, f"{ONE_STAGE} --tensor-model-parallel-size 2 {SLOW} 2", "slow_rank", [2, 3], 0),
-    "slow loader": (2, "--plant data_wait --plant-ms 150 --plant-rank 1", "data_wait", [1], 1),
-    "collections": (
-        2,
-        f"{ONE_STAGE} --plant gc_pause --plant-ms 300 --train-iters 16",
-        "gc_pause",
-        [0, 1],
-        0,
-    ),
-    "uneven microbatches": (2, "--plant sequence_imbalance --plant-ms 50", "sequence_imbalance", [], None),
-    "heavy last stage": (
-        2,
-        "--plant stage_imbalance --plant-ms 40 --plant-layer-ms 10",
-        "stage_imbalance",
-        [1],
+        [3],
         1,
     ),
+    "slow rank, TP 2": (
+        Job(4, "--tensor-model-parallel-size 2 --num-layers 2"),
+        SlowDevice([2], 1.5),
+        "slow_rank",
+        [2],
+        0,
+    ),
+    "slow loader": (PIPELINE, HostPause(1, 30, phase="data", microbatch=None), "data_wait", [1], 1),
+    "uneven microbatches": (PIPELINE, UnevenMicrobatches(), "sequence_imbalance", [], None),
 }
+SLEEPING_IN_VIRTUAL_TIME = """
+    import time
+    real_sleep = time.sleep
+
+    def sleep(seconds):
+        if rank.place.phase == "data":
+            rank.device.host_work(seconds * 1e3)
+        elif rank.open_pass is not None:
+            rank.compute("plant", seconds * 1e3)
+        else:
+            real_sleep(seconds)
+
+    time.sleep = sleep
+"""
+
+
+def place_of(finding):
+    return [finding["cause"], finding["ranks"], finding["stage"]]
 
 
 @pytest.mark.parametrize("plant", PLANTS)
-def test_the_planted_fault_is_named_first_in_the_right_place(tmp_path, plant):
-    processes, flags, *expected = PLANTS[plant]
-    options = {
-        "nproc": processes,
-        "script": JOBS / "planted_job.py",
-        "env": {"MINDSPEED_PERF_DIR": tmp_path / "run"},
-    }
-    pretrain(tmp_path, f"--train-iters 10 {flags}", **options).check()
-    report = report_json(tmp_path / "run")
-    first = report["findings"][0]
-    assert [first["cause"], first["ranks"], first["stage"]] == expected, report["findings"]
-    assert first["gain_fraction"] is not None
-    if plant.startswith("slow rank"):
-        assert "stage_imbalance" not in [finding["cause"] for finding in report["findings"]]
-    if plant == "heavy last stage":
-        assert first["flags"] == ["--decoder-first-pipeline-num-layers", "3"]
+def test_the_planted_fault_is_named_first_in_the_right_place(cluster, plant):
+    job, fault, *expected = PLANTS[plant]
+    faulty = cluster.run(replace(job, faults=[fault]))
+    findings = report_json(faulty.run)["findings"]
+    assert place_of(findings[0]) == expected, findings
+    assert "stage_imbalance" not in [finding["cause"] for finding in findings]
+    if isinstance(fault, UnevenMicrobatches):
+        # A few draws do not average one, so the healthy twin does a different amount of work.
+        assert findings[0]["gain_fraction"] > 0
+    else:
+        assert findings[0]["gain_fraction"] == pytest.approx(faulty.cost_against(cluster.run(job)), abs=0.02)
+
+
+def test_a_heavy_last_stage_gains_what_the_advised_split_promises(cluster):
+    job = replace(PIPELINE, costs=Costs(output_layer_us=250))
+    heavy = cluster.run(job)
+    first = report_json(heavy.run)["findings"][0]
+    assert place_of(first) == ["stage_imbalance", [1], 1]
+    assert first["flags"] == ["--decoder-first-pipeline-num-layers", "3"]
+    even = cluster.run(replace(job, flags=" ".join([job.flags, *first["flags"]])))
+    assert first["gain_fraction"] == pytest.approx(heavy.cost_against(even), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--plant-ms 80 --plant-rank 1", ["slow_rank", [1], 0]),
+        (f"--plant-ms 150 --plant-rank 1 {TWO_STAGES}", ["data_wait", [1], 1]),
+        (f"--plant-ms 50 {TWO_STAGES}", ["sequence_imbalance", [], None]),
+    ],
+    ids=["slow_rank", "data_wait", "sequence_imbalance"],
+)
+def test_the_demos_plant_is_named_first(cluster, flags, expected):
+    job = Job(2, f"--plant {expected[0]} {flags}", script=DEMO_PLANTS, hook=SLEEPING_IN_VIRTUAL_TIME)
+    findings = report_json(cluster.run(job).run)["findings"]
+    assert place_of(findings[0]) == expected, findings
+
+
+def test_real_collections_are_named_first(tmp_path):
+    """In CPU mode. The pauses dwarf what a busy machine adds."""
+    flags = "--pipeline-model-parallel-size 1 --plant gc_pause --plant-ms 300 --train-iters 16"
+    pretrain(tmp_path, flags, script=DEMO_PLANTS, env={"MINDSPEED_PERF_DIR": tmp_path / "run"}).check()
+    findings = report_json(tmp_path / "run")["findings"]
+    assert place_of(findings[0]) == ["gc_pause", [0, 1], 0], findings
+    assert findings[0]["gain_fraction"] is not None
