@@ -21,9 +21,9 @@ import paired
 import run_files
 import turns
 
-from mindspeed_perf import settings
 from mindspeed_perf.demo import command
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.runtime import session
+from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.verify import events, processes
 
 DEVICE_JOBS = Path(__file__).resolve().with_name("accelerator_jobs.py")
@@ -82,7 +82,7 @@ class Bench:
             elif line:
                 lines.append(line)
 
-        ours = {setting.variable for setting in settings.ALL}
+        ours = {setting.variable for setting in session.SETTINGS}
         env = {name: value for name, value in command.environment().items() if name not in ours}
         words = [sys.executable, str(DEVICE_JOBS), job, *(["--simulated"] if self.cpu else [])]
         timeout_s = round(self.deadline_s - time.monotonic())

@@ -16,9 +16,9 @@ import device_checks
 import torch
 
 import mindspeed_perf
-from mindspeed_perf import device
-from mindspeed_perf.device import GIB
-from mindspeed_perf.features import TIMERS
+from mindspeed_perf.runtime import device
+from mindspeed_perf.runtime.device import GIB
+from mindspeed_perf.runtime.timing.pool import POOL
 from mindspeed_perf.verify import events
 
 OUTSIDE_BYTES = GIB
@@ -95,7 +95,7 @@ def checks(rig: Any) -> Iterator[dict[str, Any]]:
         error = None
         try:
             check(rig)
-            assert TIMERS.state != "failed", TIMERS.reason
+            assert POOL.guard.state != "failed", POOL.guard.reason
         except Exception:
             error = traceback.format_exc()
         yield {"check": check.__name__.replace("_", " "), "error": error}

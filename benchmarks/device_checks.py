@@ -13,9 +13,10 @@ from unittest import mock
 
 import torch
 
-from mindspeed_perf import Timer, device
-from mindspeed_perf.memory.cleaning import release_cache
-from mindspeed_perf.timing.pool import POOL
+from mindspeed_perf import Timer
+from mindspeed_perf.runtime import device
+from mindspeed_perf.runtime.features.cleaning.cache import release_cache
+from mindspeed_perf.runtime.timing.pool import POOL
 
 MIB = 2**20
 _MATRIX_SIZE, _PRODUCTS = 4096, 40

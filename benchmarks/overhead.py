@@ -22,7 +22,7 @@ import paired
 import run_files
 import turns
 
-from mindspeed_perf import device
+from mindspeed_perf.runtime import device
 
 #: Small, since the noise grows with the step and our cost does not. Megatron's Python still cools the caches.
 MODEL = "--num-layers 1 --seq-length 16 --micro-batch-size 1 --global-batch-size 8"

@@ -23,7 +23,7 @@ import paired
 import stubbed
 
 import mindspeed_perf
-from mindspeed_perf import device
+from mindspeed_perf.runtime import device
 
 SPANS_PER_STEP, STEPS_PER_ROUND = 200, 50
 NAME = "forward-compute"

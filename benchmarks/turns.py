@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import mindspeed_perf
-from mindspeed_perf import settings
 from mindspeed_perf.demo import command
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.runtime import session
+from mindspeed_perf.schema.errors import UserError
 
 #: More steps than any job is given, so that none evaluates or ends by itself.
 ENDLESS = 100_000
@@ -105,7 +105,7 @@ def load_megatron(cpu: bool) -> None:
     """For one rank, with the package's default settings."""
     os.environ.update(command.environment())
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    for setting in settings.ALL:
+    for setting in session.SETTINGS:
         os.environ.pop(setting.variable, None)
     if cpu:
         importlib.import_module("mindspeed_perf.cpu_mode").enable()
@@ -121,7 +121,7 @@ def _train(variant: Variant, folder: Path, cpu: bool, pipe: Any, parents_end: An
     try:
         load_megatron(cpu)
         if variant.on:
-            os.environ[settings.DIR.variable] = str(folder / "run")
+            os.environ["MINDSPEED_PERF_DIR"] = str(folder / "run")
             importlib.import_module("mindspeed_perf.patch")
         training = sys.modules["megatron.training.training"]
         vars(training)["training_log"] = _Turnstile(training.training_log, pipe)

@@ -1,20 +1,10 @@
 """Performance tools for Megatron-LM and MindSpeed. `import mindspeed_perf.patch` turns them on."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any, List
 
 if TYPE_CHECKING:
-    from mindspeed_perf.adapter.lifecycle import status, undo
-    from mindspeed_perf.core_list import parse_core_list
-    from mindspeed_perf.host.affinity import setup_cpu_affinity
-    from mindspeed_perf.host.logs import log_system_info, setup_logging
-    from mindspeed_perf.memory.tools import (
-        clean_memory,
-        clean_vram,
-        detect_available_gpus,
-        get_vram,
-        monitor_gpu_memory,
-    )
     from mindspeed_perf.microbatches import (
         build_num_microbatches_calculator,
         get_current_global_batch_size,
@@ -22,12 +12,23 @@ if TYPE_CHECKING:
         rebuild_num_microbatches_calculator,
         update_num_microbatches,
     )
-    from mindspeed_perf.recording.metrics import MetricsCollector
-    from mindspeed_perf.steps import record_step
-    from mindspeed_perf.timing.context import TimerContext, TimerDecorator
-    from mindspeed_perf.timing.registry import get_timers
-    from mindspeed_perf.timing.timer import Timer
-    from mindspeed_perf.toolbox import get_dummy_label, print_final_results
+    from mindspeed_perf.runtime.session import status, undo
+    from mindspeed_perf.runtime.timing.registry import get_timers
+    from mindspeed_perf.runtime.timing.timer import Timer
+    from mindspeed_perf.schema.core_list import parse_core_list
+    from mindspeed_perf.toolbox.benchmark_loops import get_dummy_label, print_final_results
+    from mindspeed_perf.toolbox.cores import setup_cpu_affinity
+    from mindspeed_perf.toolbox.logs import log_system_info, setup_logging
+    from mindspeed_perf.toolbox.memory import (
+        clean_memory,
+        clean_vram,
+        detect_available_gpus,
+        get_vram,
+        monitor_gpu_memory,
+    )
+    from mindspeed_perf.toolbox.metrics import MetricsCollector
+    from mindspeed_perf.toolbox.steps import record_step
+    from mindspeed_perf.toolbox.timer_contexts import TimerContext, TimerDecorator
 
 __version__ = "0.1.0"
 
@@ -59,11 +60,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "adapter.lifecycle": ("status", "undo"),
-    "core_list": ("parse_core_list",),
-    "host.affinity": ("setup_cpu_affinity",),
-    "host.logs": ("log_system_info", "setup_logging"),
-    "memory.tools": ("clean_memory", "clean_vram", "detect_available_gpus", "get_vram", "monitor_gpu_memory"),
+    "runtime.session": ("status", "undo"),
+    "runtime.timing.registry": ("get_timers",),
+    "runtime.timing.timer": ("Timer",),
+    "schema.core_list": ("parse_core_list",),
     "microbatches": (
         "build_num_microbatches_calculator",
         "get_current_global_batch_size",
@@ -71,13 +71,30 @@ _HOMES = {
         "rebuild_num_microbatches_calculator",
         "update_num_microbatches",
     ),
-    "recording.metrics": ("MetricsCollector",),
-    "steps": ("record_step",),
-    "timing.context": ("TimerContext", "TimerDecorator"),
-    "timing.registry": ("get_timers",),
-    "timing.timer": ("Timer",),
-    "toolbox": ("get_dummy_label", "print_final_results"),
+    "toolbox.benchmark_loops": ("get_dummy_label", "print_final_results"),
+    "toolbox.cores": ("setup_cpu_affinity",),
+    "toolbox.logs": ("log_system_info", "setup_logging"),
+    "toolbox.memory": (
+        "clean_memory",
+        "clean_vram",
+        "detect_available_gpus",
+        "get_vram",
+        "monitor_gpu_memory",
+    ),
+    "toolbox.metrics": ("MetricsCollector",),
+    "toolbox.steps": ("record_step",),
+    "toolbox.timer_contexts": ("TimerContext", "TimerDecorator"),
 }
+# A checkpoint may hold a pickled timer or collector, which names the module that its class was in.
+_FORMER_HOMES = (
+    "timing",
+    "timing.timer",
+    "timing.registry",
+    "timing.context",
+    "recording",
+    "recording.metrics",
+)
+sys.modules.update({f"{__name__}.{home}": sys.modules[__name__] for home in _FORMER_HOMES})
 
 
 def __getattr__(name: str) -> Any:

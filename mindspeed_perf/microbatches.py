@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.adapter import calculator as seam
-from mindspeed_perf.adapter import job
-from mindspeed_perf.batch_sizes import BatchSizeError, BatchSizes, BuiltInCalculator
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.runtime import job, session
+from mindspeed_perf.runtime.features.calculator import ML_VERSION, Calculator, megatron
+from mindspeed_perf.runtime.features.calculator.batch_sizes import (
+    BatchSizeError,
+    BatchSizes,
+    BuiltInCalculator,
+)
+from mindspeed_perf.schema.errors import UserError
 
 __all__ = [
     "build_num_microbatches_calculator",
@@ -17,30 +21,23 @@ __all__ = [
     "update_num_microbatches",
 ]
 
-# Holds the calculator where Megatron has no global for it.
-_rebuilt: Any = None
-_last_built: Any = None
-_last_update: tuple[Any, int] = (None, 0)
-
 
 def build_num_microbatches_calculator(args: Any) -> Any:
     """Return a calculator for `args`, Megatron's own where there is one. The one in use stays."""
-    global _last_built
-    _last_built = _build(BatchSizes.of(args), position=None)
-    return _last_built
+    calculator = _state().last_built = _build(BatchSizes.of(args), position=None)
+    return calculator
 
 
 def rebuild_num_microbatches_calculator(args: Any = None) -> Any:
     """Replace the calculator in use, keeping a ramp-up's position. If that fails, the old one stays."""
-    global _rebuilt, _last_update
     if args is None:
-        args = seam.current_arguments()
+        args = megatron.current_arguments(_state().start_up_arguments)
     if args is None:
         raise UserError("Megatron has no arguments yet: pass args to rebuild_num_microbatches_calculator")
     position = _position(args)
     calculator = _build(BatchSizes.of(args), position)
-    _rebuilt = None if seam.install_calculator(calculator) else calculator
-    _last_update = (calculator, position)
+    _state().rebuilt = None if job.install_calculator(calculator) else calculator
+    _state().last_update = (calculator, position)
     return calculator
 
 
@@ -54,14 +51,17 @@ def get_current_global_batch_size() -> int:
 
 def update_num_microbatches(consumed_samples: int, consistency_check: bool = True) -> None:
     """Move a ramp-up or a step schedule to `consumed_samples`."""
-    global _last_update
     calculator = _required()
     calculator.update(consumed_samples, consistency_check)
-    _last_update = (calculator, consumed_samples)
+    _state().last_update = (calculator, consumed_samples)
+
+
+def _state() -> Calculator:
+    return session.current().feature(Calculator)
 
 
 def _build(sizes: BatchSizes, position: int | None) -> Any:
-    builder = seam.find_builder() or BuiltInCalculator
+    builder = megatron.find_builder(ML_VERSION.read()) or BuiltInCalculator
     try:
         calculator = builder(sizes)
         if position is not None:
@@ -76,7 +76,7 @@ def _build(sizes: BatchSizes, position: int | None) -> Any:
 
 
 def _in_use() -> Any:
-    return seam.installed_calculator() or _rebuilt or _last_built
+    return job.calculator() or _state().rebuilt or _state().last_built
 
 
 def _required() -> Any:
@@ -93,5 +93,5 @@ def _position(args: Any) -> int:
     if counted := getattr(args, "consumed_train_samples", None) or job.consumed_samples():
         return int(counted)
     old = _in_use()
-    updated, consumed = _last_update
-    return max(consumed if updated is old else 0, seam.position_of(old))
+    updated, consumed = _state().last_update
+    return max(consumed if updated is old else 0, megatron.position_of(old))

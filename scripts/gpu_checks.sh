@@ -49,7 +49,7 @@ missing = [name for name in needed if importlib.util.find_spec(name) is None]
 if missing:
     sys.exit(f"gpu_checks: {sys.executable} lacks {', '.join(missing)}; install that, or set PYTHON")
 
-from mindspeed_perf.adapter import releases
+from mindspeed_perf.stacks import releases
 
 found = releases.installed()
 if found is None or not found.has_module("megatron.training.argument_utils"):

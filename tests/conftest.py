@@ -6,14 +6,10 @@ import sys
 import pytest
 
 import mindspeed_perf
-from mindspeed_perf import device, features, microbatches, notices
-from mindspeed_perf.adapter import lifecycle
-from mindspeed_perf.recording import recorder
-from mindspeed_perf.timing.pool import POOL
-from mindspeed_perf.timing.registry import MEGATRON_WATCHES
-from tests.support import in_process
-from tests.support.simulated_cluster import Cluster
-from tests.support.simulated_device import SimulatedDevice
+from mindspeed_perf.runtime import session
+from tests.support.internals import forget_the_device
+
+# What needs torch is imported by its fixture, so that the tests which read runs start quickly.
 
 
 def pytest_addoption(parser):
@@ -31,23 +27,17 @@ def clean_slate(monkeypatch, tmp_path):
         ):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(recorder, "_EXIT_WAIT_S", 0)  # No time passes on a simulated device while we poll.
+    # No time passes on a simulated device while we poll.
+    monkeypatch.setattr("mindspeed_perf.runtime.recording.recorder._EXIT_WAIT_S", 0)
     yield
-    mindspeed_perf.undo()
-    device.forget()
-    POOL.forget()
-    MEGATRON_WATCHES.clear()
-    mindspeed_perf.get_timers()._timers.clear()
-    notices._said.clear()
-    microbatches._rebuilt = microbatches._last_built = None
-    for feature in features.ALL:
-        feature.set(features.SKIPPED, features.NOT_IMPORTED)
-        feature.counters.clear()
+    session.renew()
 
 
 @pytest.fixture(scope="session")
 def megatron(request):
     """Real `megatron.core`, imported into the test process."""
+    from tests.support import in_process
+
     core = in_process.import_megatron(request.config.getoption("--megatron"))
     gc.freeze()  # Keeps the full collections that tests trigger quick.
     return core
@@ -60,7 +50,7 @@ def patch(megatron, monkeypatch):
     def apply(**variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        lifecycle.apply()
+        session.apply()
 
     yield apply
     calculators = sys.modules.get("megatron.core.num_microbatches_calculator")
@@ -71,6 +61,8 @@ def patch(megatron, monkeypatch):
 @pytest.fixture(params=["cuda", "npu"])
 def make_sim(request):
     """Installs a simulated device of each kind in turn. The NPU answers as CUDA too, as under MindSpeed."""
+    from tests.support.simulated_device import SimulatedDevice
+
     installations = []
 
     def make(**options):
@@ -79,8 +71,7 @@ def make_sim(request):
         sim = SimulatedDevice(request.param, **options)
         installations.append(sim.installed())
         installations[-1].__enter__()
-        device.forget()
-        POOL.forget()
+        forget_the_device()
         sim.use_device()
         return sim
 
@@ -98,5 +89,7 @@ def sim(make_sim):
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """Runs real `pretrain()` on simulated devices: see docs/simulated-cluster.md."""
+    from tests.support.simulated_cluster import Cluster
+
     with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"))) as running:
         yield running

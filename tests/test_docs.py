@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from mindspeed_perf import settings
+from mindspeed_perf.runtime import session
 from tests.support.launch import ROOT
 from tests.support.runs import report_json
 
@@ -31,7 +31,7 @@ def test_the_readme_lists_every_page():
 
 def test_every_setting_has_a_row():
     rows = re.findall(r"^\| `([A-Z_]+)` \|", (DOCS / "settings.md").read_text(), re.MULTILINE)
-    assert {setting.variable for setting in settings.ALL} <= set(rows)
+    assert {setting.variable for setting in session.SETTINGS} <= set(rows)
 
 
 def test_every_key_of_the_report_is_explained():

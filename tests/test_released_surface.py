@@ -31,7 +31,10 @@ def figures(value, path=""):
 def test_the_format_1_sample_gives_the_figures_that_its_release_gave():
     released = dict(figures(json.loads((SAMPLES / "format-1-report.json").read_text())))
     now = dict(figures(report_json(surface.SAMPLE)))
-    assert {path: now.get(path) for path in released} == pytest.approx(released, rel=0.01, abs=1e-3)
+    for path, value in released.items():
+        assert now[path] == (
+            pytest.approx(value, rel=0.01, abs=1e-3) if isinstance(value, float) else value
+        ), path
 
 
 def test_objects_that_were_pickled_into_a_checkpoint_still_load():

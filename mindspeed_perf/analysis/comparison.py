@@ -10,8 +10,8 @@ import numpy as np
 
 from mindspeed_perf.analysis import summary
 from mindspeed_perf.analysis.numbers import known, largest, mean, median, ratio
-from mindspeed_perf.analysis.rank_log import Array, Json, section
-from mindspeed_perf.analysis.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array, Json, section
+from mindspeed_perf.analysis.sources.run import Run
 
 PHASES = ("compute", "data", "communication", "optimizer")
 FEWEST_STEPS = 10

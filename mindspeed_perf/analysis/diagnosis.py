@@ -14,10 +14,10 @@ from mindspeed_perf.analysis.causes import (
 )
 from mindspeed_perf.analysis.causes.case import Case, Finding
 from mindspeed_perf.analysis.numbers import known, ratio
-from mindspeed_perf.analysis.rank_log import Array, Json
-from mindspeed_perf.analysis.replay import recorded, traced
-from mindspeed_perf.analysis.replay.graph import Unreplayable
-from mindspeed_perf.analysis.run import Run
+from mindspeed_perf.analysis.simulation import recorded, traced
+from mindspeed_perf.analysis.simulation.graph import Unreplayable
+from mindspeed_perf.analysis.sources.rank_log import Array, Json
+from mindspeed_perf.analysis.sources.run import Run
 
 MOST_REPLAY_ERROR = 0.05
 _FEWEST_STEPS = 2

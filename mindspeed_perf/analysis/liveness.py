@@ -9,9 +9,9 @@ from collections import Counter
 from typing import Any, Iterable
 
 from mindspeed_perf.analysis.numbers import known_count, largest
-from mindspeed_perf.analysis.rank_log import Json, RankLog, number
-from mindspeed_perf.analysis.run import Run
-from mindspeed_perf.core_list import format_core_list
+from mindspeed_perf.analysis.sources.rank_log import Json, RankLog, number
+from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.schema.core_list import format_core_list
 
 # Many heartbeats, and more than hosts' clocks usually differ.
 _SILENT_S = 60

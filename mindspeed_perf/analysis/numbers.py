@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from mindspeed_perf.analysis.rank_log import Array
+from mindspeed_perf.analysis.sources.rank_log import Array
 
 
 def _ignoring_gaps(

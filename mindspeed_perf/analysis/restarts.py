@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from mindspeed_perf.analysis.numbers import known, largest, median, smallest
-from mindspeed_perf.analysis.rank_log import Json, RankLog, number
-from mindspeed_perf.analysis.run import Launch, Run
+from mindspeed_perf.analysis.sources.rank_log import Json, RankLog, number
+from mindspeed_perf.analysis.sources.run import Launch, Run
 
 
 def history(run: Run) -> Json:

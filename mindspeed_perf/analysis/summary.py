@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from mindspeed_perf import run_format as rf
 from mindspeed_perf.analysis import liveness, restarts
 from mindspeed_perf.analysis.numbers import (
     known,
@@ -18,8 +17,9 @@ from mindspeed_perf.analysis.numbers import (
     ratio,
     smallest,
 )
-from mindspeed_perf.analysis.rank_log import Array, Json, section
-from mindspeed_perf.analysis.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array, Json, section
+from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.schema.spans import COMMUNICATION_KEYS
 
 SCHEDULES_WITH_A_FORMULA = ("none", "1f1b", "interleaved")
 
@@ -32,7 +32,7 @@ def phases(run: Run, rows: Array) -> dict[str, Array]:
         # A loop that calls no timers has a step time and nothing more.
         "compute": np.where(ran > 0, ran, math.nan),
         "data": table["data_ms"],
-        "communication": np.sum([table[f"{kind}_ms"] for kind in rf.COMMUNICATION_KINDS], axis=0),
+        "communication": np.sum([table[f"{kind}_ms"] for kind in COMMUNICATION_KEYS], axis=0),
         "optimizer": table["optimizer_ms"],
     }
 
@@ -166,6 +166,6 @@ def _unmeasured(run: Run, rows: Array) -> list[str]:
             "Some steps lack device times. If the job's log says that all device events were in use, "
             "raise MINDSPEED_PERF_EVENTS."
         )
-    elif len(rows) and run.trace is None and np.isnan(run.table["data_ms"][rows]).all():
+    if len(rows) and run.trace is None and np.isnan(run.table["data_ms"][rows]).all():
         notes.append("Data wait is not measured: the loader is read where no hook sees it.")
     return notes

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mindspeed_perf import run_format as rf
 from mindspeed_perf.analysis import clocks
-from mindspeed_perf.analysis.rank_log import Array, Rank
-from mindspeed_perf.analysis.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array, Rank
+from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.schema.spans import LAUNCH_ONLY, RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV, SpanKind
 
 
 @dataclass
@@ -84,7 +84,7 @@ def load_timeline(run: Run, row: int) -> Timeline | None:
 
     awaited = (messages.recv_done >= 0) & ~on_host[messages.send_posted] & ~on_host[messages.recv_done]
     sent, received = messages.send_posted[awaited], messages.recv_done[awaited]
-    synced = np.flatnonzero((spans["kind"] == rf.GRAD_SYNC) & ~on_host)
+    synced = np.flatnonzero((spans["kind"] == SpanKind.GRAD_SYNC) & ~on_host)
     shift_ms = clocks.shifts_ms(
         ranks,
         step_ends_ms=begin_ms + run.table["train_ms"][row],
@@ -128,16 +128,16 @@ def match_messages(ranks: list[Rank], spans: Array, column: Array) -> Messages:
 
     def side(direction: int) -> tuple[Array, Array, Array]:
         goes = (spans["flags"] & direction) > 0
-        posted = np.flatnonzero(goes & (spans["kind"] == rf.P2P))
+        posted = np.flatnonzero(goes & (spans["kind"] == SpanKind.P2P))
         place = ordinals(column[posted])
-        waits = np.flatnonzero(goes & (spans["kind"] == rf.P2P_WAIT))
+        waits = np.flatnonzero(goes & (spans["kind"] == SpanKind.P2P_WAIT))
         waited = look_up(
             (column[waits] << 32) + spans["detail"][waits], waits, (column[posted] << 32) + place
         )
-        return posted, place, np.where(spans["flags"][posted] & rf.LAUNCH_ONLY, waited, posted)
+        return posted, place, np.where(spans["flags"][posted] & LAUNCH_ONLY, waited, posted)
 
     parts = []
-    for forward, send, receive in ((True, rf.SEND_NEXT, rf.RECV_PREV), (False, rf.SEND_PREV, rf.RECV_NEXT)):
+    for forward, send, receive in ((True, SEND_NEXT, RECV_PREV), (False, SEND_PREV, RECV_NEXT)):
         peers = [place.next_rank if forward else place.prev_rank for place in ranks]
         peer_of = np.array([-1 if peer is None else column_of.get(peer, -1) for peer in peers])
         (sends, send_place, send_done), (recvs, recv_place, recv_done) = side(send), side(receive)

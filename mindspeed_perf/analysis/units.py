@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from mindspeed_perf.analysis.rank_log import Array, number
-from mindspeed_perf.analysis.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array, number
+from mindspeed_perf.analysis.sources.run import Run
 
 
 def unit_of(run: Run) -> Array:

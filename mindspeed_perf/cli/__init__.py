@@ -9,7 +9,7 @@ import sys
 from typing import Sequence
 
 from mindspeed_perf import __version__
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.schema.errors import UserError
 
 _COMMANDS = {
     "run": "run an unedited training script with the patches on",

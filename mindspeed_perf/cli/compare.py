@@ -6,7 +6,7 @@ import argparse
 import json
 
 from mindspeed_perf.cli import reading
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.schema.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     reading.require_report_extra()
     from mindspeed_perf.analysis.comparison import compare
-    from mindspeed_perf.analysis.sources import open_run
+    from mindspeed_perf.analysis.sources.opening import open_run
     from mindspeed_perf.report.comparison import show
 
     runs, rows = [], []

@@ -11,13 +11,14 @@ import sys
 import tempfile
 from typing import IO
 
-from mindspeed_perf import device
-from mindspeed_perf.adapter import releases
 from mindspeed_perf.cli import reading, report
 from mindspeed_perf.demo import command, faults, text
 from mindspeed_perf.demo.progress import Progress
-from mindspeed_perf.errors import UserError
-from mindspeed_perf.log_tail import LogTail
+from mindspeed_perf.runtime import device
+from mindspeed_perf.runtime.features.calculator import ML_VERSION
+from mindspeed_perf.schema.errors import UserError
+from mindspeed_perf.stacks import releases
+from mindspeed_perf.verify.log_tail import LogTail
 
 _DEFAULT_STEPS = 100
 _TAIL_LINES = 40
@@ -107,7 +108,7 @@ def _usable_megatron() -> str:
         raise UserError(
             f"the demo needs pretrain() from Megatron 0.17.1 or later, not {found.version}: {_GET_MEGATRON}"
         )
-    releases.check_ml_version(found)
+    releases.check_ml_version(ML_VERSION.read(), found)
     return found.version
 
 

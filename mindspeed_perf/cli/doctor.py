@@ -10,15 +10,18 @@ import subprocess
 import sys
 from typing import Any
 
-from mindspeed_perf import __version__, features, settings
-from mindspeed_perf.adapter import installation, lifecycle, releases
-from mindspeed_perf.core_list import format_core_list
-from mindspeed_perf.errors import SettingError
+from mindspeed_perf import __version__
+from mindspeed_perf.runtime import session
+from mindspeed_perf.runtime.features import FEATURES
+from mindspeed_perf.runtime.features.calculator import NO_CALCULATOR, Calculator
+from mindspeed_perf.schema.core_list import format_core_list
+from mindspeed_perf.schema.errors import SettingError
+from mindspeed_perf.stacks import installation, releases
 
 # In a child, because a failed import of torch_npu cannot be undone, and a bad driver can crash.
 _PROBE = """
 import json, torch
-from mindspeed_perf import device
+from mindspeed_perf.runtime import device
 found = device.current()
 print()
 print(json.dumps({"version": torch.__version__, "device": found.kind, "device_count": found.count()}))
@@ -86,7 +89,7 @@ def _examine_torch() -> dict[str, Any] | None:
 
 def _examine_settings(problems: list[dict[str, str]]) -> dict[str, Any]:
     values = {}
-    for setting in settings.ALL:
+    for setting in session.SETTINGS:
         try:
             value = setting.read()
         except SettingError as error:
@@ -97,10 +100,10 @@ def _examine_settings(problems: list[dict[str, str]]) -> dict[str, Any]:
         values[setting.variable] = {"value": value, "text": os.environ.get(setting.variable)}
     if values["ML_VERSION"]["value"]:
         try:
-            releases.check_ml_version(releases.installed())
+            releases.check_ml_version(values["ML_VERSION"]["value"], releases.installed())
         except SettingError as error:
             problems.append({"problem": str(error), "fix": "Correct or unset ML_VERSION."})
-    known = {setting.variable for setting in settings.ALL}
+    known = {setting.variable for setting in session.SETTINGS}
     for name in sorted(os.environ):
         if name.startswith("MINDSPEED_PERF_") and name not in known:
             values[name] = {"value": "(not a setting; ignored)", "text": os.environ[name]}
@@ -109,19 +112,17 @@ def _examine_settings(problems: list[dict[str, str]]) -> dict[str, Any]:
 
 def _plan(megatron: dict[str, Any] | None, blocked: bool) -> dict[str, Any]:
     if blocked:
-        reasons = dict.fromkeys(features.ALL, "a bad setting would stop the job at start-up")
+        reasons = {feature.key: "a bad setting would stop the job at start-up" for feature in FEATURES}
     else:
-        reasons = lifecycle.switched_off()
-    for feature in features.ALL:
-        if feature is features.CORES:
-            continue
-        if megatron is None:
-            reasons.setdefault(feature, "Megatron is not installed")
-        elif feature is features.MICROBATCHES and not megatron["calculator"]:
-            reasons.setdefault(feature, "this Megatron has no calculator; the built-in one is used")
+        reasons = session.reasons_to_stay_off()
+    for feature in FEATURES:
+        if feature.needs_megatron and megatron is None:
+            reasons.setdefault(feature.key, "Megatron is not installed")
+    if megatron is not None and not megatron["calculator"]:
+        reasons.setdefault(Calculator.key, NO_CALCULATOR)
     return {
-        feature.name: {"would_apply": feature not in reasons, "reason": reasons.get(feature)}
-        for feature in features.ALL
+        feature.key: {"would_apply": feature.key not in reasons, "reason": reasons.get(feature.key)}
+        for feature in FEATURES
     }
 
 

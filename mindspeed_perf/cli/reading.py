@@ -11,7 +11,7 @@ import os
 import re
 from typing import Iterator
 
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.schema.errors import UserError
 
 _REPORT_EXTRA = ("numpy", "rich", "jinja2")
 EVERY_STEP = (-math.inf, math.inf)

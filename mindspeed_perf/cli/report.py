@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     reading.require_report_extra()
     from mindspeed_perf.analysis.diagnosis import diagnose
-    from mindspeed_perf.analysis.sources import open_run
+    from mindspeed_perf.analysis.sources.opening import open_run
     from mindspeed_perf.analysis.summary import summarize
     from mindspeed_perf.report import terminal
 

@@ -8,7 +8,7 @@ import os
 import runpy
 import sys
 
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.schema.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mindspeed_perf.cli import reading
 
 if TYPE_CHECKING:
-    from mindspeed_perf.analysis.run import Run
+    from mindspeed_perf.analysis.sources.run import Run
 
 _DEFAULT_STEPS = 3
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     reading.require_report_extra()
     from mindspeed_perf.analysis.liveness import ranks_text
-    from mindspeed_perf.analysis.sources import open_run
+    from mindspeed_perf.analysis.sources.opening import open_run
     from mindspeed_perf.report.wording import printable
 
     run = open_run(options.paths)

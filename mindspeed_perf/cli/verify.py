@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mindspeed_perf import settings
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.runtime import session
+from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.verify import checkpoints, trial, wording
 from mindspeed_perf.verify.masking import Masker
 
@@ -38,7 +38,7 @@ def execute(options: argparse.Namespace) -> int:
         raise UserError("name the launch command: mindspeed-perf verify -- COMMAND...")
     if options.rounds < 1:
         raise UserError(f"cannot verify in {options.rounds} rounds: give --rounds 1 or more")
-    for setting in settings.ALL:
+    for setting in session.SETTINGS:
         setting.read()  # Or a bad one would show only in the second run.
     warnings, masker = checkpoints.warnings(words), Masker(words)
     try:

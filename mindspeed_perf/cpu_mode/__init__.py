@@ -7,7 +7,7 @@ import os
 import re
 import sys
 
-from mindspeed_perf import device, notices
+from mindspeed_perf.runtime import device, notices
 
 # Megatron refuses CUDA_DEVICE_MAX_CONNECTIONS=1 with FSDP, and with UCC between pipeline stages.
 _NEEDS_SEVERAL_CONNECTIONS = re.compile(
@@ -60,7 +60,7 @@ def _turn_on() -> None:
     randomness.redirect()
     collectives.redirect()
     children.redirect()
-    wheels.mend()
+    wheels.prepare()
     device.force_cpu()
     stand_ins.install()
     _enabled = True

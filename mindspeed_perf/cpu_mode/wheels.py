@@ -13,7 +13,7 @@ from mindspeed_perf.cpu_mode import missing_triton
 
 
 @functools.lru_cache(maxsize=None)
-def mend() -> None:
+def prepare() -> None:
     if not hasattr(typing, "override"):
         # Wheels for Python 3.11 import this 3.12 name. At run time it only marks a method.
         vars(typing)["override"] = lambda method: method

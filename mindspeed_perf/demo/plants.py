@@ -13,9 +13,9 @@ from typing import Any, Callable, Iterator
 
 import torch
 
-from mindspeed_perf.adapter import job
 from mindspeed_perf.demo import train
 from mindspeed_perf.demo.faults import FAULTS
+from mindspeed_perf.runtime import job
 
 _BACKWARD_COST = 2  # In forward passes.
 _STEPS_BETWEEN_PAUSES = 4

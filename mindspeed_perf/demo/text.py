@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.schema.errors import UserError
 
 VOCABULARY_SIZE = 256
 _MAX_BYTES = 64 * 2**20  # Every rank holds the text, and no demo gets through more.

@@ -17,7 +17,7 @@ import torch
 from mindspeed_perf.cpu_mode import wheels
 from mindspeed_perf.demo import text
 
-wheels.mend()
+wheels.prepare()
 
 from megatron.core.enums import ModelType  # noqa: E402
 from megatron.core.models.gpt import GPTModel  # noqa: E402

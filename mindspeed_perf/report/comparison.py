@@ -9,7 +9,7 @@ from rich.table import Table
 
 from mindspeed_perf.analysis.comparison import PHASES
 from mindspeed_perf.analysis.numbers import ratio
-from mindspeed_perf.analysis.rank_log import Json
+from mindspeed_perf.analysis.sources.rank_log import Json
 from mindspeed_perf.report import terminal, wording
 
 _FIGURES = (

@@ -1,31 +1,21 @@
-"""Writing a report's file without ever leaving half of one."""
+"""Writing the files that a command was asked for."""
 
 from __future__ import annotations
 
 import os
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import BinaryIO, Iterator
 
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.schema import atomic_file
+from mindspeed_perf.schema.errors import UserError
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the path's place only once it is whole."""
+    """An atomic write whose failure is one line for the user."""
     try:
-        if os.path.exists(path) and not os.path.isfile(path):  # A pipe must be written to, not replaced.
-            with open(path, "wb") as file:
-                yield file
-            return
-        target = os.path.realpath(path)
-        draft = os.path.join(os.path.dirname(target), f".mindspeed-perf-{os.urandom(6).hex()}.tmp")
-        try:
-            with open(draft, "xb") as file:
-                yield file
-            os.replace(draft, target)
-        finally:
-            with suppress(OSError):
-                os.unlink(draft)
+        with atomic_file.replacing(path) as file:
+            yield file
     except BrokenPipeError:
         raise
     except OSError as error:

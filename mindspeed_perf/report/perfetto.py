@@ -13,13 +13,13 @@ from typing import Iterator
 import numpy as np
 
 from mindspeed_perf.analysis.progress import tracked
-from mindspeed_perf.analysis.rank_log import Array, Rank
-from mindspeed_perf.analysis.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array, Rank
+from mindspeed_perf.analysis.sources.run import Run
 from mindspeed_perf.analysis.timeline import Timeline, load_timeline, rows_with_spans
-from mindspeed_perf.errors import UserError
 from mindspeed_perf.report.files import replacing
 from mindspeed_perf.report.spans import describe_span
 from mindspeed_perf.report.wording import printable
+from mindspeed_perf.schema.errors import UserError
 
 _NO_SPANS = "no span detail is on disk for these steps; the oldest goes at MINDSPEED_PERF_DISK_MB"
 # A damaged record must not overflow Perfetto's 64-bit nanoseconds.

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from mindspeed_perf import run_format as rf
-from mindspeed_perf.analysis.rank_log import Rank
+from mindspeed_perf.analysis.sources.rank_log import Rank
 from mindspeed_perf.report.wording import printable
+from mindspeed_perf.schema.spans import (
+    FUSED,
+    KIND_KEYS,
+    LAUNCH_ONLY,
+    RECV_NEXT,
+    RECV_PREV,
+    SEND_NEXT,
+    SEND_PREV,
+    UNFINISHED,
+    SpanKind,
+)
 
-_MARKS = {rf.LAUNCH_ONLY: "launch only", rf.FUSED: "fused with a backward", rf.UNFINISHED: "never stopped"}
+_MARKS = {LAUNCH_ONLY: "launch only", FUSED: "fused with a backward", UNFINISHED: "never stopped"}
 
 
 def describe_span(
     names: list[str], place: Rank, name: int, kind: int, flags: int
 ) -> tuple[str, str, str, str]:
     """A span's name, kind, peers and marks, as text."""
-    kind_text = rf.KINDS[kind if kind < len(rf.KINDS) else rf.OTHER]
+    kind_text = KIND_KEYS.get(kind, SpanKind.OTHER.key)
     directions = (
-        (rf.SEND_NEXT, "sends to", place.next_rank, "next"),
-        (rf.RECV_PREV, "receives from", place.prev_rank, "previous"),
-        (rf.SEND_PREV, "sends back to", place.prev_rank, "previous"),
-        (rf.RECV_NEXT, "receives back from", place.next_rank, "next"),
+        (SEND_NEXT, "sends to", place.next_rank, "next"),
+        (RECV_PREV, "receives from", place.prev_rank, "previous"),
+        (SEND_PREV, "sends back to", place.prev_rank, "previous"),
+        (RECV_NEXT, "receives back from", place.next_rank, "next"),
     )
     peers = [
         f"{verb} the {side} stage" if peer is None else f"{verb} rank {peer}"

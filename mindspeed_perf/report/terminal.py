@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mindspeed_perf.analysis.rank_log import Json
+from mindspeed_perf.analysis.sources.rank_log import Json
 from mindspeed_perf.report import wording
 
 

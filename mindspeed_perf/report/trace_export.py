@@ -11,15 +11,15 @@ import numpy as np
 
 from mindspeed_perf.analysis.numbers import largest
 from mindspeed_perf.analysis.progress import tracked
-from mindspeed_perf.analysis.rank_log import Array
-from mindspeed_perf.analysis.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.trace_parquet import load_pyarrow
+from mindspeed_perf.analysis.sources.trace_rows import StepRows
+from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.analysis.summary import SCHEDULES_WITH_A_FORMULA
 from mindspeed_perf.analysis.timeline import load_timeline
-from mindspeed_perf.analysis.trace_parquet import load_pyarrow
-from mindspeed_perf.analysis.trace_rows import StepRows
-from mindspeed_perf.analysis.trace_table import TraceTable
-from mindspeed_perf.errors import UserError
 from mindspeed_perf.report.files import replacing
+from mindspeed_perf.schema.errors import UserError
 
 _ROWS_IN_A_GROUP = 2**17
 _COUNTS = ("dp_rank", "stage", "rank", "seq_id", "mc", "mb_id", "gmc")

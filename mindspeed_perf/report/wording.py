@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mindspeed_perf.analysis.liveness import ranks_text
-from mindspeed_perf.analysis.rank_log import Json
+from mindspeed_perf.analysis.sources.rank_log import Json
 
 MISSING = "-"
 STAGE_COLUMNS = ("Stage", "Compute", "Data wait", "Communication", "Optimizer", "Idle", "Peak memory")

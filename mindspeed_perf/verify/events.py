@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
-from mindspeed_perf import device
-from mindspeed_perf.errors import UserError
-from mindspeed_perf.features import TIMERS
-from mindspeed_perf.timing.stopwatch import Stopwatch
+from mindspeed_perf.runtime import device
+from mindspeed_perf.runtime.timing.pool import POOL
+from mindspeed_perf.runtime.timing.stopwatch import Stopwatch
+from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.verify import processes
 
 SPANS_MS = (1, 10, 100)
@@ -86,7 +86,7 @@ def _time(watch: Stopwatch, kernel: Callable[[], object], count: int) -> tuple[f
     wall_ms = (time.perf_counter() - began_s) * 1e3
     watch.settle()
     if span.device_ms is None:
-        raise RuntimeError(f"the timer fell back on the host clock ({TIMERS.reason})")
+        raise RuntimeError(f"the timer fell back on the host clock ({POOL.guard.reason})")
     return span.device_ms, wall_ms
 
 

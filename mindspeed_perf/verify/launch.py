@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
-from mindspeed_perf import settings
-from mindspeed_perf.log_tail import LogTail
+from mindspeed_perf.runtime import settings
 from mindspeed_perf.verify import processes, witness
+from mindspeed_perf.verify.log_tail import LogTail
 from mindspeed_perf.verify.training_log import TrainingLog
 
 _TAIL_LINES = 15

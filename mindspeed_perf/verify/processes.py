@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.schema.errors import UserError
 
 _POLL_S = 0.05
 _CENSUS_S = 2.0

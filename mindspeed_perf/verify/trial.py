@@ -7,8 +7,9 @@ import os
 from pathlib import Path
 from typing import Any, Callable, Sequence
 
-from mindspeed_perf import __version__, features
-from mindspeed_perf.errors import UserError
+from mindspeed_perf import __version__
+from mindspeed_perf.runtime import guard
+from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.verify import comparison, events, witness
 from mindspeed_perf.verify.launch import Launch, launch
 from mindspeed_perf.verify.training_log import WARM_UP_LINES, TrainingLog
@@ -102,7 +103,7 @@ class Trial:
         runs = [run.ranks for run in reversed(self._launches) if run.on]
         return max(
             runs,
-            key=lambda ranks: sum(len(witness.patches_in(rank, features.FAILED)) for rank in ranks),
+            key=lambda ranks: sum(len(witness.patches_in(rank, guard.FAILED)) for rank in ranks),
             default=[],
         )
 
@@ -129,7 +130,7 @@ class Trial:
 
     def _judge_patches(self) -> None:
         ranks = self._ranks()
-        failed = {name: None for rank in ranks for name in witness.patches_in(rank, features.FAILED)}
+        failed = {name: None for rank in ranks for name in witness.patches_in(rank, guard.FAILED)}
         if failed:
             self._problems.append(
                 f"Turned off after an error, and so not verified: {', '.join(failed)}. Please report this."
@@ -184,7 +185,7 @@ def _check_package(run: Launch) -> None:
             "mindspeed_perf.patch` to the entry script, or launch it with `-m mindspeed_perf run SCRIPT`. "
             "The job must run on this machine, and inherit the environment."
         )
-    applied = any(witness.patches_in(rank, features.APPLIED) for rank in run.ranks)
+    applied = any(witness.patches_in(rank, guard.APPLIED) for rank in run.ranks)
     if applied and not run.on:
         raise _Unusable(
             "The package was on in a run that had it off. Stop the command from setting MINDSPEED_PERF."

@@ -10,14 +10,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from mindspeed_perf import __version__, device, features, notices, settings
-from mindspeed_perf.adapter import installation, lifecycle
+from mindspeed_perf import __version__
+from mindspeed_perf.runtime import device, guard, notices, session, settings
+from mindspeed_perf.runtime.recording.settings import DIR
+from mindspeed_perf.stacks import installation
 
 
 def attend(folder: str) -> None:
     """Called in the job, by the patch's import."""
     # Here and not in the launch's environment, since a launch script may name a run directory itself.
-    os.environ[settings.DIR.variable] = os.path.join(folder, "recording")
+    os.environ[DIR.variable] = os.path.join(folder, "recording")
     path = Path(folder, f"process-{platform.node()}-{os.getpid()}.json")
     # Now too, so that a process which skips its exit handlers is still known to have loaded us.
     _write(path, at_exit=False)
@@ -29,7 +31,7 @@ def read(folder: Path) -> list[dict[str, Any]]:
     accounts = [json.loads(path.read_text()) for path in sorted(folder.glob("process-*.json"))]
     # Data workers and helper scripts share a rank with the process that trains, and apply less.
     accounts.sort(
-        key=lambda account: (len(patches_in(account, features.APPLIED, features.FAILED)), account["at_exit"])
+        key=lambda account: (len(patches_in(account, guard.APPLIED, guard.FAILED)), account["at_exit"])
     )
     by_rank = {account["rank"]: account for account in accounts}
     return [by_rank[rank] for rank in sorted(by_rank)]
@@ -71,11 +73,9 @@ def _facts() -> dict[str, Any]:
         chosen = device.current()
         used = {"kind": chosen.kind, "name": chosen.name() if chosen.is_initialized() else None}
         versions.update(chosen.toolkit())
-    users_own = (
-        setting.variable for setting in settings.ALL if setting not in (settings.ENABLED, settings.DIR)
-    )
+    users_own = (setting.variable for setting in session.SETTINGS if setting not in (settings.ENABLED, DIR))
     return {
-        "patches": lifecycle.status(),
+        "patches": session.status(),
         "world_size": int(world_size) if world_size.isdecimal() else 1,
         "versions": {name: version for name, version in versions.items() if version},
         "device": used,

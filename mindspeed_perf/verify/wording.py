@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from typing import Any
 
-from mindspeed_perf.core_list import format_core_list
+from mindspeed_perf.schema.core_list import format_core_list
 from mindspeed_perf.verify import events
 
 

@@ -8,16 +8,14 @@ import sys
 import types
 
 import mindspeed_perf
-from mindspeed_perf import features
-from mindspeed_perf.adapter import hooks, lifecycle, signals, timers
-from mindspeed_perf.device import Device
-from mindspeed_perf.recording import figures, files, heartbeat
+from mindspeed_perf.runtime import guard, hooks, session
+from mindspeed_perf.runtime.device import Device
+from mindspeed_perf.runtime.recording import figures, files, heartbeat
 from tests.jobs import pretrain_job
 
-# Guarded by a try of their own, and not through Feature.attempt.
+# Guarded by a try of their own, and not through Guard.attempt.
 OTHER_POINTS = (
     (hooks.Hook, "install"),
-    (timers, "kind_of"),
     (figures.Encoder, "encode"),
     (files.RankFiles, "write_metrics"),
     (heartbeat.Heartbeat, "read"),
@@ -44,8 +42,8 @@ def failing_once(action, owner=""):
 
 
 def sabotage():
-    attempt = features.Feature.attempt
-    features.Feature.attempt = lambda self, action, *args: attempt(self, failing_once(action), *args)
+    attempt = guard.Guard.attempt
+    guard.Guard.attempt = lambda self, action, *args: attempt(self, failing_once(action), *args)
     for owner, name in OTHER_POINTS:
         setattr(owner, name, failing_once(getattr(owner, name)))
     Device.ranges = lambda self: types.SimpleNamespace(range_start=range_start, range_end=range_end)
@@ -63,12 +61,12 @@ def reviving(training_log):
     def log(*args, **kwargs):
         global armed
         gc.collect(0)
-        signals.job_resumed.emit()  # As after loading a checkpoint.
+        session.current().signals.job_resumed.emit()  # As after loading a checkpoint.
         mindspeed_perf.build_num_microbatches_calculator(pretrain_job.train.get_args())
         if not armed:
             armed = True
             mindspeed_perf.undo()
-            lifecycle.apply()
+            session.apply()
         return training_log(*args, **kwargs)
 
     return log

@@ -13,7 +13,7 @@ import time
 import torch
 
 import mindspeed_perf
-from mindspeed_perf.device import Device
+from mindspeed_perf.runtime.device import Device
 
 STEADY_STEPS = (4, 5)
 COLLECTIVES = (

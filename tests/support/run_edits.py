@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from mindspeed_perf import run_format as rf
-from mindspeed_perf.analysis.rank_log import SPAN_DTYPE
+from mindspeed_perf.analysis.sources.rank_log import SPAN_DTYPE
+from mindspeed_perf.schema.files import SPANS_SUFFIX
 
 
 def edit_lines(folder, kind, change, rank="*"):
@@ -18,7 +18,7 @@ def edit_lines(folder, kind, change, rank="*"):
 
 def edit_spans(folder, change):
     """Calls `change` on each segment's records, which it changes in place."""
-    for path in folder.glob(f"*/*{rf.SPANS_SUFFIX}"):
+    for path in folder.glob(f"*/*{SPANS_SUFFIX}"):
         spans = np.fromfile(path, SPAN_DTYPE)
         change(spans)
         spans.tofile(path)
@@ -30,4 +30,4 @@ def rename_everything(folder, name):
 
 
 def stored_spans(folder):
-    return np.concatenate([np.fromfile(path, SPAN_DTYPE) for path in folder.glob(f"*/*{rf.SPANS_SUFFIX}")])
+    return np.concatenate([np.fromfile(path, SPAN_DTYPE) for path in folder.glob(f"*/*{SPANS_SUFFIX}")])

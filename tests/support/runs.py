@@ -4,10 +4,10 @@ import contextlib
 import io
 import json
 
-from mindspeed_perf import run_format as rf
-from mindspeed_perf.analysis.run import load_run
+from mindspeed_perf.analysis.sources.run import load_run
 from mindspeed_perf.analysis.timeline import load_timeline
 from mindspeed_perf.cli import main
+from mindspeed_perf.schema.files import STEPS_SUFFIX
 
 
 def report_text(*arguments):
@@ -21,7 +21,7 @@ def report_json(*arguments):
 
 
 def lines(folder, kind="step", rank=0):
-    files = sorted((folder / f"rank-{rank:05d}").glob("*" + rf.STEPS_SUFFIX))
+    files = sorted((folder / f"rank-{rank:05d}").glob("*" + STEPS_SUFFIX))
     records = [json.loads(line) for path in files for line in path.read_text().splitlines()]
     return [record for record in records if record["type"] == kind]
 

@@ -7,7 +7,7 @@ import numpy as np
 from mindspeed_perf.analysis.causes import layers as layering
 from mindspeed_perf.analysis.causes.case import Case, Finding
 from mindspeed_perf.analysis.numbers import largest, mean, median, ratio
-from mindspeed_perf.analysis.rank_log import section
+from mindspeed_perf.analysis.sources.rank_log import section
 from mindspeed_perf.analysis.summary import bubble_fraction
 
 _LEAST_GAIN = 0.01

@@ -8,14 +8,14 @@ from typing import Iterable
 
 import numpy as np
 
-from mindspeed_perf import run_format as rf
 from mindspeed_perf.analysis.liveness import ranks_text
 from mindspeed_perf.analysis.numbers import mean, median, smallest
-from mindspeed_perf.analysis.rank_log import Array, Json, section
-from mindspeed_perf.analysis.replay.model import Model
-from mindspeed_perf.analysis.run import Run
+from mindspeed_perf.analysis.simulation.model import Model
+from mindspeed_perf.analysis.sources.rank_log import Array, Json, section
+from mindspeed_perf.analysis.sources.run import Run
 from mindspeed_perf.analysis.summary import step_times_ms
 from mindspeed_perf.analysis.units import attribute, unit_of
+from mindspeed_perf.schema.spans import SpanKind
 
 _LEAST_GAIN = 0.025
 # Ranks on CPUs share their cores with each other and with the system, and that shows in every figure.
@@ -89,7 +89,7 @@ class Case:
     def compute(self) -> tuple[Array, Array]:
         """The replay's forwards and backwards, and their times without pauses."""
         assert self.model is not None
-        events = np.flatnonzero(np.isin(self.model.kind, (rf.FORWARD, rf.BACKWARD)))
+        events = np.flatnonzero(np.isin(self.model.kind, (SpanKind.FORWARD, SpanKind.BACKWARD)))
         return events, np.maximum(self.model.delays[events] - self.model.paused()[events], 0)
 
     def price(self, events: Array | slice, saved_ms: Array, since_row: int = 0) -> float:

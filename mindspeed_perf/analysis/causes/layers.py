@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Iterator, NamedTuple
 
-from mindspeed_perf.analysis.rank_log import section
-from mindspeed_perf.analysis.run import Run
+from mindspeed_perf.analysis.sources.rank_log import section
+from mindspeed_perf.analysis.sources.run import Run
 
 _FIRST, _LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 # These place layers in ways that neither kind of flag can be combined with.

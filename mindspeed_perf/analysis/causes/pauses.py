@@ -7,7 +7,7 @@ import numpy as np
 from mindspeed_perf.analysis.causes.case import Case, Finding
 from mindspeed_perf.analysis.causes.layers import whole
 from mindspeed_perf.analysis.numbers import largest, mean
-from mindspeed_perf.analysis.rank_log import Array, section
+from mindspeed_perf.analysis.sources.rank_log import Array, section
 from mindspeed_perf.analysis.summary import step_times_ms
 
 _FULL = 0.97

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from mindspeed_perf import run_format as rf
 from mindspeed_perf.analysis.causes.case import Case, Finding
-from mindspeed_perf.analysis.replay.model import group_ids, group_means
+from mindspeed_perf.analysis.simulation.model import group_ids, group_means
 from mindspeed_perf.analysis.timeline import look_up
+from mindspeed_perf.schema.spans import SpanKind
 
 _LEAST_CORRELATION = 0.75
 _LEAST_VARIATION = 0.04
@@ -28,7 +28,9 @@ def find(case: Case, slow_ranks: list[int]) -> list[Finding]:
     deviation = np.log(np.maximum(relative / np.maximum(pace, 1e-9), 1e-3))
 
     key = group_ids(column, chunk, model.microbatch[events])
-    forwards, backwards = (np.flatnonzero((kind == wanted) & usable) for wanted in (rf.FORWARD, rf.BACKWARD))
+    forwards, backwards = (
+        np.flatnonzero((kind == wanted) & usable) for wanted in (SpanKind.FORWARD, SpanKind.BACKWARD)
+    )
     partner = look_up(key[backwards], backwards, key[forwards])
     first, second = deviation[forwards[partner >= 0]].ravel(), deviation[partner[partner >= 0]].ravel()
     if len(first) < _FEWEST_PAIRS or min(first.std(), second.std()) < _LEAST_VARIATION:

@@ -6,12 +6,12 @@ from typing import Iterator, NamedTuple
 
 import numpy as np
 
-from mindspeed_perf import run_format as rf
 from mindspeed_perf.analysis.causes.case import Case, Finding
 from mindspeed_perf.analysis.causes.layers import layers_per_stage, whole
-from mindspeed_perf.analysis.rank_log import Array
-from mindspeed_perf.analysis.replay.model import Model, group_ids
+from mindspeed_perf.analysis.simulation.model import Model, group_ids
+from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.units import attribute
+from mindspeed_perf.schema.spans import SpanKind
 
 _LEAST_FACTOR = 2.0
 # Stages hold different amounts of parameters, and a trace does not say how many.
@@ -66,7 +66,7 @@ def _pairs(case: Case, model: Model) -> Iterator[_Path]:
 
 
 def _groups(case: Case, model: Model, by_stage: bool) -> Iterator[_Path]:
-    events = np.flatnonzero(model.kind == rf.GRAD_SYNC)
+    events = np.flatnonzero(model.kind == SpanKind.GRAD_SYNC)
     stage, shard = case.stage_of[model.column[events]], attribute(case.run, "tp_rank")[model.column[events]]
     for members in _members(group_ids(stage, shard)):
         columns, own = np.unique(model.column[events[members]]), int(stage[members[0]])

@@ -9,7 +9,7 @@ import numpy as np
 from mindspeed_perf.analysis.causes.case import Case, Finding, step_noise
 from mindspeed_perf.analysis.causes.layers import layers_are_alike, layers_per_stage
 from mindspeed_perf.analysis.numbers import largest, mean, median, spread
-from mindspeed_perf.analysis.rank_log import Array
+from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.timeline import rows_with_spans
 
 _LEAST_EXCESS = np.log(1.04)

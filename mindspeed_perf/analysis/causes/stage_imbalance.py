@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from mindspeed_perf import run_format as rf
 from mindspeed_perf.analysis.causes import layers as layering
 from mindspeed_perf.analysis.causes.case import Case, Finding, step_noise
 from mindspeed_perf.analysis.causes.layers import Split
 from mindspeed_perf.analysis.numbers import largest, median, smallest
-from mindspeed_perf.analysis.rank_log import Array
-from mindspeed_perf.analysis.replay.model import group_ids, group_means
+from mindspeed_perf.analysis.simulation.model import group_ids, group_means
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.schema.spans import SpanKind
 
 _LEAST_EXCESS = 1.05
 _MUCH_EXTRA_WORK = 3
@@ -73,8 +73,8 @@ def _stage_compute_ms(case: Case) -> Array:
 def _loss_work_ms(case: Case, stage: int) -> float:
     """A step's time in the loss function, without the wait for other replicas."""
     model = case.model
-    if model is not None and (model.kind == rf.LOSS).any():
-        events = (model.kind == rf.LOSS) & (case.stage_of[model.column] == stage)
+    if model is not None and (model.kind == SpanKind.LOSS).any():
+        events = (model.kind == SpanKind.LOSS) & (case.stage_of[model.column] == stage)
         return float(median(model.delays[events].sum(axis=0)) / (case.stage_of == stage).sum())
     # The replica that comes last waits least.
     least_ms = smallest(case.column("loss_function_ms")[:, case.stage_of == stage], axis=1)

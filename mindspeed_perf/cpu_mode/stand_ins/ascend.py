@@ -11,7 +11,7 @@ import wrapt
 
 from mindspeed_perf.cpu_mode.stand_ins import operators
 from mindspeed_perf.cpu_mode.stand_ins.modules import provide_module
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.schema.errors import UserError
 
 # CPU mode has already redirected these on torch.cuda.
 _SHARED_WITH_CUDA = (

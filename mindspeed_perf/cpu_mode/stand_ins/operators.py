@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.schema.errors import UserError
 
 
 def rms_norm(

@@ -11,7 +11,7 @@ import torch
 
 from mindspeed_perf.cpu_mode.stand_ins.modules import provide_module
 from mindspeed_perf.cpu_mode.stand_ins.operators import rms_norm
-from mindspeed_perf.errors import UserError
+from mindspeed_perf.schema.errors import UserError
 
 # Megatron reads the version while it is imported. This one has RMSNorm, and predates CPU offloading.
 _VERSION = "1.0.0+cpu.stand.in"

@@ -18,7 +18,7 @@ import time
 import torch
 from torch.distributed import distributed_c10d
 
-import mindspeed_perf.device
+import mindspeed_perf.runtime.device
 from mindspeed_perf import cpu_mode
 
 from . import workload
@@ -69,7 +69,7 @@ def run_rank(job, number, folder, arrivals, factories):
         vars(sys.modules["megatron.training.training"]).update(
             _TRAIN_START_TIME=job.start_s, _LEGACY_TRAIN_START_TIME=job.start_s
         )
-        mindspeed_perf.device.forget()
+        mindspeed_perf.runtime.device.forget()
         status = _run_script(rank)
         rank.write_truth()
         _let_sleep_pass_time(rank.device)

@@ -7,7 +7,7 @@
         event.record()
         event.synchronize()  # the host clock jumps to 5 ms
 
-The model follows torch's and torch_npu's source, and tests/test_torch_npu.py holds its names and
+The model follows torch's and torch_npu's source, and test_torch_npu.py holds its names and
 signatures to the latter. It has not been compared with hardware.
 """
 

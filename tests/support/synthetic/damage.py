@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from mindspeed_perf import run_format as rf
+from mindspeed_perf.schema.files import HEARTBEAT_SUFFIX, SPANS_SUFFIX, STEPS_SUFFIX
 from tests.support.synthetic.files import RECORD
 
 _NUMBERS = (0, -1, 1, 3, 0.5, 1e-320, 2**20, 2**31, 10**17, -(10**17), 1e308, 10**400, np.nan, np.inf)
@@ -26,19 +26,19 @@ def edit_lines(path, change):
 
 def damage(folder, chance):
     """Values first, while the files can still be parsed, and then bytes."""
-    step_files = sorted(folder.glob(f"*/*{rf.STEPS_SUFFIX}"))
+    step_files = sorted(folder.glob(f"*/*{STEPS_SUFFIX}"))
     for path in step_files:
         if chance.random() < 0.3:
             with path.open("a") as file:
                 file.write(json.dumps(chance.choice(_EVENTS)) + "\n")
-    heartbeats = sorted(folder.glob(f"*/*{rf.HEARTBEAT_SUFFIX}"))
+    heartbeats = sorted(folder.glob(f"*/*{HEARTBEAT_SUFFIX}"))
     for path in heartbeats:
         if chance.random() < 0.3:
             edit_lines(path, lambda beat: {**beat, **_TROUBLE, "time_s": 1e11, "stack": ["frame\n"]})
     for files in (step_files, heartbeats):
         for _ in range(chance.choice((0, 2, 8))):
             _spoil_a_value(files if chance.random() < 0.4 else [chance.choice(files)], chance)
-    for path in sorted(folder.glob(f"*/*{rf.SPANS_SUFFIX}")):
+    for path in sorted(folder.glob(f"*/*{SPANS_SUFFIX}")):
         if chance.random() < 0.3:
             _spoil_records(path, chance)
     for path in sorted(folder.glob("*/*")):

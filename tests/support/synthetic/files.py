@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from mindspeed_perf import run_format as rf
+from mindspeed_perf.schema.files import FORMAT_VERSION, HEARTBEAT_SUFFIX, STEPS_SUFFIX, segment_name
+from mindspeed_perf.schema.spans import KIND_KEYS, SPAN_FIELDS, SpanKind
 from tests.support.synthetic.simulation import MICRO_BATCH_SIZE, SEQ_LENGTH
 
 GIB = 2**30
 TOTAL_BYTES = 80 * GIB
-RECORD = np.dtype([(name, "<" + code) for name, code in rf.SPAN_FIELDS])
-_HOST_ONLY = (rf.BATCH, rf.GC, rf.CLEANING)
-_NOT_SUMMED_ON_DEVICE = (*_HOST_ONLY, rf.OTHER)
+RECORD = np.dtype([(name, "<" + code) for name, code in SPAN_FIELDS])
+_HOST_ONLY = (SpanKind.BATCH, SpanKind.GC, SpanKind.CLEANING)
+_NOT_SUMMED_ON_DEVICE = (*_HOST_ONLY, SpanKind.OTHER)
 _OVERHEAD_MS_PER_SPAN = 0.005
 # What Megatron 0.17 knows and leaves unset.
 _UNSET_ARGUMENTS = (
@@ -48,9 +49,9 @@ def write_files(folder, job, outcome):
                 *_step_lines(job, stage, spans, kept, starts_s, step_ms, places),
             ]
             text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
-            (home / (job.launch + rf.STEPS_SUFFIX)).write_text(text)
+            (home / (job.launch + STEPS_SUFFIX)).write_text(text)
             beat = _heartbeat(job, starts_s[-1] + step_ms[-1] / 1e3)
-            (home / (job.launch + rf.HEARTBEAT_SUFFIX)).write_text(json.dumps(beat))
+            (home / (job.launch + HEARTBEAT_SUFFIX)).write_text(json.dumps(beat))
 
 
 def _records(job, stage, names):
@@ -79,7 +80,7 @@ def _write_segments(home, job, spans, kept):
         if first >= oldest:
             # As plain bytes, numpy copies whole records rather than field by field.
             whole = spans[first:end].view(f"V{RECORD.itemsize}")
-            whole[kept[first:end]].tofile(home / rf.segment_name(job.launch, segment))
+            whole[kept[first:end]].tofile(home / segment_name(job.launch, segment))
         offset = 0
         for count in counts[first:end]:
             places.append([segment, offset, count])
@@ -90,19 +91,19 @@ def _write_segments(home, job, spans, kept):
 def _step_lines(job, stage, spans, kept, starts_s, step_ms, places):
     kinds = spans["kind"][0]
     lengths_ms = np.where(kept, spans["host_ms"], 0).astype(float)
-    host = {kind: lengths_ms[:, kinds == kind].sum(axis=1) for kind in set(kinds.tolist()) - {rf.OTHER}}
+    host = {kind: lengths_ms[:, kinds == kind].sum(axis=1) for kind in set(kinds.tolist()) - {SpanKind.OTHER}}
     occurred = {kind: kept[:, kinds == kind].any(axis=1).tolist() for kind in host}
     device = {kind: ms for kind, ms in host.items() if kind not in _NOT_SUMMED_ON_DEVICE}
-    device[rf.FORWARD] = host[rf.FORWARD] - host.get(rf.DATA, 0)
+    device[SpanKind.FORWARD] = host[SpanKind.FORWARD] - host.get(SpanKind.DATA, 0)
     sums = {
         key: {kind: ms.round(3).tolist() for kind, ms in by_kind.items()}
         for key, by_kind in (("device_ms", device), ("host_ms", host))
     }
-    first, last = np.flatnonzero(np.isin(kinds, (rf.FORWARD, rf.BACKWARD)))[[0, -1]]
+    first, last = np.flatnonzero(np.isin(kinds, (SpanKind.FORWARD, SpanKind.BACKWARD)))[[0, -1]]
     begins_ms = spans["host_start_ms"].astype(float)
     pipeline_ms = (begins_ms[:, last] + lengths_ms[:, last] - begins_ms[:, first]).round(3).tolist()
-    retries = kept[:, kinds == rf.CLEANING].sum(axis=1).cumsum().tolist()
-    reads = kept[0, kinds == rf.DATA].any()
+    retries = kept[:, kinds == SpanKind.CLEANING].sum(axis=1).cumsum().tolist()
+    reads = kept[0, kinds == SpanKind.DATA].any()
     memory = _memory(job, stage)
     for row, (start_s, ms) in enumerate(zip(starts_s.round(6).tolist(), step_ms.round(3).tolist())):
         step = job.first_step + row
@@ -120,7 +121,7 @@ def _step_lines(job, stage, spans, kept, starts_s, step_ms, places):
             "memory": {**memory, "alloc_retries": retries[row]},
             **({"last": True} if row == job.steps - 1 and job.state == "finished" else {}),
             **{
-                key: {rf.KINDS[kind]: each[row] for kind, each in by_kind.items() if occurred[kind][row]}
+                key: {KIND_KEYS[kind]: each[row] for kind, each in by_kind.items() if occurred[kind][row]}
                 for key, by_kind in sums.items()
             },
             "overhead_ms": round(places[row][2] * _OVERHEAD_MS_PER_SPAN, 4),
@@ -150,7 +151,7 @@ def _header(job, rank):
     arguments = _arguments(job)
     return {
         "type": "run",
-        "format": rf.FORMAT_VERSION,
+        "format": FORMAT_VERSION,
         "launch": job.launch,
         "agreed": True,
         "start_s": job.start_s + job.clock_error_s(rank),

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque, namedtuple
 
-from mindspeed_perf.run_format import RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV
+from mindspeed_perf.schema.spans import RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV
 
 Compute = namedtuple("Compute", "forward chunk microbatch")
 #: `messages` and `message` are pairs of a direction and the count of earlier ones in that direction.

@@ -9,7 +9,7 @@ from collections import namedtuple
 
 import numpy as np
 
-from mindspeed_perf import run_format as rf
+from mindspeed_perf.schema.spans import LAUNCH_ONLY, RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV, SpanKind
 from tests.support.synthetic.costs import Costs
 from tests.support.synthetic.schedules import Compute, Transfer, operations
 
@@ -21,10 +21,10 @@ Outcome = namedtuple("Outcome", "stages origins_ms step_ms")
 MICRO_BATCH_SIZE, SEQ_LENGTH = 2, 4096
 # For each direction, where the peer is and what it calls the same message.
 _PEERS = {
-    rf.SEND_NEXT: (1, rf.RECV_PREV),
-    rf.RECV_NEXT: (1, rf.SEND_PREV),
-    rf.SEND_PREV: (-1, rf.RECV_NEXT),
-    rf.RECV_PREV: (-1, rf.SEND_NEXT),
+    SEND_NEXT: (1, RECV_PREV),
+    RECV_NEXT: (1, SEND_PREV),
+    SEND_PREV: (-1, RECV_NEXT),
+    RECV_PREV: (-1, SEND_NEXT),
 }
 _BEFORE_THE_NORM = 0.2
 
@@ -59,7 +59,7 @@ class Stage:
             else:
                 direction, ordinal = operation.message
                 end = np.maximum(self.now, (yield from self._arrival(direction, ordinal)))
-                self.spend("p2p-wait", rf.P2P_WAIT, end, flags=direction, detail=ordinal)
+                self.spend("p2p-wait", SpanKind.P2P_WAIT, end, flags=direction, detail=ordinal)
 
     def _compute(self, forward, chunk, microbatch):
         job, costs, at = self.job, self.costs, self.now
@@ -71,40 +71,40 @@ class Stage:
             reads = np.arange(job.tp) == 0
             tokens = np.where(reads, MICRO_BATCH_SIZE * SEQ_LENGTH, -1)
             loaded = at + costs.data_ms()
-            self.record("data-wait", rf.DATA, at, loaded, **place, detail=tokens, present=reads)
-            self.record("batch-generator", rf.BATCH, at, loaded)
+            self.record("data-wait", SpanKind.DATA, at, loaded, **place, detail=tokens, present=reads)
+            self.record("batch-generator", SpanKind.BATCH, at, loaded)
             at = _together(loaded, axis=2)
         work_ms = costs.compute_ms(forward, chunk, microbatch)
         pause_ms, generation = costs.collection()
         at = at + work_ms / 2
-        self.record("gc", rf.GC, at, at + pause_ms, detail=generation, present=pause_ms > 0)
+        self.record("gc", SpanKind.GC, at, at + pause_ms, detail=generation, present=pause_ms > 0)
         at = _together(at + pause_ms + work_ms / 2, axis=2)
         if forward and last:
             summed = at + costs.jittered(job.loss_ms)
             if job.loss_all_reduce and job.dp > 1:
                 summed = _together(summed, axis=1) + job.gap_ms
-            self.record("loss-function", rf.LOSS, at, summed, **place)
+            self.record("loss-function", SpanKind.LOSS, at, summed, **place)
             at = summed
         if forward:
-            self.spend("forward-compute", rf.FORWARD, at, **place, detail=tokens)
+            self.spend("forward-compute", SpanKind.FORWARD, at, **place, detail=tokens)
             cleaning_ms = costs.cleaning_ms()
             cleaned = self.now + cleaning_ms
-            self.record("memory-cleaning", rf.CLEANING, self.now, cleaned, present=cleaning_ms > 0)
+            self.record("memory-cleaning", SpanKind.CLEANING, self.now, cleaned, present=cleaning_ms > 0)
             self.now = cleaned
         else:
-            self.spend("backward-compute", rf.BACKWARD, at, **place)
+            self.spend("backward-compute", SpanKind.BACKWARD, at, **place)
 
     def _transfer(self, name, messages, blocking):
         for direction, ordinal in messages:
-            sends = direction & (rf.SEND_NEXT | rf.SEND_PREV)
-            length_ms = self.costs.transfer_ms(to_next=direction == rf.SEND_NEXT) if sends else 0.0
+            sends = direction & (SEND_NEXT | SEND_PREV)
+            length_ms = self.costs.transfer_ms(to_next=direction == SEND_NEXT) if sends else 0.0
             self._posts[self.index, direction, ordinal] = self.now, length_ms
         end = self.now + self.job.gap_ms
         if blocking:
             for message in messages:
                 end = np.maximum(end, (yield from self._arrival(*message)))
-        flags = sum(direction for direction, _ in messages) | (0 if blocking else rf.LAUNCH_ONLY)
-        self.spend(name, rf.P2P, end, flags=flags)
+        flags = sum(direction for direction, _ in messages) | (0 if blocking else LAUNCH_ONLY)
+        self.spend(name, SpanKind.P2P, end, flags=flags)
 
     def _arrival(self, direction, ordinal):
         distance, opposite = _PEERS[direction]
@@ -139,13 +139,15 @@ def simulate(job):
 
 def _sum_gradients(job, stages):
     for stage in stages:
-        stage.spend("all-grads-sync", rf.GRAD_SYNC, _together(stage.now, axis=1) + stage.costs.grad_sync_ms())
+        stage.spend(
+            "all-grads-sync", SpanKind.GRAD_SYNC, _together(stage.now, axis=1) + stage.costs.grad_sync_ms()
+        )
     ends = stages[0], stages[-1]
     tied = np.maximum(ends[0].now, ends[1].now) + ends[0].costs.jittered(job.embedding_sync_ms)
     for stage in stages:
         shares = job.tied_embeddings and job.stages > 1 and stage in ends
-        stage.spend("embedding-grads-all-reduce", rf.SHARED_GRAD_SYNC, tied if shares else stage.now)
-        stage.record("forward-backward", rf.OTHER, stage.begin_ms, stage.now)
+        stage.spend("embedding-grads-all-reduce", SpanKind.SHARED_GRAD_SYNC, tied if shares else stage.now)
+        stage.record("forward-backward", SpanKind.OTHER, stage.begin_ms, stage.now)
 
 
 def _optimize(job, stages):
@@ -154,6 +156,6 @@ def _optimize(job, stages):
     norm_ms = np.max(ready, axis=(0, 2, 3)) + job.gap_ms
     known = np.broadcast_to(norm_ms.reshape(-1, 1, 1), stages[0].now.shape)
     for stage in stages:
-        stage.record("optimizer-inner-step", rf.OTHER, known, known + stage.tail_ms)
-        stage.spend("optimizer", rf.OPTIMIZER, known + stage.tail_ms)
+        stage.record("optimizer-inner-step", SpanKind.OTHER, known, known + stage.tail_ms)
+        stage.spend("optimizer", SpanKind.OPTIMIZER, known + stage.tail_ms)
     return norm_ms

@@ -1,0 +1,1 @@
+"""Run directories and public traces, each read into the same types."""

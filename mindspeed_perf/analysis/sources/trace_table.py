@@ -1,0 +1,27 @@
+"""The public trace format of ByteDance's straggler analysis: a table with a row for each operation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mindspeed_perf.analysis.sources.rank_log import Array
+
+
+@dataclass
+class TraceTable:
+    """Each array has an entry for each operation, in no particular order."""
+
+    #: `optype` counts in this list.
+    optypes: list[str]
+    optype: Array
+    rank: Array
+    dp_rank: Array
+    stage: Array
+    step: Array
+    seq_id: Array
+    mb_id: Array
+    mc: Array
+    gmc: Array
+    #: Milliseconds, where the file has seconds.
+    start_ms: Array
+    duration_ms: Array

@@ -1,1 +1,0 @@
-"""The host: core binding, logging and system facts."""

@@ -1,1 +1,0 @@
-"""Device memory: readings, cleaning, and the policy that decides when to clean."""

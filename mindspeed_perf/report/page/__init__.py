@@ -1,0 +1,65 @@
+"""The report as one HTML page that needs no network."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import os
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from mindspeed_perf import __version__
+from mindspeed_perf.analysis.sources.rank_log import Array, Json
+from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.report import wording
+from mindspeed_perf.report.files import replacing
+from mindspeed_perf.report.page import data as page_data
+
+_HERE = Path(__file__).parent
+_SCRIPTS = ("plot.js", "timeline.js", "charts.js")
+
+
+def write(path: str | os.PathLike[str], run: Run, rows: Array, summary: Json) -> None:
+    with replacing(path) as file:
+        file.write(_render(run, rows, summary).encode())
+
+
+def _render(run: Run, rows: Array, summary: Json) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible, trim_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    style, script = _source("page.css"), "".join(map(_source, _SCRIPTS))
+    return environment.from_string(_source("page.html")).render(
+        # Only our own script and style may run, and nothing may be fetched.
+        policy=f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'; "
+        "img-src data:; base-uri 'none'; form-action 'none'",
+        style=Markup(style),
+        script=Markup(script),
+        version=__version__,
+        title=run.title,
+        summary=summary,
+        wording=wording,
+        findings=wording.findings(summary),
+        memory=page_data.memory_bars(summary),
+        data={
+            "timeline": page_data.timeline(run, rows),
+            "history": page_data.history(run, rows),
+            "heat": page_data.heat_map(run, rows),
+        },
+    )
+
+
+def _visible(value: object) -> object:
+    """Control characters and undecodable bytes in names are spelled out."""
+    return wording.printable(value) if type(value) is str else value
+
+
+def _source(name: str) -> str:
+    return (_HERE / name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()

@@ -1,0 +1,224 @@
+"""What the page draws, reduced so that its size depends little on the number of ranks or steps."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from mindspeed_perf.analysis.numbers import known, largest, mean, median, smallest, spaced
+from mindspeed_perf.analysis.progress import tracked
+from mindspeed_perf.analysis.sources.rank_log import Array, Json
+from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.summary import phases, step_times_ms
+from mindspeed_perf.analysis.timeline import Timeline, load_timeline, rows_with_spans
+from mindspeed_perf.report.spans import describe_span
+from mindspeed_perf.report.wording import counted, printable
+
+_MOST_POINTS = 500
+_MOST_HEAT_ROWS, _MOST_HEAT_COLUMNS = 128, 60
+_MOST_TIMELINE_RANKS = 16
+_MOST_TIMELINE_SPANS = 80_000
+_STEPS_TO_FIND_THE_SLOWEST_RANK = 200
+_HEAT_TITLES = {
+    "compute": "Compute",
+    "data": "Data wait",
+    "communication": "Communication",
+    "optimizer": "Optimizer",
+    "gc": "Garbage collection",
+}
+
+
+def history(run: Run, rows: Array) -> Json | None:
+    """Step time and loss. A point that stands for several steps keeps their extremes, so spikes show."""
+    if not len(rows):
+        return None
+    bins = _split(rows, _MOST_POINTS)
+    step_ms = [step_times_ms(run, part) for part in bins]
+    losses = [mean(run.table["loss"][part], axis=1) for part in bins]
+    return {
+        "steps": _step_ranges(run, bins),
+        "binned": len(bins) < len(rows),
+        "step_ms": _points(step_ms),
+        "loss": _points(losses),
+    }
+
+
+def _points(bins: list[Array]) -> list[list[float | None]] | None:
+    points = [[known(figure(values)) for figure in (smallest, median, largest)] for values in bins]
+    return points if any(point[0] is not None for point in points) else None
+
+
+def heat_map(run: Run, rows: Array) -> Json | None:
+    """Ranks by steps. A row that stands for several ranks shows the slowest, so one straggler shows."""
+    if not len(rows):
+        return None
+    bins = _split(rows, _MOST_HEAT_COLUMNS)
+    means = [
+        {
+            name: mean(values, axis=0)
+            for name, values in {**phases(run, part), "gc": run.table["host_gc_ms"][part]}.items()
+        }
+        for part in bins
+    ]
+    stage_of = np.array([place.stage for place in run.ranks])
+    rank_of = np.array([place.rank for place in run.ranks])
+    stages = np.unique(stage_of).tolist()
+    groups = [
+        (stage, columns)
+        for stage in stages
+        for columns in _split(np.flatnonzero(stage_of == stage), max(1, _MOST_HEAT_ROWS // len(stages)))
+    ]
+    figures = []
+    for name, title in _HEAT_TITLES.items():
+        ms = np.array([by_phase[name] for by_phase in means])
+        if not largest(ms) > 0:
+            continue
+        usual_ms = {stage: known(median(ms[:, stage_of == stage]), 2) for stage in stages}
+        lines = []
+        for stage, columns in groups:
+            slowest = columns[np.nan_to_num(ms[:, columns], nan=-math.inf).argmax(axis=1)]
+            values = [known(value, 2) for value in ms[np.arange(len(bins)), slowest]]
+            lines.append({"usual_ms": usual_ms[stage], "ms": values, "rank": rank_of[slowest].tolist()})
+        figures.append({"title": title, "lines": lines})
+    if not figures:
+        return None
+    return {
+        "steps": _step_ranges(run, bins),
+        "step_ms": known(median(step_times_ms(run, spaced(rows, _MOST_POINTS)))),
+        "groups": [{"stage": stage, "ranks": len(columns)} for stage, columns in groups],
+        "pooled": len(groups) < len(run.ranks),
+        "hosts": {place.rank: printable(place.host) for place in run.ranks},
+        "figures": figures,
+    }
+
+
+def memory_bars(summary: Json) -> list[Json]:
+    """Each stage's peaks, with their widths in percent. Empty where memory was not measured."""
+    keys = {
+        "allocated": "peak_memory_bytes",
+        "reserved": "peak_reserved_bytes",
+        "total": "total_memory_bytes",
+    }
+    stages = summary["stages"]
+    if not any(stage["peak_memory_bytes"] for stage in stages):
+        return []
+    full = max(stage[key] or 0 for stage in stages for key in keys.values())
+    return [
+        {**stage, "widths": {name: round(100 * (stage[key] or 0) / full, 2) for name, key in keys.items()}}
+        for stage in stages
+    ]
+
+
+def timeline(run: Run, rows: Array) -> Json | None:
+    rows = rows_with_spans(run, rows)
+    if not len(rows):
+        return None
+    columns, choice = _chosen_pipelines(run, rows)
+    styles: dict[tuple[str, str, str, str], int] = {}
+    steps: list[Json] = []
+    for row, reasons in tracked(list(_chosen_steps(run, rows).items()), "Drawing steps"):
+        if sum(len(step["spans"]) for step in steps) > _MOST_TIMELINE_SPANS:
+            break
+        whole = load_timeline(run, row)
+        if whole is not None and np.isin(whole.column, columns).any():
+            label = f"Step {whole.step} ({', '.join(reasons)})"
+            steps.append({"label": label, **_drawn_step(whole, columns, styles)})
+    if not steps:
+        return None
+    places = [run.ranks[column] for column in columns]
+    return {
+        "choice": choice,
+        "ranks": [{"rank": p.rank, "stage": p.stage, "host": printable(p.host)} for p in places],
+        "chunks": run.chunks,
+        "styles": [dict(zip(("name", "kind", "peers", "marks"), style)) for style in styles],
+        "steps": steps,
+    }
+
+
+def _chosen_steps(run: Run, rows: Array) -> dict[int, list[str]]:
+    step_ms = np.nan_to_num(step_times_ms(run, rows))
+    by_time = rows[np.argsort(step_ms, kind="stable")]
+    paused = (run.table["evaluate_ms"][by_time] > 0) | (run.table["checkpoint_ms"][by_time] > 0)
+    plain = ~paused.any(axis=1)
+    ordinary = by_time[plain] if plain.any() else by_time
+    picks = {
+        "typical": ordinary[len(ordinary) // 2],
+        "slowest": by_time[-1],
+        "quickest": by_time[0],
+        "latest": rows[-1],
+    }
+    reasons: dict[int, list[str]] = {}
+    for reason, row in picks.items():
+        reasons.setdefault(int(row), []).append(reason)
+    return reasons
+
+
+def _chosen_pipelines(run: Run, rows: Array) -> tuple[list[int], str]:
+    """The columns to draw, pipeline after pipeline, and a sentence if some are left out."""
+    members: dict[tuple[int, int, int], list[int]] = {}
+    for column, place in sorted(enumerate(run.ranks), key=lambda entry: entry[1].stage):
+        members.setdefault((place.dp_rank, place.cp_rank, place.tp_rank), []).append(column)
+    pipelines = [members[key] for key in sorted(members)]
+    room = max(2, _MOST_TIMELINE_RANKS // run.ranks[0].stages)
+    if len(pipelines) <= room:
+        return [column for pipeline in pipelines for column in pipeline], ""
+    slowest = _slowest_column(run, rows)
+    shown = [pipeline for pipeline in pipelines if slowest in pipeline]
+    others = [pipeline for pipeline in pipelines if slowest not in pipeline]
+    shown += [others[index * len(others) // (room - 1)] for index in range(room - 1)]
+    choice = (
+        f"Showing {len(shown)} of {counted(len(pipelines), 'pipeline')}. The first holds rank "
+        f"{run.ranks[slowest].rank}, whose compute and data wait most exceed its stage's median. "
+        "mindspeed-perf trace writes every rank."
+    )
+    return [column for pipeline in shown for column in pipeline], choice
+
+
+def _slowest_column(run: Run, rows: Array) -> int:
+    by_phase = phases(run, spaced(rows, _STEPS_TO_FIND_THE_SLOWEST_RANK))
+    excess_ms = mean(by_phase["compute"] + np.nan_to_num(by_phase["data"]), axis=0)
+    stage_of = np.array([place.stage for place in run.ranks])
+    for stage in np.unique(stage_of):
+        excess_ms[stage_of == stage] -= median(excess_ms[stage_of == stage])
+    return int(np.nan_to_num(excess_ms, nan=-math.inf).argmax())
+
+
+def _drawn_step(whole: Timeline, columns: list[int], styles: dict[tuple[str, str, str, str], int]) -> Json:
+    line_of = {column: line for line, column in enumerate(columns)}
+    drawn = np.flatnonzero(np.isin(whole.column, columns))
+    length_ms = whole.end_ms - whole.start_ms
+    # The longest are painted first, so that none hides a span inside it.
+    drawn = drawn[np.argsort(-length_ms[drawn], kind="stable")]
+    zero_ms = whole.start_ms[drawn].min()
+    spans = []
+    for index in drawn.tolist():
+        span, column = whole.spans[index], int(whole.column[index])
+        style = describe_span(
+            whole.names[column], whole.ranks[column], *(int(span[key]) for key in ("name", "kind", "flags"))
+        )
+        spans.append(
+            [
+                line_of[column],
+                styles.setdefault(style, len(styles)),
+                known(whole.start_ms[index] - zero_ms, 3),
+                known(length_ms[index], 3),
+                int(span["microbatch"]),
+                int(span["chunk"]),
+                int(whole.on_host[index]),
+            ]
+        )
+    place_of = {index: place for place, index in enumerate(drawn.tolist())}
+    pairs = zip(whole.messages.send_posted.tolist(), whole.messages.recv_done.tolist())
+    messages = [[place_of[a], place_of[b]] for a, b in pairs if a in place_of and b in place_of]
+    return {"spans": spans, "messages": messages}
+
+
+def _split(items: Array, most: int) -> list[Array]:
+    """The longer parts are spread among the shorter, so that an axis over them stays even."""
+    parts = min(most, len(items))
+    return np.split(items, np.arange(1, parts) * len(items) // parts)
+
+
+def _step_ranges(run: Run, bins: list[Array]) -> list[list[int]]:
+    return [[int(run.steps[part[0]]), int(run.steps[part[-1]])] for part in bins]

@@ -1,0 +1,1 @@
+"""Turns the calls of Megatron's loop into the signals that features listen to."""

@@ -1,0 +1,224 @@
+"""The training thread's part of recording: it gathers a step's spans and hands them to the writer."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import copy
+import functools
+import gc
+import os
+import threading
+import time
+from typing import Any, Callable
+
+from mindspeed_perf.runtime import device, notices
+from mindspeed_perf.runtime.device import errors as device_errors
+from mindspeed_perf.runtime.guard import Guard
+from mindspeed_perf.runtime.recording import naming
+from mindspeed_perf.runtime.recording.figures import Step
+from mindspeed_perf.runtime.recording.heartbeat import Heartbeat, position
+from mindspeed_perf.runtime.recording.reading import StepReading
+from mindspeed_perf.runtime.recording.writer import Writer
+from mindspeed_perf.runtime.timing.span import Span
+from mindspeed_perf.runtime.timing.stopwatch import MOST_SPANS_PER_STEP, TIMELINE, Stopwatch
+from mindspeed_perf.schema.spans import SpanKind, Trait
+
+# Young collections are many and brief; keeping them would multiply the spans.
+_SHORTEST_PAUSE_S = 0.5e-3
+_EXIT_WAIT_S = 1.0
+_OOM_WAIT_S = 3.0
+_PHASE_KINDS = {kind.key: kind for kind in SpanKind.having(Trait.PHASE)}
+
+
+class Recorder:
+    def __init__(
+        self,
+        guard: Guard,
+        launch: naming.LaunchName,
+        header: dict[str, Any],
+        on_figures: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._guard = guard
+        self._device = device.current()
+        self._heartbeat = Heartbeat()
+        self.writer = Writer(guard, launch, header, self._heartbeat, on_figures)
+        self.step: Step | None = None
+        self.reading = StepReading(guard, self._device, self.writer.put)
+        self._step_watch = Stopwatch("step", essential=False)
+        self._phase_watches = {
+            name: Stopwatch(name, essential=False, kind=kind) for name, kind in _PHASE_KINDS.items()
+        }
+        self._phases: list[tuple[Stopwatch, Span, list[Span] | None]] = []
+        gc_watch = Stopwatch("gc", on_device=False, essential=False, kind=SpanKind.GC)
+        self._blank_pause = gc_watch.start()
+        gc_watch.abandon()
+        self._gc_began_s = 0.0
+        self._span_costs_s: collections.deque[float] = collections.deque(maxlen=9)
+        self._warned_of_long_step = False
+        self._pid = os.getpid()
+        self._gc_callback = functools.partial(self._guard.attempt, self._on_collection)
+        gc.callbacks.append(self._gc_callback)
+        atexit.register(self._at_exit)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=functools.partial(_stop_in_child, guard))
+
+    def begin_step(self, number: int, chunks: int, reads_no_data: bool) -> None:
+        if self.writer.error is not None:
+            raise self.writer.error
+        began_s = time.perf_counter()
+        self._end_period()
+        step = Step(number, chunks, reads_no_data, asynchronous=self._device.api is not None)
+        TIMELINE.spans, TIMELINE.thread = step.spans, threading.get_ident()
+        step.span = TIMELINE.anchor = self._step_watch.start()
+        # One stop and one start, on this very device: the cost of each span, which cannot time itself.
+        self._span_costs_s.append(time.perf_counter() - began_s)
+        self.step = self._heartbeat.step = step
+        self._heartbeat.state, self._heartbeat.thread = "running", TIMELINE.thread
+        step.own_cost_s = time.perf_counter() - began_s
+
+    def end_step(self, loss: Any, facts: dict[str, Any]) -> None:
+        step = self.step
+        if step is None:
+            return
+        began_s = time.perf_counter()
+        if not self._device.is_capturing():
+            step.loss = self.reading.start_loss(loss)
+            step.facts["memory"] = self._memory()
+            self.reading.read()
+        step.facts = {**facts, **step.facts, "train_ms": round((began_s - step.span.host_start_s) * 1e3, 3)}
+        span_cost_s = sorted(self._span_costs_s)[len(self._span_costs_s) // 2]
+        step.own_cost_s += self.reading.take_spent_s() + span_cost_s * len(step.spans)
+        step.own_cost_s += time.perf_counter() - began_s
+
+    def begin_phase(self, name: str) -> None:
+        """Only the phase itself is kept: the spans inside it are no part of the step."""
+        watch = self._phase_watches[name]
+        self._phases.append((watch, watch.start(), TIMELINE.spans))
+        TIMELINE.spans = None
+
+    def end_phase(self, name: str) -> None:
+        if self._phases:
+            watch, span, TIMELINE.spans = self._phases.pop()
+            watch.stop(span)
+            if name == "checkpoint":
+                # At once, since a job often ends or is killed right after one.
+                elapsed_ms = round((span.host_end_s - span.host_start_s) * 1e3, 3)
+                self._note("checkpoint", step=self.step.number if self.step else None, elapsed_ms=elapsed_ms)
+
+    def note_error(self, error: BaseException) -> None:
+        """An exception has left the step or a phase. Exits and Ctrl-C end it without failing it."""
+        where = {"error": type(error).__name__, **position(self.step)}
+        while self._phases:
+            watch, span, TIMELINE.spans = self._phases.pop()
+            watch.interrupt(span)
+        failed = isinstance(error, Exception)
+        if self.step is not None and "train_ms" not in self.step.facts:
+            self.step.facts["train_ms"] = round((time.perf_counter() - self.step.span.host_start_s) * 1e3, 3)
+            if failed:
+                self.step.facts["failed"] = True
+        # A loop may end its epoch by running out of data in a step. That step is left out, and no more.
+        if not failed or isinstance(error, StopIteration) or self._heartbeat.state == "failed":
+            return
+        self._heartbeat.state = "failed"
+        if device.is_out_of_memory(error):
+            self._note("oom", **where, message=str(error)[:1000], memory=self._memory_after_error())
+            self.writer.flush(_OOM_WAIT_S)
+        else:
+            self._note("error", **where)  # Without the message, which could hold anything.
+
+    def close(self, wait: bool = True) -> None:
+        atexit.unregister(self._at_exit)
+        if self._gc_callback in gc.callbacks:
+            gc.callbacks.remove(self._gc_callback)
+        if os.getpid() != self._pid:
+            return
+        try:
+            self._guard.attempt(self._finish)
+        finally:
+            self._guard.attempt(self.reading.pass_on, 0)
+            if self._heartbeat.state == "running":
+                self._heartbeat.state = "finished" if self._guard.active else "off"
+            self.writer.close(wait)
+            TIMELINE.spans = TIMELINE.anchor = TIMELINE.reader = None
+        if self.writer.error is not None:
+            self._guard.fail(self.writer.error)
+
+    def _at_exit(self) -> None:
+        had_failed = self._heartbeat.state == "failed"
+        try:
+            self.close()
+        except Exception as error:
+            # There is no job left to raise it in. One that has failed has shown its own error already.
+            if not had_failed:
+                notices.warn(f"the device reported an error as the job ended: {error}")
+
+    def _finish(self) -> None:
+        if self.step is not None:
+            self.step.facts["last"] = True
+        try:
+            self._end_period()
+            # Polled, because waiting for an event of a hung device would keep the process from ending.
+            deadline_s = time.monotonic() + _EXIT_WAIT_S
+            self.reading.read()
+            while self.reading.unread and time.monotonic() < deadline_s:
+                time.sleep(0.01)
+                self.reading.read()
+        except Exception as error:
+            if device_errors.is_job_error(error):
+                self.note_error(error)
+            raise
+
+    def _end_period(self) -> None:
+        step, self.step = self.step, None
+        if step is None:
+            return
+        TIMELINE.anchor = None  # Or another thread's span could claim a step that ends before it.
+        if len(step.spans) >= MOST_SPANS_PER_STEP:
+            step.facts["truncated"] = True
+            if not self._warned_of_long_step:
+                self._warned_of_long_step = True
+                notices.warn(
+                    f"a step has over {MOST_SPANS_PER_STEP:,} spans; the rest are not recorded, "
+                    "and the step's sums are left empty"
+                )
+        try:
+            self._step_watch.stop(step.span)
+        finally:
+            self.reading.add(step)
+
+    def _memory(self) -> dict[str, Any] | None:
+        stats = self._device.allocator_stats()
+        return None if stats is None else stats._asdict()
+
+    def _memory_after_error(self) -> dict[str, Any] | None:
+        try:
+            return self._memory()
+        except RuntimeError:
+            return None  # The allocator's counters are on the host, so this is no new error of the device.
+
+    def _note(self, kind: str, **facts: Any) -> None:
+        self.writer.put({"type": kind, "time_s": round(time.time(), 3), **facts})
+
+    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
+        """On the host clock alone: a collection can interrupt anything, the event pool included."""
+        now_s = time.perf_counter()
+        if phase == "start":
+            self._gc_began_s = now_s
+            return
+        spans = TIMELINE.spans
+        if (
+            now_s - self._gc_began_s >= _SHORTEST_PAUSE_S
+            and spans is not None
+            and len(spans) < MOST_SPANS_PER_STEP
+        ):
+            span = copy.copy(self._blank_pause)
+            span.detail = info["generation"]
+            span.host_start_s, span.host_end_s = self._gc_began_s, now_s
+            spans.append(span)
+
+
+def _stop_in_child(guard: Guard) -> None:
+    """A forked worker must not write to its parent's files."""
+    TIMELINE.forget()
+    guard.active = False

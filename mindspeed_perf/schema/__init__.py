@@ -1,0 +1,1 @@
+"""What a run is, and the plumbing that its writers and readers share. Standard library only."""

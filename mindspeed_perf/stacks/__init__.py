@@ -1,0 +1,1 @@
+"""Facts about Megatron and MindSpeed: releases, hook targets, flags and log lines. No torch."""

@@ -1,0 +1,1 @@
+"""Helpers for users' own code. They work with or without the patch."""

@@ -1,0 +1,204 @@
+"""The HTML page: what it holds, and how it behaves in Chromium."""
+
+import errno
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from mindspeed_perf.analysis.sources.run import load_run
+from mindspeed_perf.cli import main
+from mindspeed_perf.report import wording
+from mindspeed_perf.report.page import data as page_data
+from tests.support import browser
+from tests.support.run_edits import edit_lines, rename_everything
+from tests.support.synthetic_job import Job, SlowRank, write_run
+
+HOSTILE = "</script><img src=x onerror=alert(1)>\"'<!--{{7*7}}"
+SMALL = Job(stages=2, chunks=2, microbatches=4, steps=12, overlap_p2p=True)
+COLOURS = """(canvas) => new Set(new Uint32Array(
+    canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer)).size"""
+# Moves a pointer along a canvas and gathers the tooltips, without a round trip for each pixel.
+SWEEP = """(canvas, y) => {
+    const [box, said] = [canvas.getBoundingClientRect(), new Set()];
+    for (let x = 0; x < box.width; x++) {
+        canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: box.x + x, clientY: box.y + y}));
+        const tooltip = document.getElementById("tooltip");
+        if (!tooltip.hidden) said.add(tooltip.textContent);
+    }
+    return [...said];
+}"""
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with browser.chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def run(tmp_path):
+    write_run(tmp_path / "run", SMALL)
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def show(chromium):
+    """Opens a run's page. The test fails if the page logs an error, opens a dialog or fetches anything."""
+    visits = []
+
+    def open_page(folder):
+        assert main(["report", str(folder), "--html", "page.html"]) == 0
+        visits.append(browser.visit(chromium, "page.html"))
+        return visits[-1].page
+
+    yield open_page
+    for visit in visits:
+        visit.page.close()
+        assert visit.complaints == []
+
+
+def tooltips(page, section, y=15):
+    return page.locator(f"#{section} canvas").evaluate(SWEEP, y)
+
+
+def view_ms(page):
+    start, end = map(float, re.findall(r"[\d.]+", page.inner_text("#timeline output").replace(",", "")))
+    return start, end - start
+
+
+@pytest.mark.slow
+def test_every_chart_is_drawn_and_explains_itself(run, show):
+    page = show(run)
+    for section in ("timeline", "step_ms", "loss", "heat"):
+        assert page.locator(f"#{section} canvas").evaluate(COLOURS) > 10
+    assert "in theory" in page.inner_text("#figures")
+    assert "44.0 GiB" in page.inner_text("#memory")
+    assert len(tooltips(page, "step_ms")) == len(tooltips(page, "heat")) == 9
+    assert "Step 10\n6.5" in tooltips(page, "loss")
+    spans = tooltips(page, "timeline")
+    assert any(text.startswith("forward-compute") and "microbatch 3, chunk 1" in text for text in spans)
+    page.click("#zoom-in", click_count=2)
+    assert any("rank 1\nlaunch only" in text for text in tooltips(page, "timeline"))
+
+
+@pytest.mark.slow
+def test_the_timeline_zooms_pans_and_changes_step(run, show):
+    page = show(run)
+    canvas = page.locator("#timeline canvas")
+
+    def picture():
+        page.mouse.move(0, 0)
+        return canvas.evaluate("(canvas) => canvas.toDataURL()")
+
+    whole, (_, whole_ms) = picture(), view_ms(page)
+    canvas.hover()
+    page.mouse.wheel(0, -300)
+    page.locator("#timeline output").filter(has_not_text=re.compile("^0 to")).wait_for()
+    start_ms, length_ms = view_ms(page)
+    assert length_ms < whole_ms / 2 and picture() != whole
+    canvas.drag_to(canvas, source_position={"x": 600, "y": 20}, target_position={"x": 400, "y": 20})
+    assert view_ms(page)[0] > start_ms and view_ms(page)[1] == pytest.approx(length_ms, abs=0.2)
+    page.click("#zoom-reset")
+    assert view_ms(page) == (0, whole_ms) and picture() == whole
+    page.select_option("#timeline select", index=1)
+    assert view_ms(page)[1] > whole_ms and picture() != whole
+
+
+@pytest.mark.slow
+def test_names_from_the_run_stay_text(run, show, monkeypatch):
+    rename_everything(run, HOSTILE + "\udcff")
+    (run / "<img src=y onerror=alert(2)>").touch()
+    finding = dict.fromkeys(("title", "gain", "evidence", "advice"), HOSTILE)
+    monkeypatch.setattr(wording, "findings", lambda summary: [finding])
+    monkeypatch.setattr(wording, "trouble", lambda summary: [HOSTILE, f"a stack\n{HOSTILE}"])
+    page = show(run.rename("<img src=z onerror=alert(3)>"))
+    assert page.inner_text("h1") == "<img src=z onerror=alert(3)>"
+    assert "<img src=y" in page.inner_text("#notes")
+    assert page.inner_text("header + #findings").count(HOSTILE) == 4
+    assert page.inner_text("#trouble").count(HOSTILE) == 2
+    assert {text.count(HOSTILE) for text in tooltips(page, "timeline")} == {2}
+    assert {text.count(HOSTILE) for text in tooltips(page, "heat")} == {1}
+    assert page.locator("img").count() == 0
+
+
+@pytest.mark.slow
+def test_the_policy_stops_any_script_but_ours(run, chromium, tmp_path):
+    assert main(["report", "run", "--html", "page.html"]) == 0
+    path = tmp_path / "page.html"
+    assert "default-src &#39;none&#39;" in path.read_text()
+    path.write_text(path.read_text().replace("</body>", "<script>document.title = 'ran'</script></body>"))
+    visit = browser.visit(chromium, path)
+    assert visit.page.title() != "ran" and "Content Security Policy" in visit.complaints[0]
+
+
+def test_the_typical_step_holds_no_evaluation(tmp_path):
+    write_run(tmp_path, SMALL)
+    edit_lines(tmp_path, "step", lambda line: line["device_ms"].update(evaluate=50.0 * (line["step"] != 5)))
+    run = load_run([tmp_path])
+    chosen = page_data._chosen_steps(run, run.rows())
+    assert [run.steps[row] for row, reasons in chosen.items() if "typical" in reasons] == [5]
+
+
+def without(*keys):
+    return lambda run: edit_lines(run, "step", lambda line: line.update(dict.fromkeys(keys)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("damage", "expected"),
+    [
+        (lambda run: edit_lines(run, "step", lambda line: False), "No step has finished yet"),
+        (lambda run: edit_lines(run, "step", lambda line: line["step"] == 1), "Step 1 (typical"),
+        (lambda run: [path.unlink() for path in run.glob("*/*.spans")], "No span detail"),
+        (lambda run: shutil.rmtree(run / "rank-00001"), "No records from rank 1"),
+        (without("memory"), "Device memory was not measured"),
+        (without("device_ms", "host_ms", "spans", "loss", "step_ms"), "No phase was timed"),
+    ],
+    ids=["no steps", "one step", "no spans", "missing rank", "no memory", "no figures"],
+)
+def test_a_partial_run_says_what_is_missing(run, show, damage, expected):
+    damage(run)
+    assert expected in show(run).inner_text("body")
+
+
+@pytest.mark.slow
+def test_one_slow_rank_among_a_thousand_shows_on_a_small_page(tmp_path, show):
+    job = Job(stages=8, dp=128, steps=5, fault=SlowRank(rank=777))
+    write_run(tmp_path / "large", job)
+    page = show(tmp_path / "large")
+    assert os.path.getsize("page.html") < 1e6
+    assert "Showing 2 of 128 pipelines. The first holds rank 777" in page.inner_text("#timeline")
+    assert all(text.startswith("Rank 777,") for text in tooltips(page, "heat", y=3 * (777 // 8) + 1))
+    assert len(tooltips(page, "heat", y=3 * (777 // 8) + 1)) == 4
+
+
+def test_a_long_run_is_binned_and_keeps_its_one_spike(run):
+    long = load_run([run])
+    copies = np.arange(50_000) % SMALL.steps
+    long.table = {name: values[copies] for name, values in long.table.items()}
+    long.steps, rows = np.arange(1, len(copies) + 1), np.arange(len(copies))
+    long.table["step_ms"][31_415] = 1e6
+    history = page_data.history(long, rows)
+    assert len(history["steps"]) == 500 and len(page_data.heat_map(long, rows)["steps"]) == 60
+    spiked = [steps for steps, (_, _, most) in zip(history["steps"], history["step_ms"]) if most == 1e6]
+    assert spiked == [[31_401, 31_500]]
+
+
+def test_an_unwritable_path_is_one_line(run, capsys):
+    assert main(["report", "run", "--html", "absent/page.html"]) == 2
+    assert capsys.readouterr().err.endswith(": cannot write absent/page.html: No such file or directory\n")
+
+
+def test_a_failed_write_leaves_the_earlier_page_whole(run, tmp_path, capsys, monkeypatch):
+    def fail(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    (tmp_path / "page.html").write_text("earlier")
+    monkeypatch.setattr(os, "replace", fail)
+    assert main(["report", "run", "--html", "page.html"]) == 2
+    assert "No space left on device" in capsys.readouterr().err
+    assert (tmp_path / "page.html").read_text() == "earlier"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["page.html", "run"]
