@@ -115,6 +115,7 @@ def _as_arrow(arrow: Any, table: TraceTable, chosen: Array | None = None) -> Any
             ),
             "start_ts": table.start_ms[own] / 1e3,
             "duration": table.duration_ms[own] / 1e3,
+            **{title: values[own] for title, values in table.extra.items()},
         }
     )
 

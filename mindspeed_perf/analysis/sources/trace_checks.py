@@ -51,6 +51,7 @@ class RawColumns:
     numbers: dict[str, Array]
     #: Names a row as the user can find it, such as "line 12".
     where: Callable[[int], str]
+    extra: dict[str, Array]
 
 
 def column_name(title: str) -> str:
@@ -89,6 +90,7 @@ def checked_table(raw: RawColumns) -> TraceTable:
         optype,
         start_ms=_seconds(raw, "start_ts", -_LONGEST_S, _LATEST_START_S) * 1e3,
         duration_ms=_seconds(raw, "duration", 0, _LONGEST_S) * 1e3,
+        extra=raw.extra,
         **whole,
     )
     _refuse_moving_ranks(table, raw)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import csv
 import io
 import itertools
@@ -55,17 +56,25 @@ def read_csv(content: bytes) -> RawColumns:
     code_of: dict[str, int] = {}
     codes: list[int] = []
     parts: dict[str, list[Array]] = {name: [np.empty(0)] for name in NUMBER_COLUMNS}
+    others: dict[int, list[str]] = {p: [] for p in range(len(titles)) if p not in places.values()}
     while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
         batch_lines, cells = zip(*batch)
         columns = list(zip(*cells))
         lines += batch_lines
+        for place, other in others.items():
+            other += [row[place] if place < len(row) else "" for row in cells]
         codes += [code_of.setdefault(cell, len(code_of)) for cell in columns[places["optype"]]]
         for name in NUMBER_COLUMNS:
             parts[name].append(reader.column(name, columns[places[name]], batch_lines))
     reader.finish()
     numbers = {name: np.concatenate(part) for name, part in parts.items()}
     optypes = ["" if name.strip().lower() in _EMPTY else name for name in code_of]
-    return RawColumns(optypes, np.array(codes, dtype=np.int64), numbers, lambda row: f"line {lines[row]}")
+    extra = {}
+    for place, other in others.items():
+        with contextlib.suppress(ValueError):
+            extra[titles[place]] = np.array([float(cell or "nan") for cell in other])
+    optype = np.array(codes, dtype=np.int64)
+    return RawColumns(optypes, optype, numbers, lambda row: f"line {lines[row]}", extra)
 
 
 def _decoded(content: bytes) -> str:

@@ -33,9 +33,19 @@ def read_parquet(content: bytes) -> RawColumns:
         table.validate(full=True)
         optypes, optype = _names(arrow, table[title_of["optype"]])
         numbers = {name: _numbers(arrow, name, table[title_of[name]]) for name in NUMBER_COLUMNS}
+        others = [
+            field.name
+            for field in file.schema_arrow
+            if field.name not in title_of.values() and arrow.types.is_primitive(field.type)
+        ]
+        extra = {
+            title: column.cast(arrow.float64(), safe=False).to_numpy()
+            for title, column in zip(others, file.read(others, use_threads=False).columns)
+            if not arrow.types.is_temporal(column.type)
+        }
     except (arrow.ArrowException, OSError, UnicodeError, KeyError) as error:
         raise UserError("the Parquet data is cut short or damaged; copy or export the file again") from error
-    return RawColumns(optypes, optype, numbers, lambda row: f"row {row + 1}")
+    return RawColumns(optypes, optype, numbers, lambda row: f"row {row + 1}", extra)
 
 
 def _names(arrow: Any, column: Any) -> tuple[list[str], Array]:

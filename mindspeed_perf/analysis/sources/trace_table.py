@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mindspeed_perf.analysis.sources.rank_log import Array
 
@@ -25,3 +25,6 @@ class TraceTable:
     #: Milliseconds, where the file has seconds.
     start_ms: Array
     duration_ms: Array
+    #: The file's other columns that hold only numbers, by title: floats, with NaN for an empty cell.
+    #: Our own export says in them what the format cannot. A trace from elsewhere may have none.
+    extra: dict[str, Array] = field(default_factory=dict)

@@ -293,6 +293,14 @@ def test_each_way_of_saving_gives_the_same_table(rows, tmp_path, form):
     assert_holds(saved(tmp_path, FORMS[form](rows)), rows)
 
 
+@pytest.mark.parametrize("write", [as_csv, as_parquet])
+def test_other_columns_of_numbers_are_kept_by_title(rows, tmp_path, write):
+    more = [{**row, "tokens": index or None, "remark": "text"} for index, row in enumerate(rows)]
+    extra = read_trace(saved(tmp_path, write(more))).extra
+    assert "remark" not in extra
+    assert np.isnan(extra["tokens"][0]) and extra["tokens"][1:].tolist() == list(range(1, len(rows)))
+
+
 @pytest.mark.parametrize(("write", "place"), [(as_csv, "line 4"), (as_parquet, "row 3")])
 @pytest.mark.parametrize(
     ("change", "message"),
