@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis import summary
-from mindspeed_perf.analysis.numbers import known, largest, mean, median, ratio
+from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, ratio
 from mindspeed_perf.analysis.sources.rank_log import Array, Json, section
 from mindspeed_perf.analysis.sources.run import Run
 
@@ -47,7 +47,7 @@ class _Side:
             for entry in self.summary["stages"]
             if stage in (None, entry["stage"])
         ]
-        return known(largest(peaks))
+        return float_or_none(largest(peaks))
 
     def rate(self, amounts: Array) -> Array:
         """A series with the mean and, to first order, the error of the total amount over the total time."""
@@ -139,11 +139,11 @@ def _difference(a: Array, b: Array, risk: float, least: float = 0.0) -> Json:
         steady = largest([least, BETWEEN_LAUNCHES * max(abs(before), abs(after))])
         noise = _margin(a, b, risk) + steady
     return {
-        "a": known(before),
-        "b": known(after),
-        "difference": known(after - before),
-        "change_fraction": known(ratio(after - before, before)),
-        "noise": known(noise),
+        "a": float_or_none(before),
+        "b": float_or_none(after),
+        "difference": float_or_none(after - before),
+        "change_fraction": float_or_none(ratio(after - before, before)),
+        "noise": float_or_none(noise),
         "exceeds_noise": bool(abs(after - before) > noise) if math.isfinite(noise) else None,
     }
 

@@ -13,7 +13,7 @@ from mindspeed_perf.analysis.causes import (
     stage_imbalance,
 )
 from mindspeed_perf.analysis.causes.case import Case, Finding
-from mindspeed_perf.analysis.numbers import known, ratio
+from mindspeed_perf.analysis.numbers import float_or_none, ratio
 from mindspeed_perf.analysis.simulation import recorded, traced
 from mindspeed_perf.analysis.simulation.graph import Unreplayable
 from mindspeed_perf.analysis.sources.rank_log import Array, Json
@@ -39,7 +39,7 @@ def diagnose(run: Run, rows: Array) -> Json:
         if model is not None:
             error = abs(ratio(case.baseline_ms.mean(), model.measured_ms.mean()) - 1)
             reliable = error <= MOST_REPLAY_ERROR and not run.missing_ranks
-            report.update(slowdown=known(model.slowdown()), replay_error=known(error))
+            report.update(slowdown=float_or_none(model.slowdown()), replay_error=float_or_none(error))
             report.update(replayed_steps=len(model.rows), estimates_reliable=bool(reliable))
         findings = _findings(case) if case.step_ms > 0 else []
     return {**report, "findings": [_as_json(finding) for finding in findings], "notes": notes}
@@ -64,7 +64,7 @@ def _as_json(finding: Finding) -> Json:
         "cause": finding.cause,
         "ranks": finding.ranks,
         "stage": finding.stage,
-        "gain_fraction": known(finding.gain_fraction, 4),
+        "gain_fraction": float_or_none(finding.gain_fraction, 4),
         "evidence": finding.evidence,
         "figures": finding.figures,
         "advice": finding.advice,

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from typing import Any, Iterable
 
-from mindspeed_perf.analysis.numbers import known_count, largest
+from mindspeed_perf.analysis.numbers import int_or_none, largest
 from mindspeed_perf.analysis.sources.rank_log import Json, RankLog, number
 from mindspeed_perf.analysis.sources.run import Run
 from mindspeed_perf.schema.core_list import format_core_list
@@ -29,7 +29,7 @@ def ranks_text(ranks: Iterable[int]) -> str:
 
 def dropped_steps(log: RankLog) -> int:
     counts = [*log.column("dropped_steps"), number((log.heartbeat or {}).get("dropped_steps")) or 0]
-    return known_count(largest(counts)) or 0
+    return int_or_none(largest(counts)) or 0
 
 
 def health(run: Run) -> Json:
@@ -75,8 +75,8 @@ def _position(log: RankLog) -> Json:
         state = "failed"
     source = error if error and state == "failed" else beat
     spans = _entries(source, "open_spans")
-    done = known_count(largest(log.column("step")))
-    step = known_count(number(source.get("step")))
+    done = int_or_none(largest(log.column("step")))
+    step = int_or_none(number(source.get("step")))
     if step is not None and done is not None and done > step:
         step, spans = done, []  # The heartbeat is older than the step file.
     return {
@@ -111,7 +111,7 @@ def _is_alive(log: RankLog, beat: Json) -> bool:
     if time.time() - (number(beat.get("time_s")) or 0.0) > _SILENT_S:
         return False
     if log.place.host == socket.gethostname() and os.path.isdir("/proc/self"):
-        return os.path.isdir(f"/proc/{known_count(number(log.header.get('pid')))}")
+        return os.path.isdir(f"/proc/{int_or_none(number(log.header.get('pid')))}")
     return True
 
 
@@ -120,11 +120,11 @@ def _out_of_memory(run: Run) -> list[Json]:
         {
             "rank": rank,
             "launch": launch.name,
-            "step": known_count(number(event.get("step"))),
+            "step": int_or_none(number(event.get("step"))),
             "where": describe(_entries(event, "open_spans")),
             "in_flight": len(_entries(event, "in_flight")),
             "memory": {
-                str(name): known_count(number(value))
+                str(name): int_or_none(number(value))
                 for name, value in (event["memory"].items() if isinstance(event.get("memory"), dict) else ())
             },
         }

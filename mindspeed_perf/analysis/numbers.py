@@ -34,7 +34,7 @@ smallest = _ignoring_gaps(np.nanmin)
 percentile = _ignoring_gaps(np.nanpercentile)
 
 
-def spread(values: Array) -> float:
+def robust_std(values: Array) -> float:
     """A standard deviation that a few outliers do not move."""
     return float(1.4826 * median(np.abs(values - median(values))))
 
@@ -43,15 +43,15 @@ def ratio(numerator: float, denominator: float) -> float:
     return float(numerator / denominator) if denominator > 0 else math.nan
 
 
-def known(value: Any, digits: int = 6) -> float | None:
+def float_or_none(value: Any, digits: int = 6) -> float | None:
     return round(float(value), digits) if value is not None and math.isfinite(value) else None
 
 
-def known_count(value: Any) -> int | None:
+def int_or_none(value: Any) -> int | None:
     return int(value) if value is not None and math.isfinite(value) else None
 
 
-def spaced(rows: Array, most: int) -> Array:
+def sample_evenly(rows: Array, most: int) -> Array:
     """At most `most` of the rows, from first to last."""
     if len(rows) <= most:
         return rows
@@ -61,7 +61,7 @@ def spaced(rows: Array, most: int) -> Array:
 
 
 def dense_ids(values: Array) -> Array:
-    """Each whole number's place among the distinct ones. Counting beats sorting in a small range."""
+    """Each integer's place among the distinct ones. Counting beats sorting in a small range."""
     values = values.astype(np.int64)
     if not len(values) or int(values.max()) - int(values.min()) > 4 * len(values):
         return np.unique(values, return_inverse=True)[1]

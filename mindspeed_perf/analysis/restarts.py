@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mindspeed_perf.analysis.numbers import known, largest, median, smallest
+from mindspeed_perf.analysis.numbers import float_or_none, largest, median, smallest
 from mindspeed_perf.analysis.sources.rank_log import Json, RankLog, number
 from mindspeed_perf.analysis.sources.run import Launch, Run
 
@@ -21,11 +21,11 @@ def history(run: Run) -> Json:
     checkpoints = [_checkpoints_ms(launch.first) for launch in run.launches]
     return {
         "launches": len(run.launches),
-        "downtime_s": known(downtime_s, 3),
+        "downtime_s": float_or_none(downtime_s, 3),
         "redone_steps": len(attempts) - len(np.unique(attempts)),
         "checkpoints": sum(map(len, checkpoints)),
-        "checkpoint_s": known(sum(map(sum, checkpoints)) / 1e3, 3),
-        "evaluation_s": known(sum(np.nansum(log.column("evaluate_ms")) for log in logs) / 1e3, 3),
+        "checkpoint_s": float_or_none(sum(map(sum, checkpoints)) / 1e3, 3),
+        "evaluation_s": float_or_none(sum(np.nansum(log.column("evaluate_ms")) for log in logs) / 1e3, 3),
     }
 
 

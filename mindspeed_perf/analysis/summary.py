@@ -8,8 +8,8 @@ import numpy as np
 
 from mindspeed_perf.analysis import liveness, restarts
 from mindspeed_perf.analysis.numbers import (
-    known,
-    known_count,
+    float_or_none,
+    int_or_none,
     largest,
     mean,
     median,
@@ -71,16 +71,19 @@ def summarize(run: Run, rows: Array) -> Json:
         "schedule": run.schedule,
         "layout": {
             **{"tp": first.tp_size, "pp": first.stages, "dp": first.dp_size, "cp": first.cp_size},
-            **{"ep": first.ep_size, "chunks": run.chunks, "microbatches": known_count(median(counts))},
+            **{"ep": first.ep_size, "chunks": run.chunks, "microbatches": int_or_none(median(counts))},
         },
-        "step_ms": {"median": known(median(step_ms)), "p95": known(percentile(step_ms, q=95))},
+        "step_ms": {
+            "median": float_or_none(median(step_ms)),
+            "p95": float_or_none(percentile(step_ms, q=95)),
+        },
         "samples_per_second": _rate(median(run.table["batch_size"][rows], axis=1), step_ms),
         "tokens_per_second": _rate(step_tokens(run, rows), step_ms),
-        "theoretical_bubble_fraction": known(mean(formula))
+        "theoretical_bubble_fraction": float_or_none(mean(formula))
         if run.schedule in SCHEDULES_WITH_A_FORMULA
         else None,
-        "measured_bubble_fraction": None if lacks_a_stage else known(measured),
-        "overhead_fraction": known(
+        "measured_bubble_fraction": None if lacks_a_stage else float_or_none(measured),
+        "overhead_fraction": float_or_none(
             ratio(largest(mean(run.table["overhead_ms"][rows], axis=0)), mean(step_ms))
         ),
         "stages": _stages(run, rows, by_phase),
@@ -109,12 +112,12 @@ def _stages(run: Run, rows: Array, by_phase: dict[str, Array]) -> list[Json]:
             {
                 "stage": int(stage),
                 "ranks": int(own.sum()),
-                **{f"{name}_ms": known(value) for name, value in ms.items()},
-                "gc_ms": known(mean(run.table["host_gc_ms"][rows][:, own])),
-                "idle_fraction": known(np.clip(1 - busy, 0, 1)),
-                "peak_memory_bytes": known_count(largest(run.table["peak_allocated_bytes"][until, own])),
-                "peak_reserved_bytes": known_count(largest(run.table["peak_reserved_bytes"][until, own])),
-                "total_memory_bytes": known_count(smallest(totals)),
+                **{f"{name}_ms": float_or_none(value) for name, value in ms.items()},
+                "gc_ms": float_or_none(mean(run.table["host_gc_ms"][rows][:, own])),
+                "idle_fraction": float_or_none(np.clip(1 - busy, 0, 1)),
+                "peak_memory_bytes": int_or_none(largest(run.table["peak_allocated_bytes"][until, own])),
+                "peak_reserved_bytes": int_or_none(largest(run.table["peak_reserved_bytes"][until, own])),
+                "total_memory_bytes": int_or_none(smallest(totals)),
             }
         )
     return stages
@@ -131,7 +134,7 @@ def step_tokens(run: Run, rows: Array) -> Array:
 
 def _rate(amounts: Array, step_ms: Array) -> float | None:
     both = np.isfinite(amounts) & np.isfinite(step_ms)
-    return known(ratio(amounts[both].sum() * 1e3, step_ms[both].sum()))
+    return float_or_none(ratio(amounts[both].sum() * 1e3, step_ms[both].sum()))
 
 
 def _gaps(run: Run, missing: list[int]) -> list[str]:

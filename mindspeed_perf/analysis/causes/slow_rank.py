@@ -8,7 +8,7 @@ import numpy as np
 
 from mindspeed_perf.analysis.causes.case import Case, Finding, step_noise
 from mindspeed_perf.analysis.causes.layers import layers_are_alike, layers_per_stage
-from mindspeed_perf.analysis.numbers import largest, mean, median, spread
+from mindspeed_perf.analysis.numbers import largest, mean, median, robust_std
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.timeline import rows_with_spans
 
@@ -92,7 +92,7 @@ def _suspects(case: Case) -> list[_Suspect]:
         # More tokens take longer on any device. That is uneven data, not a slow rank.
         excess -= np.maximum(np.nan_to_num(tokens), 0)
         # Devices of one model differ a little for good; many peers show by how much.
-        scatter = spread(median(excess, axis=0)) if len(units) >= 6 else 0.0
+        scatter = robust_std(median(excess, axis=0)) if len(units) >= 6 else 0.0
         for unit, series in zip(units, excess.T):
             bar = max(_LEAST_EXCESS, _NOISE_MULTIPLE * step_noise(series), 4 * scatter)
             if largest(series) >= bar and not case.retrying[case.unit_of == unit].any():

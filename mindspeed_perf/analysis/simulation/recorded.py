@@ -7,7 +7,7 @@ from typing import Iterator
 
 import numpy as np
 
-from mindspeed_perf.analysis.numbers import median, spaced
+from mindspeed_perf.analysis.numbers import median, sample_evenly
 from mindspeed_perf.analysis.progress import tracked
 from mindspeed_perf.analysis.simulation.graph import Unreplayable
 from mindspeed_perf.analysis.simulation.model import GAP, Builder, Links, Model, group_ids, over_groups
@@ -134,7 +134,7 @@ def _sample(run: Run, rows: Array) -> list[_Step]:
     if not len(rows):
         raise Unreplayable("no span detail is left for these steps")
     spans_per_step = max(1.0, float(np.nansum(run.table["span_count"][rows[-1]])))
-    rows = spaced(rows, int(np.clip(_SPAN_BUDGET / spans_per_step, _FEWEST_STEPS, _MOST_STEPS)))
+    rows = sample_evenly(rows, int(np.clip(_SPAN_BUDGET / spans_per_step, _FEWEST_STEPS, _MOST_STEPS)))
     alike: dict[bytes, list[_Step]] = {}
     for row in tracked(rows.tolist(), "Loading steps"):
         timeline = load_timeline(run, row)

@@ -11,7 +11,7 @@ from typing import Any, Iterator
 
 import numpy as np
 
-from mindspeed_perf.analysis.numbers import spaced
+from mindspeed_perf.analysis.numbers import sample_evenly
 from mindspeed_perf.analysis.simulation.graph import Unreplayable
 from mindspeed_perf.analysis.simulation.model import GAP, Builder, Links, Model, group_ids
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -106,7 +106,7 @@ def _is_sync(name: str) -> bool:
 
 def _operations(run: Run, rows: Array, trace: TraceTable) -> tuple[_Operations, Array]:
     """Those of the steps that have the commonest set of operations."""
-    rows = spaced(rows, max(6, _ROW_BUDGET * len(run.steps) // len(trace.step)))
+    rows = sample_evenly(rows, max(6, _ROW_BUDGET * len(run.steps) // len(trace.step)))
     kept = np.flatnonzero(np.isin(trace.step, run.steps[rows]))
     op = group_ids(trace.rank[kept], trace.optype[kept], trace.seq_id[kept])
     place = np.full((op.max() + 1, len(rows)), -1)

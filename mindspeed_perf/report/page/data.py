@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from mindspeed_perf.analysis.numbers import known, largest, mean, median, smallest, spaced
+from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, sample_evenly, smallest
 from mindspeed_perf.analysis.progress import tracked
 from mindspeed_perf.analysis.sources.rank_log import Array, Json
 from mindspeed_perf.analysis.sources.run import Run
@@ -45,7 +45,7 @@ def history(run: Run, rows: Array) -> Json | None:
 
 
 def _points(bins: list[Array]) -> list[list[float | None]] | None:
-    points = [[known(figure(values)) for figure in (smallest, median, largest)] for values in bins]
+    points = [[float_or_none(figure(values)) for figure in (smallest, median, largest)] for values in bins]
     return points if any(point[0] is not None for point in points) else None
 
 
@@ -74,18 +74,18 @@ def heat_map(run: Run, rows: Array) -> Json | None:
         ms = np.array([by_phase[name] for by_phase in means])
         if not largest(ms) > 0:
             continue
-        usual_ms = {stage: known(median(ms[:, stage_of == stage]), 2) for stage in stages}
+        usual_ms = {stage: float_or_none(median(ms[:, stage_of == stage]), 2) for stage in stages}
         lines = []
         for stage, columns in groups:
             slowest = columns[np.nan_to_num(ms[:, columns], nan=-math.inf).argmax(axis=1)]
-            values = [known(value, 2) for value in ms[np.arange(len(bins)), slowest]]
+            values = [float_or_none(value, 2) for value in ms[np.arange(len(bins)), slowest]]
             lines.append({"usual_ms": usual_ms[stage], "ms": values, "rank": rank_of[slowest].tolist()})
         figures.append({"title": title, "lines": lines})
     if not figures:
         return None
     return {
         "steps": _step_ranges(run, bins),
-        "step_ms": known(median(step_times_ms(run, spaced(rows, _MOST_POINTS)))),
+        "step_ms": float_or_none(median(step_times_ms(run, sample_evenly(rows, _MOST_POINTS)))),
         "groups": [{"stage": stage, "ranks": len(columns)} for stage, columns in groups],
         "pooled": len(groups) < len(run.ranks),
         "hosts": {place.rank: printable(place.host) for place in run.ranks},
@@ -176,7 +176,7 @@ def _chosen_pipelines(run: Run, rows: Array) -> tuple[list[int], str]:
 
 
 def _slowest_column(run: Run, rows: Array) -> int:
-    by_phase = phases(run, spaced(rows, _STEPS_TO_FIND_THE_SLOWEST_RANK))
+    by_phase = phases(run, sample_evenly(rows, _STEPS_TO_FIND_THE_SLOWEST_RANK))
     excess_ms = mean(by_phase["compute"] + np.nan_to_num(by_phase["data"]), axis=0)
     stage_of = np.array([place.stage for place in run.ranks])
     for stage in np.unique(stage_of):
@@ -201,8 +201,8 @@ def _drawn_step(whole: Timeline, columns: list[int], styles: dict[tuple[str, str
             [
                 line_of[column],
                 styles.setdefault(style, len(styles)),
-                known(whole.start_ms[index] - zero_ms, 3),
-                known(length_ms[index], 3),
+                float_or_none(whole.start_ms[index] - zero_ms, 3),
+                float_or_none(length_ms[index], 3),
                 int(span["microbatch"]),
                 int(span["chunk"]),
                 int(whole.on_host[index]),
