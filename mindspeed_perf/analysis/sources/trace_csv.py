@@ -72,7 +72,9 @@ def read_csv(content: bytes) -> RawColumns:
     extra = {}
     for place, other in others.items():
         with contextlib.suppress(ValueError):
-            extra[titles[place]] = np.array([float(cell or "nan") for cell in other])
+            extra[titles[place]] = np.array(
+                [math.nan if cell.lower() in _EMPTY else float(cell) for cell in other]
+            )
     optype = np.array(codes, dtype=np.int64)
     return RawColumns(optypes, optype, numbers, lambda row: f"line {lines[row]}", extra)
 
