@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from mindspeed_perf.analysis.numbers import median
-from mindspeed_perf.analysis.sources.rank_log import Array, Rank
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.schema.layout import Rank
 
 # Ranks leave a step at about the same time; that settles only what nothing better does.
 _STEP_END_WEIGHT = 1e-6

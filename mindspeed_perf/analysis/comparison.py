@@ -10,8 +10,8 @@ import numpy as np
 
 from mindspeed_perf.analysis import summary
 from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, ratio
-from mindspeed_perf.analysis.sources.rank_log import Array, Json, section
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array, Json
+from mindspeed_perf.analysis.sources.step_table import StepTable
 
 PHASES = ("compute", "data", "communication", "optimizer")
 FEWEST_STEPS = 10
@@ -27,7 +27,7 @@ _MOST_MEMORY = 0.9
 
 @dataclass
 class _Side:
-    run: Run
+    run: StepTable
     rows: Array
 
     def __post_init__(self) -> None:
@@ -57,16 +57,20 @@ class _Side:
         return np.asarray(rate + (amounts - rate * seconds) * ratio(1, mean(seconds)))
 
     def facts(self) -> dict[str, Json]:
-        device = section(self.run.header, "device")
+        header = self.run.header
         layout = {"ranks": self.run.ranks[0].world_size, "schedule": self.run.schedule}
         return {
             "layout": {**layout, **self.summary["layout"]},
-            "device": {key: device.get(key) for key in ("kind", "name", "total_bytes")},
-            **{group: section(self.run.header, group) for group in ("versions", "arguments", "settings")},
+            "device": {
+                "kind": header.device_kind,
+                "name": header.device_name,
+                "total_bytes": header.place.total_bytes,
+            },
+            **{group: getattr(self.run.header, group) for group in ("versions", "arguments", "settings")},
         }
 
 
-def compare(run_a: Run, rows_a: Array, run_b: Run, rows_b: Array) -> Json:
+def compare(run_a: StepTable, rows_a: Array, run_b: StepTable, rows_b: Array) -> Json:
     a, b = _Side(run_a, rows_a), _Side(run_b, rows_b)
     same_pipeline = run_a.ranks[0].stages == run_b.ranks[0].stages
     stages = sorted({place.stage for place in run_a.ranks + run_b.ranks}) if same_pipeline else []

@@ -17,13 +17,13 @@ from mindspeed_perf.analysis.numbers import float_or_none, ratio
 from mindspeed_perf.analysis.simulation import recorded, traced
 from mindspeed_perf.analysis.simulation.graph import Unreplayable
 from mindspeed_perf.analysis.sources.rank_log import Array, Json
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.step_table import StepTable
 
 MOST_REPLAY_ERROR = 0.05
 _FEWEST_STEPS = 2
 
 
-def diagnose(run: Run, rows: Array) -> Json:
+def diagnose(run: StepTable, rows: Array) -> Json:
     """The keys that the report gains, with `notes` to add to its own."""
     report: Json = {"slowdown": None, "replay_error": None, "replayed_steps": 0, "estimates_reliable": False}
     if not len(rows):

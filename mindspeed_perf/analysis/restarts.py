@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from mindspeed_perf.analysis.numbers import float_or_none, largest, median, smallest
-from mindspeed_perf.analysis.sources.rank_log import Json, RankLog, number
-from mindspeed_perf.analysis.sources.run import Launch, Run
+from mindspeed_perf.analysis.sources.rank_log import Json, RankLog
+from mindspeed_perf.analysis.sources.step_table import RecordedLaunch, StepTable
 
 
-def history(run: Run) -> Json:
+def history(run: StepTable) -> Json:
     trained = [launch for launch in run.launches if len(launch.steps)]
     # On one rank's clock where that is possible, since hosts disagree.
     logs = [_fullest(launch) for launch in trained]
@@ -29,7 +29,7 @@ def history(run: Run) -> Json:
     }
 
 
-def _fullest(launch: Launch) -> RankLog:
+def _fullest(launch: RecordedLaunch) -> RankLog:
     most = median([len(log.figures) for log in launch.logs.values()])
     return next(log for _, log in sorted(launch.logs.items()) if len(log.figures) >= max(most, 1) or most < 1)
 
@@ -37,9 +37,9 @@ def _fullest(launch: Launch) -> RankLog:
 def _end_s(log: RankLog) -> float:
     """When its last useful work ended. A hang before a restart is downtime too."""
     lengths_ms = np.nansum([log.column(name) for name in ("step_ms", "evaluate_ms", "checkpoint_ms")], axis=0)
-    saved_s = [number(event.get("time_s")) or 0.0 for event in log.events if event["type"] == "checkpoint"]
+    saved_s = [event.time_s or 0.0 for event in log.events if event.type == "checkpoint"]
     return float(largest([*(log.column("start_s") + lengths_ms / 1e3), *saved_s]))
 
 
 def _checkpoints_ms(log: RankLog) -> list[float]:
-    return [number(event.get("elapsed_ms")) or 0.0 for event in log.events if event["type"] == "checkpoint"]
+    return [event.elapsed_ms or 0.0 for event in log.events if event.type == "checkpoint"]

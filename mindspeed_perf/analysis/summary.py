@@ -17,14 +17,14 @@ from mindspeed_perf.analysis.numbers import (
     ratio,
     smallest,
 )
-from mindspeed_perf.analysis.sources.rank_log import Array, Json, section
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array, Json
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.schema.spans import COMMUNICATION_KEYS
 
 SCHEDULES_WITH_A_FORMULA = ("none", "1f1b", "interleaved")
 
 
-def phases(run: Run, rows: Array) -> dict[str, Array]:
+def phases(run: StepTable, rows: Array) -> dict[str, Array]:
     """Milliseconds by step and rank. No moment counts in two of them."""
     table = {name: column[rows] for name, column in run.table.items() if name.endswith("_ms")}
     ran = table["forward_ms"] + table["backward_ms"]
@@ -37,7 +37,7 @@ def phases(run: Run, rows: Array) -> dict[str, Array]:
     }
 
 
-def step_times_ms(run: Run, rows: Array) -> Array:
+def step_times_ms(run: StepTable, rows: Array) -> Array:
     return np.asarray(median(run.table["step_ms"][rows], axis=1))
 
 
@@ -46,7 +46,7 @@ def bubble_fraction(stages: int, microbatches: float, chunks: int) -> float:
     return ratio(stages - 1, chunks * microbatches + stages - 1)
 
 
-def summarize(run: Run, rows: Array) -> Json:
+def summarize(run: StepTable, rows: Array) -> Json:
     step_ms = step_times_ms(run, rows)
     by_phase = phases(run, rows)
     first = run.ranks[0]
@@ -67,7 +67,7 @@ def summarize(run: Run, rows: Array) -> Json:
             "last": int(run.steps[rows[-1]]) if len(rows) else None,
             "warm_up_left_out": int(run.warm_up.sum() - run.warm_up[rows].sum()),
         },
-        "device": section(run.header, "device").get("kind"),
+        "device": run.header.device_kind,
         "schedule": run.schedule,
         "layout": {
             **{"tp": first.tp_size, "pp": first.stages, "dp": first.dp_size, "cp": first.cp_size},
@@ -93,7 +93,7 @@ def summarize(run: Run, rows: Array) -> Json:
     }
 
 
-def _stages(run: Run, rows: Array, by_phase: dict[str, Array]) -> list[Json]:
+def _stages(run: StepTable, rows: Array, by_phase: dict[str, Array]) -> list[Json]:
     stage_of = np.array([place.stage for place in run.ranks])
     # An early stage waits inside the optimizer, for the gradient norm. The last to come does not.
     optimizer_work_ms = smallest(
@@ -123,7 +123,7 @@ def _stages(run: Run, rows: Array, by_phase: dict[str, Array]) -> list[Json]:
     return stages
 
 
-def step_tokens(run: Run, rows: Array) -> Array:
+def step_tokens(run: StepTable, rows: Array) -> Array:
     """Every rank of a replica that reads data reads the same batch."""
     replica_of = np.array([place.dp_rank for place in run.ranks])
     if len(set(replica_of)) < run.ranks[0].dp_size:
@@ -137,7 +137,7 @@ def _rate(amounts: Array, step_ms: Array) -> float | None:
     return float_or_none(ratio(amounts[both].sum() * 1e3, step_ms[both].sum()))
 
 
-def _gaps(run: Run, missing: list[int]) -> list[str]:
+def _gaps(run: StepTable, missing: list[int]) -> list[str]:
     notes = []
     if missing:
         notes.append(f"No records from {liveness.ranks_text(missing)}; the figures cover the other ranks.")
@@ -153,7 +153,7 @@ def _gaps(run: Run, missing: list[int]) -> list[str]:
     return notes
 
 
-def _unmeasured(run: Run, rows: Array) -> list[str]:
+def _unmeasured(run: StepTable, rows: Array) -> list[str]:
     notes = []
     graphs = run.table["graph"][rows] > 0
     if graphs.any():

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis import clocks
-from mindspeed_perf.analysis.sources.rank_log import Array, Rank
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import LAUNCH_ONLY, RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV, SpanKind
 
 
@@ -46,7 +47,7 @@ class Timeline:
     messages: Messages
 
 
-def rows_with_spans(run: Run, rows: Array) -> Array:
+def rows_with_spans(run: StepTable, rows: Array) -> Array:
     """Those of the rows whose span detail is still on disk for the first rank. The oldest goes first."""
     rows = rows[np.isfinite(run.table["span_count"][rows]).any(axis=1)]
     low, high = 0, len(rows)
@@ -60,7 +61,7 @@ def rows_with_spans(run: Run, rows: Array) -> Array:
     return rows[low:]
 
 
-def load_timeline(run: Run, row: int) -> Timeline | None:
+def load_timeline(run: StepTable, row: int) -> Timeline | None:
     """None if no rank has span detail for that step."""
     parts = {column: _spans_of(run, row, column) for column in range(len(run.ranks))}
     found = {column: spans for column, spans in parts.items() if spans is not None and len(spans)}
@@ -98,7 +99,7 @@ def load_timeline(run: Run, row: int) -> Timeline | None:
     )
 
 
-def _spans_of(run: Run, row: int, column: int) -> Array | None:
+def _spans_of(run: StepTable, row: int, column: int) -> Array | None:
     log = run.launches[run.launch_of[row]].logs.get(run.ranks[column].rank)
     place = (run.table[name][row, column] for name in ("segment", "first_span", "span_count"))
     return None if log is None else log.spans(*place)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from mindspeed_perf.analysis.sources.rank_log import Array, number
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.records import number
+from mindspeed_perf.analysis.sources.step_table import StepTable
 
 
-def unit_of(run: Run) -> Array:
+def unit_of(run: StepTable) -> Array:
     """By column: a number, from 0, that is the same for the ranks of one TP, CP and EP group."""
     first = run.ranks[0]
     expert_shards = int(number(run.arguments.get("expert_tensor_parallel_size")) or first.tp_size)
@@ -18,5 +19,5 @@ def unit_of(run: Run) -> Array:
     return np.unique(keys, return_inverse=True)[1]
 
 
-def attribute(run: Run, name: str) -> Array:
+def attribute(run: StepTable, name: str) -> Array:
     return np.array([getattr(place, name) for place in run.ranks])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from mindspeed_perf.cli import reading
 
 if TYPE_CHECKING:
-    from mindspeed_perf.analysis.sources.run import Run
+    from mindspeed_perf.analysis.sources.step_table import StepTable
 
 _DEFAULT_STEPS = 3
 
@@ -48,7 +48,7 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
-def _write_perfetto(run: Run, options: argparse.Namespace) -> tuple[list[str], str]:
+def _write_perfetto(run: StepTable, options: argparse.Namespace) -> tuple[list[str], str]:
     from mindspeed_perf.report import perfetto
     from mindspeed_perf.report.wording import counted
 
@@ -62,7 +62,7 @@ def _write_perfetto(run: Run, options: argparse.Namespace) -> tuple[list[str], s
     )
 
 
-def _write_parquet(run: Run, options: argparse.Namespace) -> tuple[list[str], str]:
+def _write_parquet(run: StepTable, options: argparse.Namespace) -> tuple[list[str], str]:
     from mindspeed_perf.report import trace_export
     from mindspeed_perf.report.wording import counted
 

@@ -13,13 +13,14 @@ from typing import Iterator
 import numpy as np
 
 from mindspeed_perf.analysis.progress import tracked
-from mindspeed_perf.analysis.sources.rank_log import Array, Rank
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.timeline import Timeline, load_timeline, rows_with_spans
 from mindspeed_perf.report.files import replacing
 from mindspeed_perf.report.spans import describe_span
 from mindspeed_perf.report.wording import printable
 from mindspeed_perf.schema.errors import UserError
+from mindspeed_perf.schema.layout import Rank
 
 _NO_SPANS = "no span detail is on disk for these steps; the oldest goes at MINDSPEED_PERF_DISK_MB"
 # A damaged record must not overflow Perfetto's 64-bit nanoseconds.
@@ -39,7 +40,7 @@ class Written:
 
 def write(
     path: str | os.PathLike[str],
-    run: Run,
+    run: StepTable,
     window: tuple[float, float] = (-math.inf, math.inf),
     latest: int | None = None,
 ) -> Written:
@@ -48,7 +49,7 @@ def write(
         raise UserError("no step has finished yet")
     run.rows(window)  # Refuses a window that lies outside the run.
     wanted = np.flatnonzero((run.steps >= window[0]) & (run.steps <= window[1]))
-    # Launch by launch, since after a restart a lower step can be the later one.
+    # RecordedLaunch by launch, since after a restart a lower step can be the later one.
     launch_of = run.launch_of[wanted]
     rows = np.concatenate([rows_with_spans(run, wanted[launch_of == each]) for each in np.unique(launch_of)])
     if latest is not None:
@@ -73,7 +74,7 @@ def write(
 class _Clock:
     """Joins the steps' timelines, each with its own zero and reference host, into one that starts at 0."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: StepTable) -> None:
         self._run = run
         self._launch = -1
         self._origin_s = math.nan
@@ -138,7 +139,7 @@ class _Slices:
 
 
 class _Trace:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: StepTable) -> None:
         self.written = Written()
         self._run = run
         self._clock = _Clock(run)

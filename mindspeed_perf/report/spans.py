@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from mindspeed_perf.analysis.sources.rank_log import Rank
 from mindspeed_perf.report.wording import printable
+from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import (
     FUSED,
     KIND_KEYS,

@@ -12,7 +12,7 @@ import numpy as np
 from mindspeed_perf.analysis.numbers import largest
 from mindspeed_perf.analysis.progress import tracked
 from mindspeed_perf.analysis.sources.rank_log import Array
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_parquet import load_pyarrow
 from mindspeed_perf.analysis.sources.trace_rows import StepRows
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
@@ -35,7 +35,7 @@ class Exported:
 
 
 def write(
-    path: str | os.PathLike[str], run: Run, window: tuple[float, float] = (-math.inf, math.inf)
+    path: str | os.PathLike[str], run: StepTable, window: tuple[float, float] = (-math.inf, math.inf)
 ) -> Exported:
     arrow = load_pyarrow()
     if not len(run.steps):
@@ -59,7 +59,7 @@ def write(
     return exported
 
 
-def _steps(run: Run, wanted: Array, exported: Exported) -> Iterator[TraceTable]:
+def _steps(run: StepTable, wanted: Array, exported: Exported) -> Iterator[TraceTable]:
     if run.schedule not in SCHEDULES_WITH_A_FORMULA:
         raise UserError(
             f"the Parquet format needs each span's chunk and microbatch, which are unknown for the schedule "

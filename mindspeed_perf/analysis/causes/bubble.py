@@ -7,7 +7,6 @@ import numpy as np
 from mindspeed_perf.analysis.causes import layers as layering
 from mindspeed_perf.analysis.causes.case import Case, Finding
 from mindspeed_perf.analysis.numbers import largest, mean, median, ratio
-from mindspeed_perf.analysis.sources.rank_log import section
 from mindspeed_perf.analysis.summary import bubble_fraction
 
 _LEAST_GAIN = 0.01
@@ -72,7 +71,7 @@ def _chunk_counts(case: Case, microbatches: int) -> list[int]:
     if layers is None or microbatches % len(layers) or any(run.arguments.get(name) for name in uneven_flags):
         return []
     # Before 0.8, interleaving needs more than two stages; later, only where transfers do not overlap.
-    old = str(section(run.header, "versions").get("megatron")).startswith(("0.4.", "0.5.", "0.6.", "0.7."))
+    old = str(run.header.versions.get("megatron")).startswith(("0.4.", "0.5.", "0.6.", "0.7."))
     if len(layers) == 2 and old:
         return []
     return [

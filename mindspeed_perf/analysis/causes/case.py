@@ -11,8 +11,8 @@ import numpy as np
 from mindspeed_perf.analysis.liveness import ranks_text
 from mindspeed_perf.analysis.numbers import mean, median, smallest
 from mindspeed_perf.analysis.simulation.model import Model
-from mindspeed_perf.analysis.sources.rank_log import Array, Json, section
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array, Json
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import step_times_ms
 from mindspeed_perf.analysis.units import attribute, unit_of
 from mindspeed_perf.schema.spans import SpanKind
@@ -40,12 +40,12 @@ class Finding:
 
 
 class Case:
-    def __init__(self, run: Run, rows: Array, model: Model | None) -> None:
+    def __init__(self, run: StepTable, rows: Array, model: Model | None) -> None:
         self.run = run
         self.rows = rows
         self.model = model
         self.step_ms = float(mean(step_times_ms(run, rows)))
-        on_cpu = section(run.header, "device").get("kind") == "cpu"
+        on_cpu = run.header.device_kind == "cpu"
         self.least_gain = _LEAST_GAIN_ON_CPU if on_cpu else _LEAST_GAIN
         self.stage_of = attribute(run, "stage")
         self.unit_of = unit_of(run)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Iterator, NamedTuple
 
-from mindspeed_perf.analysis.sources.rank_log import section
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.step_table import StepTable
 
 _FIRST, _LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
 # These place layers in ways that neither kind of flag can be combined with.
@@ -28,23 +27,23 @@ class Split(NamedTuple):
     replaces: str = ""
 
 
-def whole(run: Run, name: str) -> int | None:
+def whole(run: StepTable, name: str) -> int | None:
     value = run.arguments.get(name)
     return value if isinstance(value, int) and 0 < value < 2**31 else None
 
 
-def accepts(run: Run, name: str) -> bool:
-    names = run.header.get("accepts")
+def accepts(run: StepTable, name: str) -> bool:
+    names = run.header.accepts
     return isinstance(names, list) and name in names
 
 
-def other_placement(run: Run) -> str | None:
+def other_placement(run: StepTable) -> str | None:
     """The flag that places the layers, if it is one that we cannot vary."""
     name = next((name for name in _OTHER_PLACEMENTS if run.arguments.get(name)), None)
     return None if name is None else "--" + name.replace("_", "-")
 
 
-def layers_per_stage(run: Run) -> tuple[int, ...] | None:
+def layers_per_stage(run: StepTable) -> tuple[int, ...] | None:
     total, stages = whole(run, "num_layers"), run.ranks[0].stages
     if (
         total is None
@@ -66,7 +65,7 @@ def layers_per_stage(run: Run) -> tuple[int, ...] | None:
     return tuple(layers) if len(layers) == stages and sum(layers) == total and min(layers) > 0 else None
 
 
-def layers_are_alike(run: Run) -> bool:
+def layers_are_alike(run: StepTable) -> bool:
     arguments = run.arguments
     mixed_experts = arguments.get("num_experts") and (
         arguments.get("first_k_dense_replace") or arguments.get("moe_layer_freq") not in (None, 1, -1, "1")
@@ -76,26 +75,26 @@ def layers_are_alike(run: Run) -> bool:
     return not (mixed_experts or recomputes_some or hybrid)
 
 
-def is_mindspeed_llm(run: Run) -> bool:
+def is_mindspeed_llm(run: StepTable) -> bool:
     """Not told by --num-layer-list: MindSpeed alone has a flag of that name, for its pipeline tuner."""
-    return bool(section(run.header, "versions").get("mindspeed_llm"))
+    return bool(run.header.versions.get("mindspeed_llm"))
 
 
-def needs_conversion(run: Run) -> bool:
+def needs_conversion(run: StepTable) -> bool:
     """Only a distributed checkpoint loads into another split."""
     return run.arguments.get("ckpt_format") not in ("torch_dist", "zarr", "fsdp_dtensor") or is_mindspeed_llm(
         run
     )
 
 
-def recomputed_together(run: Run) -> int:
+def recomputed_together(run: StepTable) -> int:
     """A chunk must hold whole groups of this many layers. Another count passes the checks, then crashes."""
     uniform = run.arguments.get("recompute_method") == "uniform"
     return (whole(run, "recompute_num_layers") or 1) if uniform else 1
 
 
 def accepted_splits(
-    run: Run, layers: tuple[int, ...], extra_layers: list[float], room: list[int]
+    run: StepTable, layers: tuple[int, ...], extra_layers: list[float], room: list[int]
 ) -> Iterator[Split]:
     """`extra_layers` is each stage's other work, counted in layers. `room` guides a split that is free."""
     group = run.chunks * recomputed_together(run)
@@ -109,7 +108,7 @@ def accepted_splits(
         yield from _end_splits(run, sum(layers), len(layers), group)
 
 
-def _end_splits(run: Run, total: int, stages: int, group: int) -> Iterator[Split]:
+def _end_splits(run: StepTable, total: int, stages: int, group: int) -> Iterator[Split]:
     """Megatron's flags size the two end stages, and the others share the rest."""
     interleaving = ["--num-virtual-stages-per-pipeline-rank", str(run.chunks)] * (run.chunks > 1)
     # Given both ends and no stage between them, 0.12 divides by zero.
@@ -123,7 +122,7 @@ def _end_splits(run: Run, total: int, stages: int, group: int) -> Iterator[Split
                 yield Split((first, *[each] * (stages - 2), last), flags, replaces)
 
 
-def _given_flags(run: Run, *names: str) -> str:
+def _given_flags(run: StepTable, *names: str) -> str:
     return " and ".join(_flag(name) for name in names if whole(run, name))
 
 

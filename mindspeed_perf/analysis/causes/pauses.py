@@ -7,7 +7,7 @@ import numpy as np
 from mindspeed_perf.analysis.causes.case import Case, Finding
 from mindspeed_perf.analysis.causes.layers import whole
 from mindspeed_perf.analysis.numbers import largest, mean
-from mindspeed_perf.analysis.sources.rank_log import Array, section
+from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.summary import step_times_ms
 
 _FULL = 0.97
@@ -74,7 +74,7 @@ def _gc_pause(case: Case) -> list[Finding]:
     if estimate < case.least_gain:
         return []
     together = pause_ms.mean(axis=1).sum() / pause_ms.max(axis=1).sum()
-    ours = section(case.run.header, "settings").get("MINDSPEED_PERF_GC") not in (None, "0", "off")
+    ours = case.run.header.settings.get("MINDSPEED_PERF_GC") not in (None, "0", "off")
     manual = bool(case.run.arguments.get("manual_gc"))
     if together > 0.7 and (ours or manual or case.run.trace is not None):
         moments = "on all ranks in the same steps"

@@ -12,7 +12,7 @@ from mindspeed_perf.analysis.progress import tracked
 from mindspeed_perf.analysis.simulation.graph import Unreplayable
 from mindspeed_perf.analysis.simulation.model import GAP, Builder, Links, Model, group_ids, over_groups
 from mindspeed_perf.analysis.sources.rank_log import Array
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import SCHEDULES_WITH_A_FORMULA
 from mindspeed_perf.analysis.timeline import (
     Messages,
@@ -68,7 +68,7 @@ class _Step:
         return b"".join(part.tobytes() for part in parts)
 
 
-def build(run: Run, rows: Array) -> Model:
+def build(run: StepTable, rows: Array) -> Model:
     if run.schedule not in SCHEDULES_WITH_A_FORMULA:
         raise Unreplayable(f"the replay does not know the schedule {run.schedule}")
     steps = _sample(run, rows)
@@ -128,7 +128,7 @@ def build(run: Run, rows: Array) -> Model:
     return model
 
 
-def _sample(run: Run, rows: Array) -> list[_Step]:
+def _sample(run: StepTable, rows: Array) -> list[_Step]:
     plain = rows[~((run.table["evaluate_ms"][rows] + run.table["checkpoint_ms"][rows]) > 0).any(axis=1)]
     rows = rows_with_spans(run, plain if len(plain) else rows)
     if not len(rows):
@@ -185,7 +185,7 @@ def _operations(timeline: Timeline, row: int) -> _Step | None:
     return _Step(row, spans[chosen], column[chosen], start, end, loss_start, pauses)
 
 
-def _groups(run: Run, column: Array, kind: Array, members: Array, shared: tuple[str, ...]) -> Array:
+def _groups(run: StepTable, column: Array, kind: Array, members: Array, shared: tuple[str, ...]) -> Array:
     """Groups the nth operation of a kind across the ranks that agree in the `shared` attributes."""
     nth = ordinals(group_ids(column[members], kind[members]))
     return group_ids(nth, *(attribute(run, name)[column[members]] for name in shared))
@@ -204,7 +204,7 @@ def _end_together(groups: Array, start: Array, end: Array) -> bool:
 
 
 def _collectives(
-    run: Run, column: Array, kind: Array, stage: Array, name: Array, row: int, start: Array, end: Array
+    run: StepTable, column: Array, kind: Array, stage: Array, name: Array, row: int, start: Array, end: Array
 ) -> Iterator[tuple[Array, Array]]:
     logs = run.launches[run.launch_of[row]].logs
     tied = np.zeros(len(kind), dtype=bool)

@@ -15,7 +15,7 @@ from mindspeed_perf.analysis.numbers import sample_evenly
 from mindspeed_perf.analysis.simulation.graph import Unreplayable
 from mindspeed_perf.analysis.simulation.model import GAP, Builder, Links, Model, group_ids
 from mindspeed_perf.analysis.sources.rank_log import Array
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.analysis.units import attribute
 from mindspeed_perf.schema.spans import SpanKind
@@ -51,7 +51,7 @@ class _Operations:
     end: Array
 
 
-def build(run: Run, rows: Array, trace: TraceTable) -> Model:
+def build(run: StepTable, rows: Array, trace: TraceTable) -> Model:
     ops, rows = _operations(run, rows, trace)
     names, sort = np.unique(ops.name, return_inverse=True)
     for name in names:
@@ -104,7 +104,7 @@ def _is_sync(name: str) -> bool:
     return name == _ACROSS_THE_JOB or name.endswith("all-reduce")
 
 
-def _operations(run: Run, rows: Array, trace: TraceTable) -> tuple[_Operations, Array]:
+def _operations(run: StepTable, rows: Array, trace: TraceTable) -> tuple[_Operations, Array]:
     """Those of the steps that have the commonest set of operations."""
     rows = sample_evenly(rows, max(6, _ROW_BUDGET * len(run.steps) // len(trace.step)))
     kept = np.flatnonzero(np.isin(trace.step, run.steps[rows]))
@@ -160,7 +160,7 @@ def _collective_order(ops: _Operations, own: Array, kind: Array) -> list[tuple[i
 
 
 def _transfer_order(
-    run: Run, ops: _Operations, own: Array, kind: Array, messages: dict[tuple[Any, ...], list[int]]
+    run: StepTable, ops: _Operations, own: Array, kind: Array, messages: dict[tuple[Any, ...], list[int]]
 ) -> list[tuple[int, int]]:
     """(later, earlier) pairs for one rank's sends and receives, which are also entered in `messages`."""
     place = run.ranks[ops.column[own[0]]]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from typing import Sequence
 
-from mindspeed_perf.analysis.sources.run import Run, load_run
+from mindspeed_perf.analysis.sources.run import load_run
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_reader import read_trace
 from mindspeed_perf.analysis.sources.trace_run import as_run
 from mindspeed_perf.schema.errors import UserError
@@ -14,7 +15,7 @@ from mindspeed_perf.schema.files import HEARTBEAT_SUFFIX, SPANS_SUFFIX, STEPS_SU
 _PARTS_OF_A_RUN = (STEPS_SUFFIX, SPANS_SUFFIX, HEARTBEAT_SUFFIX, "_metrics.csv")
 
 
-def open_run(paths: Sequence[str | os.PathLike[str]]) -> Run:
+def open_run(paths: Sequence[str | os.PathLike[str]]) -> StepTable:
     files = [os.fspath(path) for path in paths if os.path.exists(path) and not os.path.isdir(path)]
     if not files:
         return load_run(paths)

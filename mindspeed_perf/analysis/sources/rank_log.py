@@ -11,7 +11,18 @@ from typing import Any, Dict
 import numpy as np
 from numpy.typing import NDArray
 
+from mindspeed_perf.analysis.sources.records import (
+    LARGEST_FIGURE,
+    LARGEST_WORLD,
+    Event,
+    Header,
+    Heartbeat,
+    parse_event,
+    parse_header,
+    parse_heartbeat,
+)
 from mindspeed_perf.schema.files import FORMAT_VERSION, HEARTBEAT_SUFFIX, STEPS_SUFFIX, segment_name
+from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import COMMUNICATION_KEYS, SPAN, SPAN_FIELDS
 
 Array = NDArray[Any]
@@ -49,52 +60,26 @@ COLUMNS = (
     *_MEMORY,
     *("segment", "first_span", "span_count"),
 )
-_LARGEST_WORLD = 2**20
-_LARGEST_FIGURE = 1e18
 
 
 class UnreadableLog(Exception):
     """The file holds no header that this release understands."""
 
 
-@dataclass(frozen=True)
-class Rank:
-    """A rank's place in the job."""
-
-    rank: int
-    world_size: int = 1
-    host: str = ""
-    #: Ranks with the same value share a clock.
-    node: str = ""
-    device: str = ""
-    total_bytes: int | None = None
-    stage: int = 0
-    stages: int = 1
-    dp_rank: int = 0
-    dp_size: int = 1
-    tp_rank: int = 0
-    tp_size: int = 1
-    cp_rank: int = 0
-    cp_size: int = 1
-    ep_rank: int = 0
-    ep_size: int = 1
-    prev_rank: int | None = None
-    next_rank: int | None = None
-
-
 @dataclass
 class RankLog:
     path: Path
-    header: Json
-    place: Rank
-    launch: str
-    start_s: float
+    header: Header
     names: list[str]
     #: A row for each step and a column for each of COLUMNS.
     figures: Array
-    events: list[Json]
-    heartbeat: Json | None
+    events: list[Event]
+    heartbeat: Heartbeat | None
     problems: list[str] = field(default_factory=list)
+
+    @property
+    def place(self) -> Rank:
+        return self.header.place
 
     def column(self, name: str) -> Array:
         return self.figures[:, COLUMNS.index(name)]
@@ -114,15 +99,6 @@ class RankLog:
         return np.asarray(spans[np.isfinite(start_ms) & np.isfinite(length_ms) & (length_ms >= 0)])
 
 
-def section(document: Json, key: str) -> Json:
-    value = document.get(key)
-    return value if isinstance(value, dict) else {}
-
-
-def number(value: Any) -> float | None:
-    return float(value) if isinstance(value, (int, float)) and abs(value) < _LARGEST_FIGURE else None
-
-
 def read_rank_log(path: Path) -> RankLog:
     header: Json | None = None
     names: list[str] = []
@@ -140,21 +116,18 @@ def read_rank_log(path: Path) -> RankLog:
                     first = min(int(line["first"]), 2**16)
                     names[first:] = ["?"] * (first - len(names)) + [str(name) for name in line["names"]]
                 else:
-                    events.append(line)
+                    events.append(parse_event(line))
             except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
                 damaged += bool(text.strip())
     if header is None:
         raise UnreadableLog("it has no readable header")
     figures = np.array(rows, dtype=float).reshape(len(rows), len(COLUMNS))
-    figures[~(np.abs(figures) < _LARGEST_FIGURE)] = math.nan
-    figures[np.abs(figures) < 1 / _LARGEST_FIGURE] = 0  # Dividing by these would overflow.
+    figures[~(np.abs(figures) < LARGEST_FIGURE)] = math.nan
+    figures[np.abs(figures) < 1 / LARGEST_FIGURE] = 0  # Dividing by these would overflow.
     whole = np.isfinite(figures[:, :2]).all(axis=1)
     damaged += int((~whole).sum())
     problems = [f"{damaged} torn or damaged record{'s' * (damaged > 1)} skipped"] if damaged else []
-    launch, start_s = str(header.get("launch")), number(header.get("start_s")) or 0.0
-    return RankLog(
-        path, header, _place(header), launch, start_s, names, figures[whole], events, _beat(path), problems
-    )
+    return RankLog(path, parse_header(header), names, figures[whole], events, _beat(path), problems)
 
 
 def _checked(header: Json) -> Json:
@@ -163,7 +136,7 @@ def _checked(header: Json) -> Json:
             f"it has format {header['format']}, and this release reads up to {FORMAT_VERSION}; "
             "upgrade mindspeed-perf"
         )
-    if not (isinstance(header["rank"], int) and 0 <= header["rank"] < _LARGEST_WORLD):
+    if not (isinstance(header["rank"], int) and 0 <= header["rank"] < LARGEST_WORLD):
         raise ValueError("rank")
     return header
 
@@ -183,40 +156,9 @@ def _row(line: Json) -> Array:
     return np.array(values, dtype=float)
 
 
-def _place(header: Json) -> Rank:
-    layout, device = section(header, "layout"), section(header, "device")
-
-    def whole(source: Json, key: str, least: int) -> int:
-        value = source.get(key)
-        return value if isinstance(value, int) and least <= value <= _LARGEST_WORLD else least
-
-    def peer(key: str) -> int | None:
-        return whole(layout, key, 0) if isinstance(layout.get(key), int) else None
-
-    axes = {
-        f"{axis}_{part}": whole(layout, f"{axis}_{part}", least)
-        for axis in ("dp", "tp", "cp", "ep")
-        for part, least in (("rank", 0), ("size", 1))
-    }
-    index, total_bytes = device.get("index"), number(device.get("total_bytes"))
-    return Rank(
-        rank=header["rank"],
-        world_size=whole(header, "world_size", 1),
-        host=str(header.get("host")),
-        node=f"{header.get('host')}/{header.get('node')}",
-        device=f"{device.get('kind')}" + ("" if index is None else f":{index}"),
-        total_bytes=int(total_bytes) if total_bytes else None,
-        stage=whole(layout, "pp_rank", 0),
-        stages=whole(layout, "pp_size", 1),
-        prev_rank=peer("prev_rank"),
-        next_rank=peer("next_rank"),
-        **axes,
-    )
-
-
-def _beat(path: Path) -> Json | None:
+def _beat(path: Path) -> Heartbeat | None:
     try:
         beat = json.loads(path.with_name(path.name[: -len(STEPS_SUFFIX)] + HEARTBEAT_SUFFIX).read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-    return beat if isinstance(beat, dict) else None
+    return parse_heartbeat(beat) if isinstance(beat, dict) else None

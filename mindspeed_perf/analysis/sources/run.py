@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Sequence
 
@@ -13,15 +12,11 @@ import numpy as np
 from mindspeed_perf.analysis.progress import tracked
 from mindspeed_perf.analysis.sources.rank_log import (
     COLUMNS,
-    Array,
-    Json,
-    Rank,
     RankLog,
     UnreadableLog,
     read_rank_log,
-    section,
 )
-from mindspeed_perf.analysis.sources.trace_table import TraceTable
+from mindspeed_perf.analysis.sources.step_table import RecordedLaunch, StepTable
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.files import HEARTBEAT_SUFFIX, SPANS_SUFFIX, STEPS_SUFFIX
 
@@ -38,75 +33,7 @@ _OUR_OTHER_FILES = (
 )
 
 
-@dataclass
-class Launch:
-    name: str
-    logs: dict[int, RankLog] = field(default_factory=dict)
-
-    @property
-    def first(self) -> RankLog:
-        return self.logs[min(self.logs)]
-
-    @property
-    def steps(self) -> Array:
-        return np.unique(np.concatenate([log.column("step") for log in self.logs.values()])).astype(np.int64)
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        place = self.first.place
-        return place.world_size, place.stages, place.tp_size, place.cp_size
-
-
-@dataclass
-class Run:
-    """Where a step was done twice, the table holds the later attempt."""
-
-    title: str
-    launches: list[Launch]
-    #: The table's columns.
-    ranks: list[Rank]
-    #: The table's rows: each step's number, and the launch that did it.
-    steps: Array
-    launch_of: Array
-    warm_up: Array
-    #: For each of COLUMNS, an array of steps by ranks, NaN where a figure is missing.
-    table: dict[str, Array]
-    header: Json
-    #: What is missing or was left out, in sentences.
-    notes: list[str]
-    #: The table behind a run that was read from a public trace.
-    trace: TraceTable | None = None
-
-    @property
-    def missing_ranks(self) -> list[int]:
-        return sorted(set(range(self.ranks[0].world_size)) - {place.rank for place in self.ranks})
-
-    @property
-    def arguments(self) -> Json:
-        return section(self.header, "arguments")
-
-    @property
-    def schedule(self) -> str:
-        return str(self.header.get("schedule"))
-
-    @property
-    def chunks(self) -> int:
-        chunks = self.header.get("chunks")
-        return chunks if isinstance(chunks, int) and 0 < chunks < 128 else 1
-
-    def rows(self, window: tuple[float, float] = (-math.inf, math.inf)) -> Array:
-        """The rows within a window of step numbers, ends included, less warm-up and failed steps."""
-        inside = (self.steps >= window[0]) & (self.steps <= window[1])
-        if len(self.steps) and not inside.any():
-            raise UserError(
-                f"no step lies in that window; the run has steps {self.steps[0]} to {self.steps[-1]}"
-            )
-        inside &= ~(self.table["failed"] > 0).any(axis=1)
-        steady = inside & ~self.warm_up
-        return np.flatnonzero(steady if steady.any() else inside)
-
-
-def load_run(folders: Sequence[str | os.PathLike[str]]) -> Run:
+def load_run(folders: Sequence[str | os.PathLike[str]]) -> StepTable:
     notes: list[str] = []
     launches = _group(_read_logs(folders, notes))
     latest = next((launch for launch in reversed(launches) if len(launch.steps)), launches[-1])
@@ -134,7 +61,7 @@ def load_run(folders: Sequence[str | os.PathLike[str]]) -> Run:
                 cube[:, rows[kept], column] = log.figures[kept].T
     warm = np.array([owner[step][1] for step in steps], dtype=bool)
     title = ", ".join(os.fspath(folder) for folder in folders)
-    return Run(
+    return StepTable(
         title, launches, ranks, steps, launch_of, warm, dict(zip(COLUMNS, cube)), latest.first.header, notes
     )
 
@@ -191,21 +118,21 @@ def _refuse_several_runs(folder: Path, found: list[Path]) -> None:
         raise UserError(f"{folder} holds {len(launches)} runs; name one, such as the newest: {newest}")
 
 
-def _group(logs: list[RankLog]) -> list[Launch]:
-    launches: dict[str, Launch] = {}
+def _group(logs: list[RankLog]) -> list[RecordedLaunch]:
+    launches: dict[str, RecordedLaunch] = {}
     # Ranks that agreed on a name first, so that the others can find them.
-    for log in sorted(logs, key=lambda log: (not log.header.get("agreed", True), log.start_s)):
-        rank, name = log.place.rank, log.launch
-        if not log.header.get("agreed", True) and name not in launches:
+    for log in sorted(logs, key=lambda log: (not log.header.agreed, log.header.start_s)):
+        rank, name = log.place.rank, log.header.launch
+        if not log.header.agreed and name not in launches:
             gaps = {
-                launch.name: abs(launch.first.start_s - log.start_s)
+                launch.name: abs(launch.first.header.start_s - log.header.start_s)
                 for launch in launches.values()
                 if rank not in launch.logs and launch.first.place.world_size == log.place.world_size
             }
             nearest = min(gaps, key=gaps.__getitem__, default=name)
             name = nearest if gaps.get(nearest, math.inf) <= _SAME_LAUNCH_S else name
-        siblings = launches.setdefault(name, Launch(name)).logs
+        siblings = launches.setdefault(name, RecordedLaunch(name)).logs
         # The same file may have been copied twice, at different times.
         if rank not in siblings or len(log.figures) > len(siblings[rank].figures):
             siblings[rank] = log
-    return sorted(launches.values(), key=lambda launch: launch.first.start_s)
+    return sorted(launches.values(), key=lambda launch: launch.first.header.start_s)

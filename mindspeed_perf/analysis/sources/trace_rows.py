@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mindspeed_perf.analysis.sources.rank_log import Array, Rank
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_run import OPTYPES, TRANSFERS, has_peer
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.analysis.timeline import Timeline, look_up
+from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import FUSED, LAUNCH_ONLY, UNFINISHED, SpanKind
 
 _COMPUTES = {SpanKind.FORWARD: "forward-compute", SpanKind.BACKWARD: "backward-compute"}
@@ -152,7 +153,7 @@ class _RankStep:
 class StepRows:
     """Converts a run's steps, for one rank of each TP and CP group."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: StepTable) -> None:
         groups: dict[tuple[int, int], int] = {}
         for column, place in sorted(enumerate(run.ranks), key=lambda e: (e[1].cp_rank, e[1].tp_rank)):
             groups.setdefault((place.dp_rank, place.stage), column)

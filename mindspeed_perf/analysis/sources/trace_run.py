@@ -1,4 +1,4 @@
-"""A public trace as a Run, so that everything that reads our own runs reads it too."""
+"""A public trace as a StepTable, so that everything that reads our own runs reads it too."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from mindspeed_perf.analysis.liveness import ranks_text
-from mindspeed_perf.analysis.sources.rank_log import COLUMNS, SPAN_DTYPE, Array, Rank, RankLog
-from mindspeed_perf.analysis.sources.run import Launch, Run
+from mindspeed_perf.analysis.sources.rank_log import COLUMNS, SPAN_DTYPE, Array, RankLog
+from mindspeed_perf.analysis.sources.records import Header
+from mindspeed_perf.analysis.sources.step_table import RecordedLaunch, StepTable
 from mindspeed_perf.analysis.sources.trace_checks import quoted
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
+from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import KIND_KEYS, RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV, SpanKind
 
 #: The span kind and flags of each optype. Any other is of the kind `other`.
@@ -64,7 +66,7 @@ def has_peer(transfer: str, place: Rank, chunk: Array, chunks: int) -> Array:
 
 
 @dataclass
-class _TracedRun(Run):
+class _TracedRun(StepTable):
     #: A trace often holds one rank of each TP group, so only whole groups can be missing.
     absent: list[int] = field(default_factory=list)
 
@@ -125,7 +127,7 @@ class _TracedLog(RankLog):
         return self.source.records(self.place, int(first), int(count)) if self.source and count > 0 else None
 
 
-def as_run(table: TraceTable, title: str) -> Run:
+def as_run(table: TraceTable, title: str) -> StepTable:
     steps, row = np.unique(table.step, return_inverse=True)
     numbers, first, column = np.unique(table.rank, return_index=True, return_inverse=True)
     if len(steps) * len(numbers) > max(_SMALL_TABLE, 4 * len(row)):
@@ -151,13 +153,13 @@ def as_run(table: TraceTable, title: str) -> Run:
     cube = np.array([np.where(present, figures.get(name, math.nan), math.nan) for name in COLUMNS])
 
     schedule = "none" if ranks[0].stages == 1 else "1f1b" if chunks == 1 else "interleaved"
-    header = {"schedule": schedule, "chunks": chunks, "device": {"kind": None}}
+    layout = ranks[0].layout(chunks, schedule)
     source = _Spans(table, order, start_ms, chunks)
-    launch = Launch("trace")
+    launch = RecordedLaunch("trace")
     for index, place in enumerate(ranks):
         own = cube[:, present[:, index], index].T
         launch.logs[place.rank] = _TracedLog(
-            Path(title), header, place, launch.name, 0.0, table.optypes, own, [], None, source=source
+            Path(title), Header(place, layout, launch.name), table.optypes, own, [], None, source=source
         )
     notes = []
     if not present.all():
@@ -169,7 +171,9 @@ def as_run(table: TraceTable, title: str) -> Run:
         notes.append(f"Unknown optypes are kept, but count as neither compute nor communication: {listed}.")
     zeros = np.zeros(len(steps), dtype=int)
     by_name = dict(zip(COLUMNS, cube))
-    return _TracedRun(title, [launch], ranks, steps, zeros, zeros > 0, by_name, header, notes, table, absent)
+    return _TracedRun(
+        title, [launch], ranks, steps, zeros, zeros > 0, by_name, launch.first.header, notes, table, absent
+    )
 
 
 def _kinds_and_flags(table: TraceTable) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from mindspeed_perf import __version__
 from mindspeed_perf.analysis.sources.rank_log import Array, Json
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.report import wording
 from mindspeed_perf.report.files import replacing
 from mindspeed_perf.report.page import data as page_data
@@ -21,12 +21,12 @@ _HERE = Path(__file__).parent
 _SCRIPTS = ("plot.js", "timeline.js", "charts.js")
 
 
-def write(path: str | os.PathLike[str], run: Run, rows: Array, summary: Json) -> None:
+def write(path: str | os.PathLike[str], run: StepTable, rows: Array, summary: Json) -> None:
     with replacing(path) as file:
         file.write(_render(run, rows, summary).encode())
 
 
-def _render(run: Run, rows: Array, summary: Json) -> str:
+def _render(run: StepTable, rows: Array, summary: Json) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible, trim_blocks=True
     )

@@ -9,7 +9,7 @@ import numpy as np
 from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, sample_evenly, smallest
 from mindspeed_perf.analysis.progress import tracked
 from mindspeed_perf.analysis.sources.rank_log import Array, Json
-from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import phases, step_times_ms
 from mindspeed_perf.analysis.timeline import Timeline, load_timeline, rows_with_spans
 from mindspeed_perf.report.spans import describe_span
@@ -29,7 +29,7 @@ _HEAT_TITLES = {
 }
 
 
-def history(run: Run, rows: Array) -> Json | None:
+def history(run: StepTable, rows: Array) -> Json | None:
     """Step time and loss. A point that stands for several steps keeps their extremes, so spikes show."""
     if not len(rows):
         return None
@@ -49,7 +49,7 @@ def _points(bins: list[Array]) -> list[list[float | None]] | None:
     return points if any(point[0] is not None for point in points) else None
 
 
-def heat_map(run: Run, rows: Array) -> Json | None:
+def heat_map(run: StepTable, rows: Array) -> Json | None:
     """Ranks by steps. A row that stands for several ranks shows the slowest, so one straggler shows."""
     if not len(rows):
         return None
@@ -110,7 +110,7 @@ def memory_bars(summary: Json) -> list[Json]:
     ]
 
 
-def timeline(run: Run, rows: Array) -> Json | None:
+def timeline(run: StepTable, rows: Array) -> Json | None:
     rows = rows_with_spans(run, rows)
     if not len(rows):
         return None
@@ -136,7 +136,7 @@ def timeline(run: Run, rows: Array) -> Json | None:
     }
 
 
-def _chosen_steps(run: Run, rows: Array) -> dict[int, list[str]]:
+def _chosen_steps(run: StepTable, rows: Array) -> dict[int, list[str]]:
     step_ms = np.nan_to_num(step_times_ms(run, rows))
     by_time = rows[np.argsort(step_ms, kind="stable")]
     paused = (run.table["evaluate_ms"][by_time] > 0) | (run.table["checkpoint_ms"][by_time] > 0)
@@ -154,7 +154,7 @@ def _chosen_steps(run: Run, rows: Array) -> dict[int, list[str]]:
     return reasons
 
 
-def _chosen_pipelines(run: Run, rows: Array) -> tuple[list[int], str]:
+def _chosen_pipelines(run: StepTable, rows: Array) -> tuple[list[int], str]:
     """The columns to draw, pipeline after pipeline, and a sentence if some are left out."""
     members: dict[tuple[int, int, int], list[int]] = {}
     for column, place in sorted(enumerate(run.ranks), key=lambda entry: entry[1].stage):
@@ -175,7 +175,7 @@ def _chosen_pipelines(run: Run, rows: Array) -> tuple[list[int], str]:
     return [column for pipeline in shown for column in pipeline], choice
 
 
-def _slowest_column(run: Run, rows: Array) -> int:
+def _slowest_column(run: StepTable, rows: Array) -> int:
     by_phase = phases(run, sample_evenly(rows, _STEPS_TO_FIND_THE_SLOWEST_RANK))
     excess_ms = mean(by_phase["compute"] + np.nan_to_num(by_phase["data"]), axis=0)
     stage_of = np.array([place.stage for place in run.ranks])
@@ -220,5 +220,5 @@ def _split(items: Array, most: int) -> list[Array]:
     return np.split(items, np.arange(1, parts) * len(items) // parts)
 
 
-def _step_ranges(run: Run, bins: list[Array]) -> list[list[int]]:
+def _step_ranges(run: StepTable, bins: list[Array]) -> list[list[int]]:
     return [[int(run.steps[part[0]]), int(run.steps[part[-1]])] for part in bins]

@@ -1,6 +1,7 @@
 """The public trace format: reading it as Parquet and CSV, and exporting our own runs in it."""
 
 import csv
+import dataclasses
 import gzip
 import io
 import json
@@ -211,7 +212,7 @@ def test_a_long_export_is_written_in_row_groups(small, rows, tmp_path, monkeypat
 
 def test_an_unknown_schedule_is_not_exported(small, tmp_path):
     run = open_run([small.parent / "run"])
-    run.header["schedule"] = "dualpipev"
+    run.header = dataclasses.replace(run.header, layout=dataclasses.replace(run.layout, schedule="dualpipev"))
     with pytest.raises(UserError, match=r"chunk and microbatch.*'dualpipev'"):
         trace_export.write(tmp_path / "out.parquet", run)
     assert not list(tmp_path.iterdir())
