@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import re
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STEPS_SUFFIX = ".steps.jsonl"
 SPANS_SUFFIX = ".spans"
+DETAILS_SUFFIX = ".details"
 HEARTBEAT_SUFFIX = ".heartbeat.json"
 METRICS_SUFFIX = "_metrics.csv"
 METRICS_COLUMNS = (
@@ -21,8 +22,8 @@ METRICS_COLUMNS = (
 _LONGEST_NAME_BYTES = 100
 
 
-def segment_name(launch: str, segment: int) -> str:
-    return f"{launch}.{segment:06d}{SPANS_SUFFIX}"
+def segment_name(launch: str, segment: int, suffix: str = SPANS_SUFFIX) -> str:
+    return f"{launch}.{segment:06d}{suffix}"
 
 
 def metrics_file_name(model_name: str, pid: int | str) -> str:
