@@ -2,52 +2,124 @@
 
 from __future__ import annotations
 
-import json
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from mindspeed_perf.analysis import summary
+from mindspeed_perf.analysis.changed_settings import (
+    ChangedSetting,
+    arguments_not_compared,
+    changed_settings,
+    has_every_argument,
+)
+from mindspeed_perf.analysis.noise import margin
+from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, ratio
-from mindspeed_perf.analysis.sources.rank_log import Array, Json
+from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.analysis.summary import (
+    PHASES,
+    Summary,
+    phases,
+    step_samples,
+    step_times_ms,
+    step_tokens,
+    summarize,
+)
 
-PHASES = ("compute", "data", "communication", "optimizer")
 FEWEST_STEPS = 10
 #: The chance that noise within the runs raises any alarm, shared among all the figures compared.
-FALSE_ALARMS = 0.05
+_FALSE_ALARMS = 0.05
 #: Two launches of one job differ a little for their whole length, which no number of steps reveals.
-BETWEEN_LAUNCHES = 0.02
+_BETWEEN_LAUNCHES = 0.02
 # Short phases are bound by the host, and differ between launches by more than their share.
 _LEAST_SHARE_OF_STEP = 0.005
-_FEWEST_BLOCKS, _MOST_BLOCKS, _STEPS_PER_BLOCK = 5, 10, 20
-_MOST_MEMORY = 0.9
 
 
-@dataclass
+@dataclass(frozen=True)
+class Difference:
+    a: float | None
+    b: float | None
+    difference: float | None
+    change_fraction: float | None
+    #: How far the two means could be apart with nothing changed.
+    noise: float | None
+    exceeds_noise: bool | None
+
+
+@dataclass(frozen=True)
+class StageComparison:
+    #: None for all stages together.
+    stage: int | None
+    #: For each of PHASES.
+    phase_ms: dict[str, Difference]
+    #: Of A and of B.
+    peak_memory_bytes: tuple[float | None, float | None]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: Summary
+    b: Summary
+    settings: list[ChangedSetting]
+    #: False if the jobs may differ in arguments that a run did not record.
+    has_every_argument: bool
+    arguments_not_compared: list[str]
+    step_ms: Difference
+    samples_per_second: Difference
+    tokens_per_second: Difference
+    all_stages: StageComparison
+    stages: list[StageComparison]
+    notes: list[Note]
+
+
+@dataclass(frozen=True)
+class NoteOnRun(Note):
+    #: "A" or "B".
+    label: str
+    note: Note | str
+
+
+@dataclass(frozen=True)
+class TooFewSteps(Note):
+    analysed: int
+
+
+@dataclass(frozen=True)
+class IncompleteArguments(Note):
+    is_trace: bool
+
+
+@dataclass(frozen=True)
+class StageCountsDiffer(Note):
+    pass
+
+
+@dataclass(frozen=True)
+class BatchSizesDiffer(Note):
+    pass
+
+
 class _Side:
-    run: StepTable
-    rows: Array
+    """One run's figures, step by step."""
 
-    def __post_init__(self) -> None:
-        self.summary = summary.summarize(self.run, self.rows)
-        self.step_ms = summary.step_times_ms(self.run, self.rows)
-        self._phases = summary.phases(self.run, self.rows)
-        self._stage_of = np.array([place.stage for place in self.run.ranks])
-        self.batch_sizes = median(self.run.table["batch_size"][self.rows], axis=1)
+    def __init__(self, run: StepTable, rows: Array) -> None:
+        self.run = run
+        self.summary = summarize(run, rows)
+        self.step_ms = step_times_ms(run, rows)
+        self.samples = step_samples(run, rows)
+        self.tokens = step_tokens(run, rows)
+        self._phases = phases(run, rows)
+        self._stage_of = np.array([place.stage for place in run.ranks])
 
     def phase_ms(self, phase: str, stage: int | None) -> Array:
         values = self._phases[phase]
         return np.asarray(mean(values if stage is None else values[:, self._stage_of == stage], axis=1))
 
     def peak_bytes(self, stage: int | None) -> float | None:
-        peaks = [
-            entry["peak_memory_bytes"] or math.nan
-            for entry in self.summary["stages"]
-            if stage in (None, entry["stage"])
-        ]
-        return float_or_none(largest(peaks))
+        stages = [entry for entry in self.summary.stages if stage in (None, entry.stage)]
+        return float_or_none(largest([entry.peak_memory_bytes or math.nan for entry in stages]))
 
     def rate(self, amounts: Array) -> Array:
         """A series with the mean and, to first order, the error of the total amount over the total time."""
@@ -56,126 +128,70 @@ class _Side:
         rate = ratio(amounts.sum(), seconds.sum())
         return np.asarray(rate + (amounts - rate * seconds) * ratio(1, mean(seconds)))
 
-    def facts(self) -> dict[str, Json]:
-        header = self.run.header
-        layout = {"ranks": self.run.ranks[0].world_size, "schedule": self.run.schedule}
-        return {
-            "layout": {**layout, **self.summary["layout"]},
-            "device": {
-                "kind": header.device_kind,
-                "name": header.device_name,
-                "total_bytes": header.place.total_bytes,
-            },
-            **{group: getattr(self.run.header, group) for group in ("versions", "arguments", "settings")},
-        }
 
-
-def compare(run_a: StepTable, rows_a: Array, run_b: StepTable, rows_b: Array) -> Json:
+def compare(run_a: StepTable, rows_a: Array, run_b: StepTable, rows_b: Array) -> Comparison:
     a, b = _Side(run_a, rows_a), _Side(run_b, rows_b)
-    same_pipeline = run_a.ranks[0].stages == run_b.ranks[0].stages
-    stages = sorted({place.stage for place in run_a.ranks + run_b.ranks}) if same_pipeline else []
-    # Half for the step as a whole, whose three figures move together, and half for its parts.
-    whole_risk, part_risk = FALSE_ALARMS / 2, FALSE_ALARMS / 2 / (len(PHASES) * (len(stages) + 1))
+    stages = []
+    if run_a.layout.stages == run_b.layout.stages:
+        stages = sorted({place.stage for place in run_a.ranks + run_b.ranks})
+    # Half for the step, whose three figures move together, and half for its phases.
+    step_chance = _FALSE_ALARMS / 2
+    phase_chance = _FALSE_ALARMS / 2 / (len(PHASES) * (len(stages) + 1))
+    microbatches = a.summary.microbatches, b.summary.microbatches
+    return Comparison(
+        a=a.summary,
+        b=b.summary,
+        settings=changed_settings(run_a.header, run_b.header, microbatches),
+        has_every_argument=has_every_argument(run_a.header) and has_every_argument(run_b.header),
+        arguments_not_compared=arguments_not_compared(run_a.header, run_b.header),
+        step_ms=_difference(a.step_ms, b.step_ms, step_chance),
+        samples_per_second=_difference(a.rate(a.samples), b.rate(b.samples), step_chance),
+        tokens_per_second=_difference(a.rate(a.tokens), b.rate(b.tokens), step_chance),
+        all_stages=_compare_stage(a, b, None, phase_chance),
+        stages=[_compare_stage(a, b, stage, phase_chance) for stage in stages],
+        notes=_notes(a, b),
+    )
+
+
+def _compare_stage(a: _Side, b: _Side, stage: int | None, alarm_chance: float) -> StageComparison:
     step_ms = largest([mean(a.step_ms), mean(b.step_ms)])
-
-    def parts(stage: int | None) -> Json:
-        figures = {}
-        for phase in PHASES:
-            # Communication holds the waiting, so it takes up whatever any other rank gains or loses.
-            share = BETWEEN_LAUNCHES if phase == "communication" else _LEAST_SHARE_OF_STEP
-            series = a.phase_ms(phase, stage), b.phase_ms(phase, stage)
-            figures[f"{phase}_ms"] = _difference(*series, part_risk, least=share * step_ms)
-        return {**figures, "peak_memory_bytes": {"a": a.peak_bytes(stage), "b": b.peak_bytes(stage)}}
-
-    tokens = [side.rate(summary.step_tokens(side.run, side.rows)) for side in (a, b)]
-    return {
-        "runs": {
-            label: {"title": side.run.title, "analysed_steps": side.summary["analysed_steps"]}
-            for label, side in (("a", a), ("b", b))
-        },
-        "settings": _changed_settings(a.facts(), b.facts()),
-        "step_ms": _difference(a.step_ms, b.step_ms, whole_risk),
-        "samples_per_second": _difference(a.rate(a.batch_sizes), b.rate(b.batch_sizes), whole_risk),
-        "tokens_per_second": _difference(tokens[0], tokens[1], whole_risk),
-        "all_stages": parts(None),
-        "stages": [{"stage": stage, **parts(stage)} for stage in stages],
-        "notes": _notes(a, b, same_pipeline),
-    }
+    phase_ms = {}
+    for phase in PHASES:
+        # Communication holds the waiting, so it takes up whatever any other rank gains or loses.
+        share = _BETWEEN_LAUNCHES if phase == "communication" else _LEAST_SHARE_OF_STEP
+        before, after = a.phase_ms(phase, stage), b.phase_ms(phase, stage)
+        phase_ms[phase] = _difference(before, after, alarm_chance, least_noise=share * step_ms)
+    return StageComparison(stage, phase_ms, (a.peak_bytes(stage), b.peak_bytes(stage)))
 
 
-def _changed_settings(a: dict[str, Json], b: dict[str, Json]) -> list[Json]:
-    changes = []
-    for group in a:
-        for name in sorted({*a[group], *b[group]}):
-            before, after = _strict(a[group].get(name)), _strict(b[group].get(name))
-            if before != after:
-                changes.append({"group": group, "name": name, "a": before, "b": after})
-    return changes
-
-
-def _strict(value: object) -> object:
-    """With NaN and infinity as text: JSON has no such numbers, and NaN would differ from itself."""
-    return json.loads(json.dumps(value), parse_constant=str)
-
-
-def _notes(a: _Side, b: _Side, same_pipeline: bool) -> list[str]:
-    notes = []
+def _notes(a: _Side, b: _Side) -> list[Note]:
+    notes: list[Note] = []
     for label, side in (("A", a), ("B", b)):
-        notes += [f"{label}: {note}" for note in side.summary["notes"]]
-        if len(side.rows) < FEWEST_STEPS:
-            notes.append(
-                f"{label} has too few steps to tell a change from noise: "
-                f"{len(side.rows)} analysed, and it takes {FEWEST_STEPS}."
-            )
-    if not same_pipeline:
-        notes.append("The runs have different numbers of stages, so phases are compared over all stages.")
-    if abs(median(a.batch_sizes) - median(b.batch_sizes)) > 0:
-        notes.append("The batch sizes differ, so go by throughput and not by step time.")
+        own = list(side.summary.notes)
+        if side.summary.analysed_steps.count < FEWEST_STEPS:
+            own.append(TooFewSteps(side.summary.analysed_steps.count))
+        if not has_every_argument(side.run.header):
+            own.append(IncompleteArguments(is_trace=not side.run.header.format))
+        notes += [NoteOnRun(label, note) for note in own]
+    if a.run.layout.stages != b.run.layout.stages:
+        notes.append(StageCountsDiffer())
+    if abs(median(a.samples) - median(b.samples)) > 0:
+        notes.append(BatchSizesDiffer())
     return notes
 
 
-def _difference(a: Array, b: Array, risk: float, least: float = 0.0) -> Json:
-    """`noise` is how far the two means could be apart with nothing changed."""
+def _difference(a: Array, b: Array, alarm_chance: float, least_noise: float = 0.0) -> Difference:
     a, b = a[np.isfinite(a)], b[np.isfinite(b)]
     before, after = mean(a), mean(b)
     noise = math.nan
     if min(len(a), len(b)) >= FEWEST_STEPS:
-        steady = largest([least, BETWEEN_LAUNCHES * max(abs(before), abs(after))])
-        noise = _margin(a, b, risk) + steady
-    return {
-        "a": float_or_none(before),
-        "b": float_or_none(after),
-        "difference": float_or_none(after - before),
-        "change_fraction": float_or_none(ratio(after - before, before)),
-        "noise": float_or_none(noise),
-        "exceeds_noise": bool(abs(after - before) > noise) if math.isfinite(noise) else None,
-    }
-
-
-def _margin(a: Array, b: Array, risk: float) -> float:
-    """Half of Welch's interval for the difference of two means."""
-    (variance_a, freedom_a), (variance_b, freedom_b) = _variance_of_mean(a), _variance_of_mean(b)
-    variance = variance_a + variance_b
-    if not variance > 0:
-        return 0.0
-    freedom = 1 / ((variance_a / variance) ** 2 / freedom_a + (variance_b / variance) ** 2 / freedom_b)
-    return student_quantile(1 - risk / 2, freedom) * math.sqrt(variance)
-
-
-def _variance_of_mean(series: Array) -> tuple[float, int]:
-    """With its degrees of freedom. Neighbouring steps are alike, so long blocks of them are the samples."""
-    blocks = min(max(len(series) // _STEPS_PER_BLOCK, _FEWEST_BLOCKS), _MOST_BLOCKS)
-    by_blocks = np.var([block.mean() for block in np.array_split(series, blocks)], ddof=1) / blocks
-    # A short run's blocks are too short to be independent; there, go by how much a step remembers.
-    centred = series - series.mean()
-    memory = np.nan_to_num(ratio(centred[1:] @ centred[:-1], centred @ centred))
-    memory = np.clip(memory + (1 + 3 * memory) / len(series), 0, _MOST_MEMORY)  # Kendall's correction.
-    by_memory = series.var(ddof=1) / len(series) * (1 + memory) / (1 - memory)
-    return float(max(by_blocks, by_memory)), blocks - 1
-
-
-def student_quantile(probability: float, freedom: float) -> float:
-    """For probabilities above a half. With t = sqrt(freedom) tan(angle), the density is a cosine's power."""
-    edges = np.linspace(0, math.pi / 2, 4097)
-    mass = np.cumsum(np.append(0, np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)))
-    return math.sqrt(freedom) * math.tan(np.interp(2 * probability - 1, mass / mass[-1], edges))
+        between_launches = largest([least_noise, _BETWEEN_LAUNCHES * max(abs(before), abs(after))])
+        noise = margin(a, b, alarm_chance) + between_launches
+    return Difference(
+        a=float_or_none(before),
+        b=float_or_none(after),
+        difference=float_or_none(after - before),
+        change_fraction=float_or_none(ratio(after - before, before)),
+        noise=float_or_none(noise),
+        exceeds_noise=bool(abs(after - before) > noise) if math.isfinite(noise) else None,
+    )

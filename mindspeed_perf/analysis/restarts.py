@@ -2,36 +2,50 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from mindspeed_perf.analysis.numbers import float_or_none, largest, median, smallest
-from mindspeed_perf.analysis.sources.rank_log import Json, RankLog
+from mindspeed_perf.analysis.sources.rank_log import RankLog
 from mindspeed_perf.analysis.sources.step_table import RecordedLaunch, StepTable
 
 
-def history(run: StepTable) -> Json:
+@dataclass(frozen=True)
+class JobHistory:
+    launches: int
+    downtime_s: float | None
+    redone_steps: int
+    checkpoints: int
+    checkpoint_s: float | None
+    evaluation_s: float | None
+
+
+def job_history(run: StepTable) -> JobHistory:
     trained = [launch for launch in run.launches if len(launch.steps)]
     # On one rank's clock where that is possible, since hosts disagree.
-    logs = [_fullest(launch) for launch in trained]
+    logs = [_typical_log(launch) for launch in trained]
     downtime_s = sum(
         max(0.0, smallest(later.column("start_s")) - _end_s(earlier))
         for earlier, later in zip(logs, logs[1:])
     )
-    attempts = np.concatenate([launch.steps for launch in trained] or [np.empty(0)])
-    checkpoints = [_checkpoints_ms(launch.first) for launch in run.launches]
-    return {
-        "launches": len(run.launches),
-        "downtime_s": float_or_none(downtime_s, 3),
-        "redone_steps": len(attempts) - len(np.unique(attempts)),
-        "checkpoints": sum(map(len, checkpoints)),
-        "checkpoint_s": float_or_none(sum(map(sum, checkpoints)) / 1e3, 3),
-        "evaluation_s": float_or_none(sum(np.nansum(log.column("evaluate_ms")) for log in logs) / 1e3, 3),
-    }
+    attempts = [step for launch in trained for step in launch.steps.tolist()]
+    checkpoints_ms = [ms for launch in run.launches for ms in _checkpoints_ms(launch.first)]
+    evaluation_ms = sum(np.nansum(log.column("evaluate_ms")) for log in logs)
+    return JobHistory(
+        launches=len(run.launches),
+        downtime_s=float_or_none(downtime_s, 3),
+        redone_steps=len(attempts) - len(set(attempts)),
+        checkpoints=len(checkpoints_ms),
+        checkpoint_s=float_or_none(sum(checkpoints_ms) / 1e3, 3),
+        evaluation_s=float_or_none(evaluation_ms / 1e3, 3),
+    )
 
 
-def _fullest(launch: RecordedLaunch) -> RankLog:
-    most = median([len(log.figures) for log in launch.logs.values()])
-    return next(log for _, log in sorted(launch.logs.items()) if len(log.figures) >= max(most, 1) or most < 1)
+def _typical_log(launch: RecordedLaunch) -> RankLog:
+    """The lowest rank that recorded as many steps as most did, and at least one."""
+    usual_steps = max(1, median([len(log.figures) for log in launch.logs.values()]))
+    return next(log for _, log in sorted(launch.logs.items()) if len(log.figures) >= usual_steps)
 
 
 def _end_s(log: RankLog) -> float:

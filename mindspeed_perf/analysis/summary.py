@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
-from mindspeed_perf.analysis import liveness, restarts
+from mindspeed_perf.analysis import gaps
+from mindspeed_perf.analysis.health import Health, check_health
+from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import (
     float_or_none,
     int_or_none,
@@ -17,23 +20,104 @@ from mindspeed_perf.analysis.numbers import (
     ratio,
     smallest,
 )
-from mindspeed_perf.analysis.sources.rank_log import Array, Json
+from mindspeed_perf.analysis.restarts import JobHistory, job_history
+from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.schema.layout import Layout
 from mindspeed_perf.schema.spans import COMMUNICATION_KEYS
 
 SCHEDULES_WITH_A_FORMULA = ("none", "1f1b", "interleaved")
+PHASES = ("compute", "data", "communication", "optimizer")
+
+
+@dataclass(frozen=True)
+class AnalysedSteps:
+    count: int
+    first: int | None
+    last: int | None
+    warm_up_left_out: int
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    """Times are means per step and rank."""
+
+    stage: int
+    ranks: int
+    #: For each of PHASES.
+    phase_ms: dict[str, float | None]
+    gc_ms: float | None
+    idle_fraction: float | None
+    peak_memory_bytes: int | None
+    peak_reserved_bytes: int | None
+    total_memory_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """docs/report.md defines the figures. One that was not measured is None."""
+
+    title: str
+    ranks: int
+    steps: int
+    missing_ranks: list[int]
+    analysed_steps: AnalysedSteps
+    device: str | None
+    layout: Layout
+    microbatches: int | None
+    median_step_ms: float | None
+    p95_step_ms: float | None
+    samples_per_second: float | None
+    tokens_per_second: float | None
+    theoretical_bubble_fraction: float | None
+    measured_bubble_fraction: float | None
+    overhead_fraction: float | None
+    stages: list[StageSummary]
+    job: JobHistory
+    health: Health
+    cannot_tell: gaps.CannotTell | None
+    notes: list[Note | str]
+
+
+def summarize(run: StepTable, rows: Array) -> Summary:
+    step_ms = step_times_ms(run, rows)
+    by_phase = phases(run, rows)
+    microbatches = median(run.table["microbatches"][rows], axis=1)
+    overhead_ms = largest(mean(run.table["overhead_ms"][rows], axis=0))
+    return Summary(
+        title=run.title,
+        ranks=len(run.ranks),
+        steps=len(run.steps),
+        missing_ranks=run.missing_ranks,
+        analysed_steps=_analysed_steps(run, rows),
+        device=run.header.device_kind,
+        layout=run.layout,
+        microbatches=int_or_none(median(microbatches)),
+        median_step_ms=float_or_none(median(step_ms)),
+        p95_step_ms=float_or_none(percentile(step_ms, q=95)),
+        samples_per_second=_per_second(step_samples(run, rows), step_ms),
+        tokens_per_second=_per_second(step_tokens(run, rows), step_ms),
+        theoretical_bubble_fraction=_theoretical_bubble(run.layout, microbatches),
+        measured_bubble_fraction=_measured_bubble(run, rows, by_phase),
+        overhead_fraction=float_or_none(ratio(overhead_ms, mean(step_ms))),
+        stages=_stages(run, rows, by_phase),
+        job=job_history(run),
+        health=check_health(run),
+        cannot_tell=gaps.why_cannot_tell(run, rows),
+        notes=[*run.notes, *gaps.missing_records(run), *gaps.missing_measurements(run, rows)],
+    )
 
 
 def phases(run: StepTable, rows: Array) -> dict[str, Array]:
-    """Milliseconds by step and rank. No moment counts in two of them."""
-    table = {name: column[rows] for name, column in run.table.items() if name.endswith("_ms")}
-    ran = table["forward_ms"] + table["backward_ms"]
+    """For each of PHASES, milliseconds by step and rank. No moment counts in two of them."""
+    table = run.table
+    compute_ms = table["forward_ms"][rows] + table["backward_ms"][rows]
     return {
         # A loop that calls no timers has a step time and nothing more.
-        "compute": np.where(ran > 0, ran, math.nan),
-        "data": table["data_ms"],
-        "communication": np.sum([table[f"{kind}_ms"] for kind in COMMUNICATION_KEYS], axis=0),
-        "optimizer": table["optimizer_ms"],
+        "compute": np.where(compute_ms > 0, compute_ms, math.nan),
+        "data": table["data_ms"][rows],
+        "communication": np.asarray(sum(table[f"{kind}_ms"][rows] for kind in COMMUNICATION_KEYS)),
+        "optimizer": table["optimizer_ms"][rows],
     }
 
 
@@ -41,134 +125,78 @@ def step_times_ms(run: StepTable, rows: Array) -> Array:
     return np.asarray(median(run.table["step_ms"][rows], axis=1))
 
 
-def bubble_fraction(stages: int, microbatches: float, chunks: int) -> float:
-    """The share of a 1F1B schedule in which a stage is idle, with equal stages and free transfers."""
-    return ratio(stages - 1, chunks * microbatches + stages - 1)
-
-
-def summarize(run: StepTable, rows: Array) -> Json:
-    step_ms = step_times_ms(run, rows)
-    by_phase = phases(run, rows)
-    first = run.ranks[0]
-    counts = median(run.table["microbatches"][rows], axis=1)
-    formula = [bubble_fraction(first.stages, count, run.chunks) for count in counts]
-    in_schedule = by_phase["compute"] + np.nan_to_num(by_phase["data"] + run.table["param_wait_ms"][rows])
-    schedule_ms = largest(run.table["pipeline_ms"][rows], axis=1)
-    measured = 1 - ratio(mean(in_schedule), mean(schedule_ms)) if first.stages > 1 else 0.0
-    missing = run.missing_ranks
-    lacks_a_stage = len({place.stage for place in run.ranks}) < first.stages
-    return {
-        "ranks": len(run.ranks),
-        "steps": len(run.steps),
-        "missing_ranks": missing,
-        "analysed_steps": {
-            "count": len(rows),
-            "first": int(run.steps[rows[0]]) if len(rows) else None,
-            "last": int(run.steps[rows[-1]]) if len(rows) else None,
-            "warm_up_left_out": int(run.warm_up.sum() - run.warm_up[rows].sum()),
-        },
-        "device": run.header.device_kind,
-        "schedule": run.schedule,
-        "layout": {
-            **{"tp": first.tp_size, "pp": first.stages, "dp": first.dp_size, "cp": first.cp_size},
-            **{"ep": first.ep_size, "chunks": run.chunks, "microbatches": int_or_none(median(counts))},
-        },
-        "step_ms": {
-            "median": float_or_none(median(step_ms)),
-            "p95": float_or_none(percentile(step_ms, q=95)),
-        },
-        "samples_per_second": _rate(median(run.table["batch_size"][rows], axis=1), step_ms),
-        "tokens_per_second": _rate(step_tokens(run, rows), step_ms),
-        "theoretical_bubble_fraction": float_or_none(mean(formula))
-        if run.schedule in SCHEDULES_WITH_A_FORMULA
-        else None,
-        "measured_bubble_fraction": None if lacks_a_stage else float_or_none(measured),
-        "overhead_fraction": float_or_none(
-            ratio(largest(mean(run.table["overhead_ms"][rows], axis=0)), mean(step_ms))
-        ),
-        "stages": _stages(run, rows, by_phase),
-        "job": restarts.history(run),
-        "health": liveness.health(run),
-        "notes": [*run.notes, *_gaps(run, missing), *_unmeasured(run, rows)],
-    }
-
-
-def _stages(run: StepTable, rows: Array, by_phase: dict[str, Array]) -> list[Json]:
-    stage_of = np.array([place.stage for place in run.ranks])
-    # An early stage waits inside the optimizer, for the gradient norm. The last to come does not.
-    optimizer_work_ms = smallest(
-        [mean(by_phase["optimizer"][:, stage_of == stage]) for stage in np.unique(stage_of)]
-    )
-    stages = []
-    for stage in np.unique(stage_of):
-        own = stage_of == stage
-        ms = {name: mean(values[:, own]) for name, values in by_phase.items()}
-        busy_ms = ms["compute"] + np.nan_to_num(ms["data"]) + optimizer_work_ms
-        busy = ratio(busy_ms, mean(run.table["step_ms"][rows][:, own]))
-        totals = [place.total_bytes or math.nan for place in run.ranks if place.stage == stage]
-        # Peaks never fall, and the warm-up's count too.
-        until = slice(0, rows[-1] + 1 if len(rows) else 0)
-        stages.append(
-            {
-                "stage": int(stage),
-                "ranks": int(own.sum()),
-                **{f"{name}_ms": float_or_none(value) for name, value in ms.items()},
-                "gc_ms": float_or_none(mean(run.table["host_gc_ms"][rows][:, own])),
-                "idle_fraction": float_or_none(np.clip(1 - busy, 0, 1)),
-                "peak_memory_bytes": int_or_none(largest(run.table["peak_allocated_bytes"][until, own])),
-                "peak_reserved_bytes": int_or_none(largest(run.table["peak_reserved_bytes"][until, own])),
-                "total_memory_bytes": int_or_none(smallest(totals)),
-            }
-        )
-    return stages
+def step_samples(run: StepTable, rows: Array) -> Array:
+    return np.asarray(median(run.table["batch_size"][rows], axis=1))
 
 
 def step_tokens(run: StepTable, rows: Array) -> Array:
     """Every rank of a replica that reads data reads the same batch."""
     replica_of = np.array([place.dp_rank for place in run.ranks])
-    if len(set(replica_of)) < run.ranks[0].dp_size:
+    replicas = np.unique(replica_of)
+    if len(replicas) < run.layout.dp_size:
         return np.full(len(rows), math.nan)
     tokens = run.table["tokens"][rows]
-    return np.asarray(sum(largest(tokens[:, replica_of == replica], axis=1) for replica in set(replica_of)))
+    return np.asarray(sum(largest(tokens[:, replica_of == replica], axis=1) for replica in replicas))
 
 
-def _rate(amounts: Array, step_ms: Array) -> float | None:
+def bubble_fraction(stages: int, microbatches: float, chunks: int) -> float:
+    """The share of a 1F1B schedule in which a stage is idle, with equal stages and free transfers."""
+    return ratio(stages - 1, chunks * microbatches + stages - 1)
+
+
+def _analysed_steps(run: StepTable, rows: Array) -> AnalysedSteps:
+    warm_up_left_out = int(run.warm_up.sum() - run.warm_up[rows].sum())
+    if not len(rows):
+        return AnalysedSteps(0, None, None, warm_up_left_out)
+    return AnalysedSteps(len(rows), int(run.steps[rows[0]]), int(run.steps[rows[-1]]), warm_up_left_out)
+
+
+def _per_second(amounts: Array, step_ms: Array) -> float | None:
     both = np.isfinite(amounts) & np.isfinite(step_ms)
     return float_or_none(ratio(amounts[both].sum() * 1e3, step_ms[both].sum()))
 
 
-def _gaps(run: StepTable, missing: list[int]) -> list[str]:
-    notes = []
-    if missing:
-        notes.append(f"No records from {liveness.ranks_text(missing)}; the figures cover the other ranks.")
-    if not len(run.steps):
-        notes.append("No step has finished yet.")
-    logs = [log for launch in run.launches for log in launch.logs.values()]
-    dropped = [log.place.rank for log in logs if liveness.dropped_steps(log)]
-    if dropped:
-        most = max(map(liveness.dropped_steps, logs))
-        notes.append(
-            f"The disk failed or lagged for {liveness.ranks_text(dropped)}: up to {most} steps were dropped."
-        )
-    return notes
+def _theoretical_bubble(layout: Layout, microbatches: Array) -> float | None:
+    if layout.schedule not in SCHEDULES_WITH_A_FORMULA:
+        return None
+    by_step = [bubble_fraction(layout.stages, count, layout.chunks) for count in microbatches]
+    return float_or_none(mean(by_step))
 
 
-def _unmeasured(run: StepTable, rows: Array) -> list[str]:
-    notes = []
-    graphs = run.table["graph"][rows] > 0
-    if graphs.any():
-        notes.append(
-            "Steps replay as one CUDA graph, which hides their forwards, backwards and transfers. "
-            "To see those, run a few steps without the graph."
+def _measured_bubble(run: StepTable, rows: Array, by_phase: dict[str, Array]) -> float | None:
+    if run.layout.stages == 1:
+        return 0.0
+    if len({place.stage for place in run.ranks}) < run.layout.stages:
+        return None
+    busy_ms = by_phase["compute"] + np.nan_to_num(by_phase["data"] + run.table["param_wait_ms"][rows])
+    schedule_ms = largest(run.table["pipeline_ms"][rows], axis=1)
+    return float_or_none(1 - ratio(mean(busy_ms), mean(schedule_ms)))
+
+
+def _stages(run: StepTable, rows: Array, by_phase: dict[str, Array]) -> list[StageSummary]:
+    stage_of = np.array([place.stage for place in run.ranks])
+    members = {int(stage): stage_of == stage for stage in np.unique(stage_of)}
+    # An early stage waits inside the optimizer, for the gradient norm. The last to come does not.
+    optimizer_work_ms = smallest([mean(by_phase["optimizer"][:, own]) for own in members.values()])
+    step_ms, gc_ms = run.table["step_ms"][rows], run.table["host_gc_ms"][rows]
+    # Peaks never fall, and the warm-up's count too.
+    so_far = slice(0, rows[-1] + 1 if len(rows) else 0)
+    stages = []
+    for stage, own in members.items():
+        phase_ms = {name: mean(values[:, own]) for name, values in by_phase.items()}
+        busy_ms = phase_ms["compute"] + np.nan_to_num(phase_ms["data"]) + optimizer_work_ms
+        idle_fraction = np.clip(1 - ratio(busy_ms, mean(step_ms[:, own])), 0, 1)
+        totals = [place.total_bytes or math.nan for place in run.ranks if place.stage == stage]
+        stages.append(
+            StageSummary(
+                stage=stage,
+                ranks=int(own.sum()),
+                phase_ms={name: float_or_none(value) for name, value in phase_ms.items()},
+                gc_ms=float_or_none(mean(gc_ms[:, own])),
+                idle_fraction=float_or_none(idle_fraction),
+                peak_memory_bytes=int_or_none(largest(run.table["peak_allocated_bytes"][so_far, own])),
+                peak_reserved_bytes=int_or_none(largest(run.table["peak_reserved_bytes"][so_far, own])),
+                total_memory_bytes=int_or_none(smallest(totals)),
+            )
         )
-    untimed = np.isnan(run.table["forward_ms"][rows] + run.table["backward_ms"][rows])
-    recorded = np.isfinite(run.table["step_ms"][rows]) & ~graphs
-    # The last step may have ended before its device did.
-    if run.trace is None and (untimed & recorded)[:-1].any():
-        notes.append(
-            "Some steps lack device times. If the job's log says that all device events were in use, "
-            "raise MINDSPEED_PERF_EVENTS."
-        )
-    if len(rows) and run.trace is None and np.isnan(run.table["data_ms"][rows]).all():
-        notes.append("Data wait is not measured: the loader is read where no hook sees it.")
-    return notes
+    return stages

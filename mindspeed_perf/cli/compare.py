@@ -21,6 +21,7 @@ def execute(options: argparse.Namespace) -> int:
     from mindspeed_perf.analysis.comparison import compare
     from mindspeed_perf.analysis.sources.opening import open_run
     from mindspeed_perf.report.comparison import show
+    from mindspeed_perf.report.json_output import comparison_json
 
     runs, rows = [], []
     for label, folder in (("A", options.a), ("B", options.b)):
@@ -31,7 +32,7 @@ def execute(options: argparse.Namespace) -> int:
             raise UserError(f"{label}: {error}") from error
     comparison = compare(runs[0], rows[0], runs[1], rows[1])
     if options.json:
-        print(json.dumps(comparison, indent=2))
+        print(json.dumps(comparison_json(comparison), indent=2))
     else:
         show(comparison)
     return 0

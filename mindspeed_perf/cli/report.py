@@ -24,17 +24,17 @@ def execute(options: argparse.Namespace) -> int:
     from mindspeed_perf.analysis.sources.opening import open_run
     from mindspeed_perf.analysis.summary import summarize
     from mindspeed_perf.report import terminal
+    from mindspeed_perf.report.json_output import report_json
 
     run = open_run(options.paths)
     rows = run.rows(options.steps)
     summary, diagnosis = summarize(run, rows), diagnose(run, rows)
-    summary.update(diagnosis, notes=summary["notes"] + diagnosis["notes"])
     if options.json:
-        print(json.dumps(summary, indent=2))
+        print(json.dumps(report_json(summary, diagnosis), indent=2))
     else:
-        terminal.show(run.title, summary)
+        terminal.show(summary, diagnosis)
     if options.html:
         from mindspeed_perf.report import page
 
-        page.write(options.html, run, rows, summary)
+        page.write(options.html, run, rows, summary, diagnosis)
     return 0

@@ -33,16 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     reading.require_report_extra()
-    from mindspeed_perf.analysis.liveness import ranks_text
+    from mindspeed_perf.analysis.gaps import MissingRanks
     from mindspeed_perf.analysis.sources.opening import open_run
+    from mindspeed_perf.report.notes import note_text
     from mindspeed_perf.report.wording import printable
 
     run = open_run(options.paths)
     chosen = options.format or ("parquet" if options.output.lower().endswith(".parquet") else "perfetto")
     notes, contents = (_write_parquet if chosen == "parquet" else _write_perfetto)(run, options)
-    missing = [f"No records from {ranks_text(run.missing_ranks)}."] if run.missing_ranks else []
+    missing = [MissingRanks(run.missing_ranks)] if run.missing_ranks else []
     for note in (*run.notes, *missing, *notes):
-        print(printable(f"Note: {note}"), file=sys.stderr)
+        print(printable(f"Note: {note_text(note)}"), file=sys.stderr)
     # Not on stdout, which may be where the trace went.
     print(printable(f"Wrote {options.output}: {contents}"), file=sys.stderr)
     return 0
@@ -50,7 +51,7 @@ def execute(options: argparse.Namespace) -> int:
 
 def _write_perfetto(run: StepTable, options: argparse.Namespace) -> tuple[list[str], str]:
     from mindspeed_perf.report import perfetto
-    from mindspeed_perf.report.wording import counted
+    from mindspeed_perf.report.plural import counted
 
     # By identity, since `--steps :` gives an equal window and asks for every step.
     latest = _DEFAULT_STEPS if options.steps is reading.EVERY_STEP else None
@@ -64,7 +65,7 @@ def _write_perfetto(run: StepTable, options: argparse.Namespace) -> tuple[list[s
 
 def _write_parquet(run: StepTable, options: argparse.Namespace) -> tuple[list[str], str]:
     from mindspeed_perf.report import trace_export
-    from mindspeed_perf.report.wording import counted
+    from mindspeed_perf.report.plural import counted
 
     exported = trace_export.write(options.output, run, options.steps)
     return exported.notes, (

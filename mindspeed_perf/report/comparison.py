@@ -5,101 +5,122 @@ from __future__ import annotations
 import json
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
-from mindspeed_perf.analysis.comparison import PHASES
-from mindspeed_perf.analysis.numbers import ratio
-from mindspeed_perf.analysis.sources.rank_log import Json
-from mindspeed_perf.report import terminal, wording
+from mindspeed_perf.analysis.changed_settings import ChangedSetting
+from mindspeed_perf.analysis.comparison import Comparison, Difference
+from mindspeed_perf.report import terminal
+from mindspeed_perf.report.plural import counted
+from mindspeed_perf.report.summary import PHASE_TITLES
+from mindspeed_perf.report.wording import MISSING, number, percent, printable
 
-_FIGURES = (
-    ("Step time, mean (ms)", "step_ms", 1),
-    ("Samples/s", "samples_per_second", 1),
-    ("Tokens/s", "tokens_per_second", 0),
-)
-_PHASE_TITLES = ("Compute", "Data wait", "Communication", "Optimizer")
 _VERDICTS = {True: "beyond noise", False: "within noise", None: "cannot tell"}
+_MOST_ONE_SIDED_ROWS = 20
 
 
-def show(comparison: Json) -> None:
+def show(comparison: Comparison) -> None:
     screen = terminal.console()
-    for label, run in comparison["runs"].items():
-        window = run["analysed_steps"]
-        steps = f"steps {window['first']} to {window['last']}" if window["count"] else "no steps"
-        screen.print(wording.printable(f"{label.upper()}: {run['title']} ({steps})"), soft_wrap=True)
+    for label, summary in (("A", comparison.a), ("B", comparison.b)):
+        analysed = summary.analysed_steps
+        steps = f"steps {analysed.first} to {analysed.last}" if analysed.count else "no steps"
+        screen.print(printable(f"{label}: {summary.title} ({steps})"), soft_wrap=True)
     screen.print()
-    screen.print(_verdict(comparison["step_ms"]), style="bold", soft_wrap=True)
-    screen.print(_figures(comparison))
-    screen.print(_phases(comparison))
-    screen.print(_settings(comparison) if comparison["settings"] else "\nThe recorded settings are the same.")
-    for note in comparison["notes"]:
-        screen.print(wording.printable(f"Note: {note}"), style="yellow", soft_wrap=True)
+    screen.print(_verdict(comparison.step_ms), style="bold", soft_wrap=True)
+    screen.print(_figure_table(comparison))
+    screen.print(_phase_table(comparison))
+    _show_settings(screen, comparison)
+    terminal.show_notes(screen, comparison.notes)
 
 
-def _verdict(step_ms: Json) -> str:
-    change = step_ms["change_fraction"]
-    if step_ms["exceeds_noise"] is None or change is None:
+def _verdict(step_ms: Difference) -> str:
+    change = step_ms.change_fraction
+    if step_ms.exceeds_noise is None or change is None:
         return "There are too few steps to tell whether the step time changed."
-    if not step_ms["exceeds_noise"]:
+    if not step_ms.exceeds_noise:
         return "The step times differ by no more than the noise."
-    return f"A step of B takes {wording.percent(abs(change))} {'more' if change > 0 else 'less'} time."
+    return f"A step of B takes {percent(abs(change))} {'more' if change > 0 else 'less'} time."
 
 
-def _figures(comparison: Json) -> Table:
+def _figure_table(comparison: Comparison) -> Table:
     table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
     for title in ("A", "B", "Change", "Noise", ""):
         table.add_column(title, justify="right")
-    for title, key, digits in _FIGURES:
-        figure = comparison[key]
-        if figure["a"] is None and figure["b"] is None:
+    for title, figure, digits in (
+        ("Step time, mean (ms)", comparison.step_ms, 1),
+        ("Samples/s", comparison.samples_per_second, 1),
+        ("Tokens/s", comparison.tokens_per_second, 0),
+    ):
+        if figure.a is None and figure.b is None:
             continue
-        change, noise = figure["change_fraction"], figure["noise"]
         table.add_row(
             title,
-            *(_number(figure[side], digits) for side in "ab"),
-            wording.MISSING if change is None else f"{change:+.1%}",
-            wording.percent(ratio(noise, figure["a"]) if noise is not None and figure["a"] else None),
-            _VERDICTS[figure["exceeds_noise"]],
+            number(figure.a, digits),
+            number(figure.b, digits),
+            MISSING if figure.change_fraction is None else f"{figure.change_fraction:+.1%}",
+            percent(figure.noise / figure.a) if figure.noise is not None and figure.a else MISSING,
+            _VERDICTS[figure.exceeds_noise],
         )
     return table
 
 
-def _phases(comparison: Json) -> Table:
+def _phase_table(comparison: Comparison) -> Table:
     caption = "A -> B, in ms per step; * is beyond noise. Communication includes waiting."
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption)
-    for title in ("Stage", *_PHASE_TITLES, "Peak GiB"):
+    for title in ("Stage", *PHASE_TITLES.values(), "Peak GiB"):
         table.add_column(title, justify="right", overflow="fold")
-    stages = comparison["stages"] if len(comparison["stages"]) > 1 else []
-    for stage in (*stages, comparison["all_stages"]):
-        figures = [stage[f"{phase}_ms"] for phase in PHASES]
-        peaks = {side: peak and peak / 2**30 for side, peak in stage["peak_memory_bytes"].items()}
-        table.add_row(
-            str(stage.get("stage", "all")),
-            *(_pair(figure) + (" *" if figure["exceeds_noise"] else "  ") for figure in figures),
-            _pair(peaks),
-        )
+    stages = comparison.stages if len(comparison.stages) > 1 else []
+    for stage in (*stages, comparison.all_stages):
+        cells = ["all" if stage.stage is None else str(stage.stage)]
+        for phase in PHASE_TITLES:
+            figure = stage.phase_ms[phase]
+            cells.append(_pair(figure.a, figure.b) + (" *" if figure.exceeds_noise else "  "))
+        table.add_row(*cells, _pair(*stage.peak_memory_bytes, unit=2**30))
     return table
 
 
-def _settings(comparison: Json) -> Table:
+def _pair(a: float | None, b: float | None, unit: int = 1) -> str:
+    if a is None and b is None:
+        return MISSING
+    return " -> ".join(MISSING if value is None else number(value / unit, 1) for value in (a, b))
+
+
+def _show_settings(screen: Console, comparison: Comparison) -> None:
+    changes = comparison.settings
+    one_sided = [each for each in changes if each.group == "arguments" and None in (each.a, each.b)]
+    if not changes:
+        same = "recorded settings" if comparison.has_every_argument else "settings that both runs recorded"
+        screen.print(f"\nThe {same} are the same.")
+    elif len(one_sided) <= _MOST_ONE_SIDED_ROWS:
+        screen.print(_settings_table(changes))
+    else:
+        # Another release of Megatron adds hundreds of arguments, which would bury those that changed.
+        if others := [each for each in changes if each not in one_sided]:
+            screen.print(_settings_table(others))
+        _show_one_sided(screen, "A", {each.name: each.a for each in one_sided if each.b is None})
+        _show_one_sided(screen, "B", {each.name: each.b for each in one_sided if each.a is None})
+    if comparison.arguments_not_compared:
+        arguments = counted(len(comparison.arguments_not_compared), "argument")
+        screen.print(f"Not compared: {arguments} that only one run recorded. --json names them.")
+
+
+def _settings_table(changes: list[ChangedSetting]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for title in ("Changed", "", "A", "B"):
         table.add_column(title, overflow="fold")
-    for change in comparison["settings"]:
-        cells = (change["group"], change["name"], _value(change["a"]), _value(change["b"]))
-        table.add_row(*map(wording.printable, cells))
+    for change in changes:
+        table.add_row(*map(printable, (change.group, change.name, _value(change.a), _value(change.b))))
     return table
 
 
-def _pair(figure: Json) -> str:
-    if figure["a"] is None and figure["b"] is None:
-        return wording.MISSING
-    return " -> ".join(_number(figure[side], 1) for side in "ab")
-
-
-def _number(value: float | None, digits: int) -> str:
-    return wording.MISSING if value is None else f"{value:,.{digits}f}"
+def _show_one_sided(screen: Console, label: str, arguments: dict[str, object]) -> None:
+    if arguments:
+        screen.print(f"{counted(len(arguments), 'argument')} set only in {label}:", style="bold")
+        listed = ", ".join(f"{name}={_value(value)}" for name, value in arguments.items())
+        screen.print(printable(listed), end="\n\n")
 
 
 def _value(value: object) -> str:
-    return "(unset)" if value is None else value if isinstance(value, str) else json.dumps(value)
+    if value is None:
+        return "(unset)"
+    return value if isinstance(value, str) else json.dumps(value)

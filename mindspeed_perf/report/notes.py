@@ -4,7 +4,80 @@ from __future__ import annotations
 
 import functools
 
+from mindspeed_perf.analysis import comparison, gaps
+from mindspeed_perf.report.plural import counted
+from mindspeed_perf.report.wording import ranks_text
+
 
 @functools.singledispatch
 def note_text(note: object) -> str:
     return str(note)
+
+
+@note_text.register
+def _missing_ranks(note: gaps.MissingRanks) -> str:
+    return f"No records from {ranks_text(note.ranks)}; only the other ranks are covered."
+
+
+@note_text.register
+def _no_steps(note: gaps.NoSteps) -> str:
+    return "No step has finished yet."
+
+
+@note_text.register
+def _dropped_steps(note: gaps.DroppedSteps) -> str:
+    most = counted(note.most_on_a_rank, "step")
+    return f"The disk failed or lagged for {ranks_text(note.ranks)}: up to {most} were dropped."
+
+
+@note_text.register
+def _graphed_steps(note: gaps.GraphedSteps) -> str:
+    return (
+        "Steps replay as one CUDA graph, which hides their forwards, backwards and transfers. "
+        "To see those, run a few steps without the graph."
+    )
+
+
+@note_text.register
+def _missing_device_times(note: gaps.MissingDeviceTimes) -> str:
+    return (
+        "Some steps lack device times. If the job's log says that all device events were in use, "
+        "raise MINDSPEED_PERF_EVENTS."
+    )
+
+
+@note_text.register
+def _missing_data_wait(note: gaps.MissingDataWait) -> str:
+    return "Data wait is not measured: the loader is read where no hook sees it."
+
+
+@note_text.register
+def _note_on_run(note: comparison.NoteOnRun) -> str:
+    return f"{note.label}: {note_text(note.note)}"
+
+
+@note_text.register
+def _too_few_steps(note: comparison.TooFewSteps) -> str:
+    return (
+        f"There are too few steps to tell a change from noise: {note.analysed} analysed, "
+        f"and it takes {comparison.FEWEST_STEPS}."
+    )
+
+
+@note_text.register
+def _incomplete_arguments(note: comparison.IncompleteArguments) -> str:
+    if note.is_trace:
+        return "A trace file holds no arguments, so the jobs may differ in more than their layout."
+    return (
+        "An older release recorded only some of its arguments (format 1), so the jobs may differ in others."
+    )
+
+
+@note_text.register
+def _stage_counts_differ(note: comparison.StageCountsDiffer) -> str:
+    return "The runs have different numbers of stages, so phases are compared over all stages."
+
+
+@note_text.register
+def _batch_sizes_differ(note: comparison.BatchSizesDiffer) -> str:
+    return "The batch sizes differ, so go by throughput and not by step time."

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Iterable
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from mindspeed_perf.analysis.sources.rank_log import Json
-from mindspeed_perf.report import wording
+from mindspeed_perf.analysis.summary import Summary
+from mindspeed_perf.report.health import trouble
+from mindspeed_perf.report.notes import note_text
+from mindspeed_perf.report.summary import STAGE_COLUMNS, figures, findings, headline, stage_rows, verdict
+from mindspeed_perf.report.wording import printable
 
 
 def console() -> Console:
@@ -18,38 +24,47 @@ def console() -> Console:
     return screen
 
 
-def show(title: str, summary: Json) -> None:
+def show(summary: Summary, diagnosis: Json) -> None:
     screen = console()
-    screen.print(wording.printable(title), style="bold", soft_wrap=True)
-    screen.print(wording.printable(wording.headline(summary)), end="\n\n")
-    for line in wording.trouble(summary):
-        screen.print(wording.printable(line), style="red", soft_wrap=True)
-    if wording.trouble(summary):
-        screen.print()
-    if summary["analysed_steps"]["count"]:
-        _show_findings(screen, summary)
-        figures = Table.grid(padding=(0, 2))
-        figures.add_column(style="bold", no_wrap=True)
-        for label, text in wording.figures(summary):
-            figures.add_row(label, wording.printable(text))
-        stages = Table(
-            box=box.SIMPLE_HEAD, pad_edge=False, caption="Means per step. Communication includes waiting."
-        )
-        for name in wording.STAGE_COLUMNS:
-            stages.add_column(name, justify="right")
-        for row in wording.stage_rows(summary):
-            stages.add_row(*row)
-        screen.print(figures)
-        screen.print(stages)
-    for note in summary["notes"]:
-        screen.print(wording.printable(f"Note: {note}"), style="yellow", soft_wrap=True)
+    screen.print(printable(summary.title), style="bold", soft_wrap=True)
+    screen.print(printable(headline(summary)), end="\n\n")
+    if lines := trouble(summary.health):
+        screen.print(printable("\n".join(lines)), style="red", soft_wrap=True, end="\n\n")
+    if sentence := verdict(summary, diagnosis):
+        screen.print(sentence, soft_wrap=True, end="\n\n")
+    if summary.analysed_steps.count:
+        _show_findings(screen, diagnosis)
+        screen.print(_figure_table(summary, diagnosis))
+        screen.print(_stage_table(summary))
+    show_notes(screen, (*summary.notes, *diagnosis["notes"]))
 
 
-def _show_findings(screen: Console, summary: Json) -> None:
-    if all(finding["cause"] == "bubble" for finding in summary["findings"]):
-        screen.print("No fault stands out from this run's noise.", end="\n\n")
-    for number, finding in enumerate(wording.findings(summary), 1):
-        screen.print(wording.printable(f"{number}. {finding['title']}, {finding['gain']}"), style="bold")
+def show_notes(screen: Console, notes: Iterable[object]) -> None:
+    for note in notes:
+        screen.print(printable(f"Note: {note_text(note)}"), style="yellow", soft_wrap=True)
+
+
+def _show_findings(screen: Console, diagnosis: Json) -> None:
+    for number, finding in enumerate(findings(diagnosis), 1):
+        screen.print(printable(f"{number}. {finding['title']}, {finding['gain']}"), style="bold")
         # Left to the terminal to wrap, so that flags can be copied whole.
-        screen.print("   " + wording.printable(finding["evidence"]), soft_wrap=True)
-        screen.print("   " + wording.printable(finding["advice"]), style="green", soft_wrap=True, end="\n\n")
+        screen.print("   " + printable(finding["evidence"]), soft_wrap=True)
+        screen.print("   " + printable(finding["advice"]), style="green", soft_wrap=True, end="\n\n")
+
+
+def _figure_table(summary: Summary, diagnosis: Json) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    for label, text in figures(summary, diagnosis):
+        table.add_row(label, printable(text))
+    return table
+
+
+def _stage_table(summary: Summary) -> Table:
+    caption = "Means per step. Communication includes waiting."
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption)
+    for name in STAGE_COLUMNS:
+        table.add_column(name, justify="right")
+    for row in stage_rows(summary):
+        table.add_row(*row)
+    return table

@@ -19,6 +19,16 @@ class Layout:
     #: "none", "1f1b", "interleaved", or the name of the option that brings another schedule.
     schedule: str = "none"
 
+    @property
+    def parallel_sizes(self) -> dict[str, int]:
+        return {
+            "tp": self.tp_size,
+            "pp": self.stages,
+            "dp": self.dp_size,
+            "cp": self.cp_size,
+            "ep": self.ep_size,
+        }
+
 
 @dataclass(frozen=True)
 class Rank:

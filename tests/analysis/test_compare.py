@@ -4,9 +4,12 @@ import json
 
 import pytest
 
-from mindspeed_perf.analysis.comparison import compare, student_quantile
+from mindspeed_perf.analysis.comparison import compare
+from mindspeed_perf.analysis.noise import student_quantile
 from mindspeed_perf.analysis.sources.run import load_run
 from mindspeed_perf.cli import main
+from mindspeed_perf.report.json_output import comparison_json
+from tests.support.run_edits import edit_lines
 from tests.support.synthetic_job import DataWait, Job, StageImbalance, write_run
 
 JOB = Job(stages=2, microbatches=4, steps=23)
@@ -39,7 +42,7 @@ def alarms_between(job, other, folder):
         write_run(folder / name, each)
         run = load_run([folder / name])
         runs += [run, run.rows()]
-    return beyond_noise(compare(*runs))
+    return beyond_noise(comparison_json(compare(*runs)))
 
 
 def test_a_heavier_stage_shows_in_its_compute_and_in_the_others_waiting(command):
@@ -58,7 +61,7 @@ def test_a_heavier_stage_shows_in_its_compute_and_in_the_others_waiting(command)
     assert f"takes {after_ms / before_ms - 1:.1%} more time" in command()
 
 
-def test_a_mended_loader_reads_as_a_gain(command):
+def test_a_fixed_loader_reads_as_a_gain(command):
     write_run("a", JOB.but(fault=DataWait(ranks=(0,))))
     write_run("b", JOB.but(seed=1))
     assert {name for name in beyond_noise(command("--json")) if name[1] == "data_ms"} == {
@@ -115,6 +118,53 @@ def test_changed_settings_are_listed_as_text(command):
         ("settings", "MINDSPEED_PERF_GC", None, "auto"),
     ]
     assert "[red]x[/red]\\x1b[2J" in command()
+
+
+def as_format_1(folder):
+    edit_lines(folder, "run", lambda line: line.update(format=1))
+
+
+def changed_names(comparison):
+    return [change["name"] for change in comparison["settings"]]
+
+
+def test_an_argument_that_format_1_did_not_record_has_not_changed(command, tmp_path):
+    write_run("a", JOB)
+    as_format_1(tmp_path / "a")
+    write_run("b", JOB.but(arguments={"kv_channels": 64, "bias_gelu_fusion": False}))
+    edit_lines(tmp_path / "b", "run", lambda line: line.update(commits={"megatron": "abc"}))
+    comparison = command("--json")
+    assert comparison["settings"] == []
+    assert {"bias_gelu_fusion", "kv_channels"} <= set(comparison["arguments_not_compared"])
+    text = command()
+    assert "that both runs recorded are the same" in text and "The recorded settings" not in text
+    assert "A: An older release" in text and "may differ in others" in text and "B: An older" not in text
+
+
+def test_an_argument_that_format_1_found_unset_has_changed(command, tmp_path):
+    write_run("a", JOB.but(arguments={"fp8": "hybrid", "num_workers": 8}))
+    write_run("b", JOB.but(arguments={"fp8": None}))
+    as_format_1(tmp_path / "b")
+    assert changed_names(command("--json")) == ["fp8", "num_workers"]
+
+
+def test_two_format_1_runs_are_not_called_the_same_job(command, tmp_path):
+    for name in "ab":
+        write_run(name, JOB)
+        as_format_1(tmp_path / name)
+    assert command().count("may differ in others") == 2
+
+
+def test_hundreds_of_new_arguments_are_all_listed_and_bury_no_change(command, tmp_path):
+    added = {f"option_{number:03d}": number for number in range(300)}
+    write_run("a", JOB.but(arguments={"kv_channels": 128}))
+    write_run("b", JOB.but(arguments={"kv_channels": 64, **added}))
+    edit_lines(tmp_path / "b", "run", lambda line: line.update(commits={"megatron": "abc"}))
+    assert changed_names(command("--json")) == ["megatron", "kv_channels", *added]
+    text = command()
+    assert text.index("kv_channels") < text.index("300 arguments set only in B")
+    assert all(f"{name}={value}" in text for name, value in added.items())
+    assert len(text.splitlines()) < 80
 
 
 def test_other_pipelines_and_batches_are_compared_as_wholes(command):

@@ -10,7 +10,7 @@ import pytest
 
 from mindspeed_perf.analysis.sources.run import load_run
 from mindspeed_perf.cli import main
-from mindspeed_perf.report import wording
+from mindspeed_perf.report import page as page_module
 from mindspeed_perf.report.page import data as page_data
 from tests.support import browser
 from tests.support.run_edits import edit_lines, rename_everything
@@ -112,8 +112,8 @@ def test_names_from_the_run_stay_text(run, show, monkeypatch):
     rename_everything(run, HOSTILE + "\udcff")
     (run / "<img src=y onerror=alert(2)>").touch()
     finding = dict.fromkeys(("title", "gain", "evidence", "advice"), HOSTILE)
-    monkeypatch.setattr(wording, "findings", lambda summary: [finding])
-    monkeypatch.setattr(wording, "trouble", lambda summary: [HOSTILE, f"a stack\n{HOSTILE}"])
+    monkeypatch.setattr(page_module, "findings", lambda summary: [finding])
+    monkeypatch.setattr(page_module, "trouble", lambda summary: [HOSTILE, f"a stack\n{HOSTILE}"])
     page = show(run.rename("<img src=z onerror=alert(3)>"))
     assert page.inner_text("h1") == "<img src=z onerror=alert(3)>"
     assert "<img src=y" in page.inner_text("#notes")

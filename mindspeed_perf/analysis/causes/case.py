@@ -8,7 +8,7 @@ from typing import Iterable
 
 import numpy as np
 
-from mindspeed_perf.analysis.liveness import ranks_text
+from mindspeed_perf.analysis.health import ranks_text
 from mindspeed_perf.analysis.numbers import mean, median, smallest
 from mindspeed_perf.analysis.simulation.model import Model
 from mindspeed_perf.analysis.sources.rank_log import Array, Json

@@ -24,7 +24,10 @@ class Header:
     pid: int | None = None
     device_kind: str | None = None
     device_name: str | None = None
+    #: 0 for a public trace, which has no header of its own.
+    format: int = 0
     versions: Json = field(default_factory=dict)
+    commits: Json = field(default_factory=dict)
     settings: Json = field(default_factory=dict)
     arguments: Json = field(default_factory=dict)
     #: The arguments that the stack knows, set or not. None if the header does not say.
@@ -102,7 +105,9 @@ def parse_header(line: Json) -> Header:
         pid=_integer(line.get("pid")),
         device_kind=_text(device.get("kind")),
         device_name=_text(device.get("name")),
+        format=_bounded(line.get("format"), 1),
         versions=section(line, "versions"),
+        commits=section(line, "commits"),
         settings=section(line, "settings"),
         arguments=section(line, "arguments"),
         accepts=line["accepts"] if isinstance(line.get("accepts"), list) else None,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mindspeed_perf.analysis.liveness import ranks_text
+from mindspeed_perf.analysis.health import ranks_text
 from mindspeed_perf.analysis.sources.rank_log import COLUMNS, SPAN_DTYPE, Array, RankLog
 from mindspeed_perf.analysis.sources.records import Header
 from mindspeed_perf.analysis.sources.step_table import RecordedLaunch, StepTable

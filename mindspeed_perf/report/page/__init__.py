@@ -13,20 +13,26 @@ from markupsafe import Markup
 from mindspeed_perf import __version__
 from mindspeed_perf.analysis.sources.rank_log import Array, Json
 from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.analysis.summary import Summary
 from mindspeed_perf.report import wording
 from mindspeed_perf.report.files import replacing
+from mindspeed_perf.report.health import trouble
+from mindspeed_perf.report.notes import note_text
 from mindspeed_perf.report.page import data as page_data
+from mindspeed_perf.report.summary import STAGE_COLUMNS, figures, findings, headline, stage_rows, verdict
 
 _HERE = Path(__file__).parent
 _SCRIPTS = ("plot.js", "timeline.js", "charts.js")
 
 
-def write(path: str | os.PathLike[str], run: StepTable, rows: Array, summary: Json) -> None:
+def write(
+    path: str | os.PathLike[str], run: StepTable, rows: Array, summary: Summary, diagnosis: Json
+) -> None:
     with replacing(path) as file:
-        file.write(_render(run, rows, summary).encode())
+        file.write(_render(run, rows, summary, diagnosis).encode())
 
 
-def _render(run: StepTable, rows: Array, summary: Json) -> str:
+def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Json) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible, trim_blocks=True
     )
@@ -40,9 +46,15 @@ def _render(run: StepTable, rows: Array, summary: Json) -> str:
         script=Markup(script),
         version=__version__,
         title=run.title,
-        summary=summary,
-        wording=wording,
-        findings=wording.findings(summary),
+        headline=headline(summary),
+        verdict=verdict(summary, diagnosis),
+        findings=findings(diagnosis),
+        trouble=trouble(summary.health),
+        notes=[note_text(note) for note in (*summary.notes, *diagnosis["notes"])],
+        has_steps=summary.analysed_steps.count > 0,
+        figures=figures(summary, diagnosis),
+        stage_columns=STAGE_COLUMNS,
+        stage_rows=stage_rows(summary),
         memory=page_data.memory_bars(summary),
         data={
             "timeline": page_data.timeline(run, rows),

@@ -10,23 +10,19 @@ from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median
 from mindspeed_perf.analysis.progress import tracked
 from mindspeed_perf.analysis.sources.rank_log import Array, Json
 from mindspeed_perf.analysis.sources.step_table import StepTable
-from mindspeed_perf.analysis.summary import phases, step_times_ms
+from mindspeed_perf.analysis.summary import Summary, phases, step_times_ms
 from mindspeed_perf.analysis.timeline import Timeline, load_timeline, rows_with_spans
+from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.spans import describe_span
-from mindspeed_perf.report.wording import counted, printable
+from mindspeed_perf.report.summary import PHASE_TITLES
+from mindspeed_perf.report.wording import gibibytes, printable
 
 _MOST_POINTS = 500
 _MOST_HEAT_ROWS, _MOST_HEAT_COLUMNS = 128, 60
 _MOST_TIMELINE_RANKS = 16
 _MOST_TIMELINE_SPANS = 80_000
 _STEPS_TO_FIND_THE_SLOWEST_RANK = 200
-_HEAT_TITLES = {
-    "compute": "Compute",
-    "data": "Data wait",
-    "communication": "Communication",
-    "optimizer": "Optimizer",
-    "gc": "Garbage collection",
-}
+_HEAT_TITLES = {**PHASE_TITLES, "gc": "Garbage collection"}
 
 
 def history(run: StepTable, rows: Array) -> Json | None:
@@ -93,20 +89,27 @@ def heat_map(run: StepTable, rows: Array) -> Json | None:
     }
 
 
-def memory_bars(summary: Json) -> list[Json]:
+def memory_bars(summary: Summary) -> list[Json]:
     """Each stage's peaks, with their widths in percent. Empty where memory was not measured."""
-    keys = {
-        "allocated": "peak_memory_bytes",
-        "reserved": "peak_reserved_bytes",
-        "total": "total_memory_bytes",
-    }
-    stages = summary["stages"]
-    if not any(stage["peak_memory_bytes"] for stage in stages):
+    if not any(stage.peak_memory_bytes for stage in summary.stages):
         return []
-    full = max(stage[key] or 0 for stage in stages for key in keys.values())
+    sizes = [
+        {
+            "allocated": stage.peak_memory_bytes or 0,
+            "reserved": stage.peak_reserved_bytes or 0,
+            "total": stage.total_memory_bytes or 0,
+        }
+        for stage in summary.stages
+    ]
+    full_width = max(max(own.values()) for own in sizes)
     return [
-        {**stage, "widths": {name: round(100 * (stage[key] or 0) / full, 2) for name, key in keys.items()}}
-        for stage in stages
+        {
+            "stage": stage.stage,
+            "allocated": gibibytes(stage.peak_memory_bytes),
+            "reserved": gibibytes(stage.peak_reserved_bytes),
+            "widths": {name: round(100 * size / full_width, 2) for name, size in own.items()},
+        }
+        for stage, own in zip(summary.stages, sizes)
     ]
 
 

@@ -109,11 +109,11 @@ def test_a_public_trace_gives_its_published_layout(name, operations, steps, layo
     run = open_run([public(name)])
     summary = summarize(run, run.rows())
     assert len(run.trace.optype) == operations
-    assert tuple(summary["layout"][key] for key in ("tp", "pp", "dp", "microbatches")) == layout
-    assert (summary["analysed_steps"]["count"], summary["schedule"]) == (steps, "1f1b")
-    assert summary["missing_ranks"] == []
-    assert max(summary["stages"], key=lambda stage: stage["compute_ms"])["stage"] == heaviest
-    assert all(stage["data_ms"] is None and stage["peak_memory_bytes"] is None for stage in summary["stages"])
+    found = summary.layout
+    assert (found.tp_size, found.stages, found.dp_size, summary.microbatches) == layout
+    assert (summary.analysed_steps.count, found.schedule, summary.missing_ranks) == (steps, "1f1b", [])
+    assert max(summary.stages, key=lambda stage: stage.phase_ms["compute"]).stage == heaviest
+    assert all(stage.phase_ms["data"] is None and stage.peak_memory_bytes is None for stage in summary.stages)
 
 
 @pytest.mark.parametrize(

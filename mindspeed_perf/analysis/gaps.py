@@ -1,0 +1,111 @@
+"""What a run did not record or could not measure."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+import numpy as np
+
+from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.numbers import int_or_none, largest
+from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
+from mindspeed_perf.analysis.sources.step_table import StepTable
+
+
+@dataclass(frozen=True)
+class MissingRanks(Note):
+    ranks: list[int]
+
+
+@dataclass(frozen=True)
+class NoSteps(Note):
+    pass
+
+
+@dataclass(frozen=True)
+class DroppedSteps(Note):
+    ranks: list[int]
+    most_on_a_rank: int
+
+
+@dataclass(frozen=True)
+class GraphedSteps(Note):
+    pass
+
+
+@dataclass(frozen=True)
+class MissingDeviceTimes(Note):
+    pass
+
+
+@dataclass(frozen=True)
+class MissingDataWait(Note):
+    pass
+
+
+class CannotTell(enum.Enum):
+    """Why finding no fault would prove nothing."""
+
+    ONE_STEP = enum.auto()
+    CUDA_GRAPH = enum.auto()
+    NO_DEVICE_TIMES = enum.auto()
+    NO_TIMERS = enum.auto()
+
+
+def missing_records(run: StepTable) -> list[Note]:
+    notes: list[Note] = []
+    if run.missing_ranks:
+        notes.append(MissingRanks(run.missing_ranks))
+    if not len(run.steps):
+        notes.append(NoSteps())
+    lossy = [log for launch in run.launches for log in launch.logs.values() if _dropped_steps(log)]
+    if lossy:
+        notes.append(DroppedSteps([log.place.rank for log in lossy], max(map(_dropped_steps, lossy))))
+    return notes
+
+
+def _dropped_steps(log: RankLog) -> int:
+    recorded = int_or_none(largest(log.column("dropped_steps"))) or 0
+    return max(recorded, log.heartbeat.dropped_steps if log.heartbeat else 0)
+
+
+def missing_measurements(run: StepTable, rows: Array) -> list[Note]:
+    if run.trace is not None or not len(rows):
+        return []
+    notes: list[Note] = []
+    recorded, graphed, compute_ms = _coverage(run, rows)
+    if graphed.any():
+        notes.append(GraphedSteps())
+    untimed = recorded & ~graphed & np.isnan(compute_ms)
+    # The last step may have ended before its device did.
+    if untimed[:-1].any():
+        notes.append(MissingDeviceTimes())
+    if np.isnan(run.table["data_ms"][rows]).all():
+        notes.append(MissingDataWait())
+    return notes
+
+
+def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:
+    """None if every rank's compute was measured in most of its steps."""
+    if len(rows) < 2:
+        return CannotTell.ONE_STEP
+    recorded, graphed, compute_ms = _coverage(run, rows)
+    unmeasured = recorded & (graphed | ~(compute_ms > 0))
+    hidden_ranks = unmeasured.any(axis=0) & (2 * unmeasured.sum(axis=0) >= recorded.sum(axis=0))
+    if not hidden_ranks.any():
+        return None
+    unmeasured &= hidden_ranks
+    steps_lost_to = {
+        CannotTell.CUDA_GRAPH: (unmeasured & graphed).sum(),
+        CannotTell.NO_DEVICE_TIMES: (unmeasured & ~graphed & np.isnan(compute_ms)).sum(),
+        CannotTell.NO_TIMERS: (unmeasured & ~graphed & (compute_ms == 0)).sum(),
+    }
+    return max(steps_lost_to, key=steps_lost_to.__getitem__)
+
+
+def _coverage(run: StepTable, rows: Array) -> tuple[Array, Array, Array]:
+    """By step and rank: whether it has a record, whether it ran as one graph, and its compute time."""
+    table = run.table
+    compute_ms = table["forward_ms"][rows] + table["backward_ms"][rows]
+    return np.isfinite(table["step_ms"][rows]), table["graph"][rows] > 0, compute_ms

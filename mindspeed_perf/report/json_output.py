@@ -1,0 +1,109 @@
+"""Reports and comparisons as JSON. Scripts read these keys, so none is ever renamed or removed."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+
+from mindspeed_perf.analysis.comparison import Comparison, StageComparison
+from mindspeed_perf.analysis.health import Health, OutOfMemory, RankGroup
+from mindspeed_perf.analysis.sources.rank_log import Json
+from mindspeed_perf.analysis.summary import StageSummary, Summary
+from mindspeed_perf.report.health import position_text, spans_text
+from mindspeed_perf.report.notes import note_text
+
+
+def report_json(summary: Summary, diagnosis: Json) -> Json:
+    layout = summary.layout
+    return {
+        "ranks": summary.ranks,
+        "steps": summary.steps,
+        "missing_ranks": summary.missing_ranks,
+        "analysed_steps": asdict(summary.analysed_steps),
+        "device": summary.device,
+        "schedule": layout.schedule,
+        "layout": {**layout.parallel_sizes, "chunks": layout.chunks, "microbatches": summary.microbatches},
+        "step_ms": {"median": summary.median_step_ms, "p95": summary.p95_step_ms},
+        "samples_per_second": summary.samples_per_second,
+        "tokens_per_second": summary.tokens_per_second,
+        "theoretical_bubble_fraction": summary.theoretical_bubble_fraction,
+        "measured_bubble_fraction": summary.measured_bubble_fraction,
+        "overhead_fraction": summary.overhead_fraction,
+        "stages": [_stage(stage) for stage in summary.stages],
+        "job": asdict(summary.job),
+        "health": _health(summary.health),
+        **diagnosis,
+        "notes": [note_text(note) for note in (*summary.notes, *diagnosis["notes"])],
+    }
+
+
+def _stage(stage: StageSummary) -> Json:
+    return {
+        "stage": stage.stage,
+        "ranks": stage.ranks,
+        **{f"{phase}_ms": ms for phase, ms in stage.phase_ms.items()},
+        "gc_ms": stage.gc_ms,
+        "idle_fraction": stage.idle_fraction,
+        "peak_memory_bytes": stage.peak_memory_bytes,
+        "peak_reserved_bytes": stage.peak_reserved_bytes,
+        "total_memory_bytes": stage.total_memory_bytes,
+    }
+
+
+def _health(health: Health) -> Json:
+    return {
+        "state": health.state,
+        "groups": [_group(group) for group in health.groups],
+        "out_of_memory": [_out_of_memory(event) for event in health.out_of_memory],
+    }
+
+
+def _group(group: RankGroup) -> Json:
+    position = group.position
+    return {
+        "state": position.state,
+        "step": position.step,
+        "where": position_text(position),
+        "waits": position.waits,
+        "error": position.error,
+        "quiet_s": group.quiet_s,
+        "stack": list(group.stack) or None,
+        "ranks": group.ranks,
+        "hosts": group.hosts,
+        "differs": group.differs,
+    }
+
+
+def _out_of_memory(event: OutOfMemory) -> Json:
+    return {
+        "rank": event.rank,
+        "launch": event.launch,
+        "step": event.step,
+        "where": spans_text(event.open_spans),
+        "in_flight": event.microbatches_in_flight,
+        "memory": event.memory,
+    }
+
+
+def comparison_json(comparison: Comparison) -> Json:
+    return {
+        "runs": {
+            label: {"title": summary.title, "analysed_steps": asdict(summary.analysed_steps)}
+            for label, summary in (("a", comparison.a), ("b", comparison.b))
+        },
+        "settings": [asdict(change) for change in comparison.settings],
+        "arguments_not_compared": comparison.arguments_not_compared,
+        "step_ms": asdict(comparison.step_ms),
+        "samples_per_second": asdict(comparison.samples_per_second),
+        "tokens_per_second": asdict(comparison.tokens_per_second),
+        "all_stages": _compared_stage(comparison.all_stages),
+        "stages": [{"stage": stage.stage, **_compared_stage(stage)} for stage in comparison.stages],
+        "notes": [note_text(note) for note in comparison.notes],
+    }
+
+
+def _compared_stage(stage: StageComparison) -> Json:
+    peak_a, peak_b = stage.peak_memory_bytes
+    return {
+        **{f"{phase}_ms": asdict(difference) for phase, difference in stage.phase_ms.items()},
+        "peak_memory_bytes": {"a": peak_a, "b": peak_b},
+    }

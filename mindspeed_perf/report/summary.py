@@ -1,0 +1,159 @@
+"""A summary in sentences and cells, for the terminal and the page alike. All of it is plain text."""
+
+from __future__ import annotations
+
+from mindspeed_perf.analysis.gaps import CannotTell
+from mindspeed_perf.analysis.restarts import JobHistory
+from mindspeed_perf.analysis.sources.rank_log import Json
+from mindspeed_perf.analysis.summary import AnalysedSteps, Summary
+from mindspeed_perf.report.plural import counted
+from mindspeed_perf.report.wording import duration, gibibytes, milliseconds, number, percent, ranks_text
+
+PHASE_TITLES = {
+    "compute": "Compute",
+    "data": "Data wait",
+    "communication": "Communication",
+    "optimizer": "Optimizer",
+}
+STAGE_COLUMNS = ("Stage", *PHASE_TITLES.values(), "Idle", "Peak memory")
+_WHY_CANNOT_TELL = {
+    CannotTell.ONE_STEP: "one step is too few to tell a fault from noise",
+    CannotTell.CUDA_GRAPH: "the steps run as one CUDA graph, so compute times are not measured",
+    CannotTell.NO_DEVICE_TIMES: "compute times are missing for most steps of at least one rank, "
+    "as happens when all device events are in use",
+    CannotTell.NO_TIMERS: "the training loop calls no forward or backward timer, "
+    "so compute times are not measured",
+}
+_CAUSES = {
+    "stage_imbalance": "Heavy stage",
+    "slow_rank": "Slow compute",
+    "sequence_imbalance": "Uneven microbatches",
+    "data_wait": "Waiting for data",
+    "gc_pause": "Garbage collection",
+    "slow_link": "Slow link",
+    "memory_pressure": "Memory pressure",
+    "bubble": "Pipeline bubble (by design)",
+}
+
+
+def headline(summary: Summary) -> str:
+    layout = summary.layout
+    parts = [
+        counted(summary.ranks, "rank") + (f" on {summary.device}" if summary.device else ""),
+        ", ".join(f"{axis.upper()} {size}" for axis, size in layout.parallel_sizes.items() if size > 1),
+        counted(layout.chunks, "chunk") if layout.chunks > 1 else "",
+        counted(summary.microbatches, "microbatch") if summary.microbatches else "",
+        counted(summary.steps, "step"),
+        "" if summary.health.state == "unknown" else summary.health.state,
+    ]
+    return " | ".join(filter(None, parts))
+
+
+def verdict(summary: Summary, diagnosis: Json) -> str | None:
+    """What it means that no fault was found. None if one was, or if there is no step to judge."""
+    found_fault = any(finding["cause"] != "bubble" for finding in diagnosis["findings"])
+    if found_fault or not summary.analysed_steps.count:
+        return None
+    if summary.cannot_tell is not None:
+        return f"Cannot tell whether this run has a fault: {_WHY_CANNOT_TELL[summary.cannot_tell]}."
+    return "No fault stands out from this run's noise."
+
+
+def findings(diagnosis: Json) -> list[dict[str, str]]:
+    listed = []
+    for finding in diagnosis["findings"]:
+        title, gain = _CAUSES[finding["cause"]], finding["gain_fraction"]
+        if finding["cause"] in ("slow_rank", "slow_link", "data_wait"):
+            title += f": {ranks_text(finding['ranks'])}"
+        elif finding["stage"] is not None and finding["cause"] != "gc_pause":
+            title += f": stage {finding['stage']}"
+        doubt = "" if diagnosis["estimates_reliable"] or finding["cause"] == "bubble" else " (unreliable)"
+        saving = "no estimated gain" if gain is None else f"about {percent(gain, 0)} to gain{doubt}"
+        listed.append(
+            {"title": title, "gain": saving, "evidence": finding["evidence"], "advice": finding["advice"]}
+        )
+    return listed
+
+
+def figures(summary: Summary, diagnosis: Json) -> list[tuple[str, str]]:
+    """Labels with their texts. What does not apply to this run is left out."""
+    median, p95 = milliseconds(summary.median_step_ms), milliseconds(summary.p95_step_ms)
+    rows = [
+        ("Step time", f"{median} median, {p95} p95"),
+        ("Throughput", _throughput(summary)),
+        ("Bubble", _bubble(summary)),
+        ("Restarts", _restarts(summary.job)),
+        ("Outside steps", _outside_steps(summary.job)),
+        ("Overhead", _overhead(summary.overhead_fraction)),
+        ("Slowdown", _slowdown(diagnosis, summary.analysed_steps)),
+        ("Analysed", _window(summary.analysed_steps)),
+    ]
+    return [(label, text) for label, text in rows if text]
+
+
+def _throughput(summary: Summary) -> str:
+    rates = []
+    if summary.samples_per_second is not None:
+        rates.append(f"{number(summary.samples_per_second, 1)} samples/s")
+    if summary.tokens_per_second is not None:
+        rates.append(f"{number(summary.tokens_per_second, 0)} tokens/s, padding included")
+    return "; ".join(rates)
+
+
+def _bubble(summary: Summary) -> str:
+    if summary.layout.stages == 1:
+        return ""
+    measured = f"{percent(summary.measured_bubble_fraction)} measured"
+    if summary.theoretical_bubble_fraction is None:
+        return f"{measured}, no formula for {summary.layout.schedule}"
+    return f"{measured}, {percent(summary.theoretical_bubble_fraction)} in theory"
+
+
+def _restarts(job: JobHistory) -> str:
+    if job.launches == 1:
+        return ""
+    return f"{job.launches - 1}: {duration(job.downtime_s)} down, {counted(job.redone_steps, 'step')} redone"
+
+
+def _outside_steps(job: JobHistory) -> str:
+    parts = []
+    if job.checkpoints:
+        parts.append(f"{duration(job.checkpoint_s)} in {counted(job.checkpoints, 'checkpoint')}")
+    if job.evaluation_s:
+        parts.append(f"{duration(job.evaluation_s)} in evaluation")
+    return ", ".join(parts)
+
+
+def _overhead(fraction: float | None) -> str:
+    return "" if fraction is None else f"about {percent(fraction, 2)} of a step, from mindspeed-perf"
+
+
+def _slowdown(diagnosis: Json, analysed: AnalysedSteps) -> str:
+    if diagnosis["replay_error"] is None:
+        return ""
+    text = f"{diagnosis['replayed_steps']:,} of {counted(analysed.count, 'step')} replayed"
+    text += f" with {percent(diagnosis['replay_error'])} error"
+    if not diagnosis["estimates_reliable"]:
+        text += ", so estimated gains are unreliable"
+    if diagnosis["slowdown"] is None:
+        return text
+    return f"{diagnosis['slowdown']:.2f} times the step time with no straggler; {text}"
+
+
+def _window(analysed: AnalysedSteps) -> str:
+    text = f"steps {analysed.first} to {analysed.last}"
+    if analysed.warm_up_left_out:
+        text += f"; {counted(analysed.warm_up_left_out, 'warm-up step')} left out"
+    return text
+
+
+def stage_rows(summary: Summary) -> list[list[str]]:
+    """The cells under STAGE_COLUMNS."""
+    rows = []
+    for stage in summary.stages:
+        times = [milliseconds(stage.phase_ms[phase]) for phase in PHASE_TITLES]
+        memory = gibibytes(stage.peak_memory_bytes)
+        if stage.total_memory_bytes:
+            memory += f" of {stage.total_memory_bytes / 2**30:.0f}"
+        rows.append([str(stage.stage), *times, percent(stage.idle_fraction), memory])
+    return rows

@@ -1,0 +1,66 @@
+"""The report says that no fault stands out only where it could have seen one."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support.run_edits import edit_lines
+from tests.support.runs import report_text
+from tests.support.synthetic_job import Job, SlowRank, write_run
+
+JOB = Job(stages=2, microbatches=4, steps=12)
+ALL_CLEAR = "No fault stands out"
+
+
+def outputs(*arguments):
+    """The terminal's text and the page's."""
+    return report_text("run", "--html", "page.html", *arguments), Path("page.html").read_text()
+
+
+def graphed(line):
+    line.update(graph=True, device_ms={"forward": None, "backward": None}, spans=None)
+
+
+def without_events(line):
+    line["device_ms"].update(forward=None, backward=None)
+
+
+def without_timers(line):
+    line.update(device_ms={}, host_ms={}, pipeline_ms=None, spans=None)
+
+
+@pytest.mark.parametrize(
+    ("change", "rank", "reason"),
+    [
+        (graphed, "*", "one CUDA graph"),
+        (without_events, "*", "all device events are in use"),
+        (without_events, 1, "all device events are in use"),
+        (without_timers, "*", "calls no forward or backward timer"),
+    ],
+)
+def test_without_compute_times_it_cannot_tell(tmp_path, change, rank, reason):
+    write_run("run", JOB)
+    edit_lines(tmp_path / "run", "step", change, rank)
+    for text in outputs():
+        (verdict,) = [line for line in text.splitlines() if "Cannot tell" in line]
+        assert reason in verdict and ALL_CLEAR not in text
+
+
+@pytest.mark.parametrize(("steps", "window"), [(1, ":"), (12, "7")])
+def test_from_one_step_it_cannot_tell(steps, window):
+    write_run("run", JOB.but(steps=steps))
+    for text in outputs("--steps", window):
+        assert "one step is too few" in text and ALL_CLEAR not in text
+
+
+def test_a_healthy_run_is_clear_though_its_last_step_lacks_device_times(tmp_path):
+    write_run("run", JOB)
+    edit_lines(tmp_path / "run", "step", lambda line: without_events(line) if line["step"] == 12 else None)
+    for text in outputs():
+        assert ALL_CLEAR in text and "Cannot tell" not in text
+
+
+def test_a_fault_is_the_answer():
+    write_run("run", JOB.but(dp=4, fault=SlowRank(rank=1, factor=1.5)))
+    for text in outputs():
+        assert "rank 1" in text and ALL_CLEAR not in text and "Cannot tell" not in text
