@@ -9,7 +9,7 @@ from tests.support.launch import ROOT
 from tests.support.runs import report_json
 
 DOCS = ROOT / "docs"
-PAGES = [*ROOT.glob("README*.md"), *DOCS.glob("*.md"), ROOT / "patches/README.md"]
+PAGES = [*ROOT.glob("*.md"), *DOCS.glob("*.md"), ROOT / "patches/README.md"]
 
 
 def anchors(page):

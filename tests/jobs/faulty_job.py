@@ -67,6 +67,10 @@ def reviving(training_log):
             armed = True
             mindspeed_perf.undo()
             session.apply()
+            # Megatron makes these again, and they then speak to the new session.
+            timers = pretrain_job.train.get_timers()._timers
+            for name in [name for name, timer in timers.items() if getattr(timer, "level", None)]:
+                del timers[name]
         return training_log(*args, **kwargs)
 
     return log
