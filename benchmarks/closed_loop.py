@@ -33,7 +33,7 @@ def main() -> None:
     before = train(steps)
     finding = next((found for found in before["findings"] if found["cause"] == CAUSE), None)
     if finding is None or not finding["flags"] or finding["gain_fraction"] is None:
-        raise SystemExit(f"The report has no priced flags for {CAUSE}: {before['findings']}")
+        raise SystemExit(f"The report has no flags with an estimated gain for {CAUSE}: {before['findings']}")
     print(f"Applying {shlex.join(finding['flags'])}", flush=True)
     before_ms, after_ms = (report["step_ms"]["median"] for report in (before, train(steps, finding["flags"])))
     predicted, measured = finding["gain_fraction"], 1 - after_ms / before_ms

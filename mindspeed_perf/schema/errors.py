@@ -1,4 +1,4 @@
-"""Errors that name a cause which the user can mend."""
+"""Errors that name a cause which the user can fix."""
 
 
 class UserError(ValueError):
