@@ -1,72 +1,69 @@
-"""Replays a run, and lists what it loses time to, the dearest first."""
+"""Replays a run, and lists what it loses time to."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
 import numpy as np
 
-from mindspeed_perf.analysis.causes import (
-    bubble,
-    pauses,
-    sequence_imbalance,
-    slow_link,
-    slow_rank,
-    stage_imbalance,
-)
-from mindspeed_perf.analysis.causes.case import Case, Finding
+from mindspeed_perf.analysis.causes import CAUSES
+from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import float_or_none, ratio
 from mindspeed_perf.analysis.simulation import recorded, traced
 from mindspeed_perf.analysis.simulation.graph import Unreplayable
-from mindspeed_perf.analysis.sources.rank_log import Array, Json
+from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
 MOST_REPLAY_ERROR = 0.05
 _FEWEST_STEPS = 2
 
 
-def diagnose(run: StepTable, rows: Array) -> Json:
-    """The keys that the report gains, with `notes` to add to its own."""
-    report: Json = {"slowdown": None, "replay_error": None, "replayed_steps": 0, "estimates_reliable": False}
+@dataclass
+class Diagnosis:
+    """docs/findings.md explains the figures."""
+
+    #: Faults by estimated gain, the largest first; then what the job loses by design.
+    findings: list[Finding[Evidence]] = field(default_factory=list)
+    slowdown: float | None = None
+    replay_error: float | None = None
+    replayed_steps: int = 0
+    estimates_reliable: bool = False
+    notes: list[Note] = field(default_factory=list)
+
+    @property
+    def faults(self) -> list[Finding[Evidence]]:
+        return [finding for finding in self.findings if finding.evidence.is_fault]
+
+
+def diagnose(run: StepTable, rows: Array) -> Diagnosis:
+    diagnosis = Diagnosis()
     if not len(rows):
-        return {**report, "findings": [], "notes": []}
-    notes = []
+        return diagnosis
     with np.errstate(all="ignore"):
         try:
-            model = recorded.build(run, rows) if run.trace is None else traced.build(run, rows, run.trace)
-        except Unreplayable as reason:
-            model = None
-            notes.append(f"Findings have no price, because {reason}.")
-        case = Case(run, rows, model)
-        if model is not None:
-            error = abs(ratio(case.baseline_ms.mean(), model.measured_ms.mean()) - 1)
-            reliable = error <= MOST_REPLAY_ERROR and not run.missing_ranks
-            report.update(slowdown=float_or_none(model.slowdown()), replay_error=float_or_none(error))
-            report.update(replayed_steps=len(model.rows), estimates_reliable=bool(reliable))
-        findings = _findings(case) if case.step_ms > 0 else []
-    return {**report, "findings": [_as_json(finding) for finding in findings], "notes": notes}
-
-
-def _findings(case: Case) -> list[Finding]:
-    faults = []
+            graph = recorded.build(run, rows) if run.trace is None else traced.build(run, rows, run.trace)
+        except Unreplayable as error:
+            graph = None
+            diagnosis.notes.append(error.note)
+        context = Context(run, rows, graph)
+        if graph is not None:
+            replay_error = abs(ratio(graph.baseline_ms.mean(), graph.measured_ms.mean()) - 1)
+            diagnosis.slowdown = float_or_none(graph.slowdown())
+            diagnosis.replay_error = float_or_none(replay_error)
+            diagnosis.replayed_steps = len(graph.rows)
+            diagnosis.estimates_reliable = replay_error <= MOST_REPLAY_ERROR and not run.missing_ranks
+        if context.step_ms > 0:
+            for find in CAUSES:
+                context.findings += find(context)
+    diagnosis.findings = sorted(context.findings, key=_order)
     # With a single step of our own there is no noise to measure against. A trace's steps are chosen ones.
-    if len(case.rows) >= _FEWEST_STEPS or case.run.trace is not None:
-        faults = slow_rank.find(case)
-        slow = [rank for finding in faults for rank in finding.ranks]
-        faults += stage_imbalance.find(case, slow) + sequence_imbalance.find(case, slow)
-        faults += pauses.find(case) + slow_link.find(case)
-    faults.sort(
-        key=lambda finding: -(finding.rough_gain if finding.gain_fraction is None else finding.gain_fraction)
-    )
-    return faults + bubble.find(case)
+    if len(rows) < _FEWEST_STEPS and run.trace is None:
+        diagnosis.findings = [finding for finding in diagnosis.findings if not finding.evidence.is_fault]
+    return diagnosis
 
 
-def _as_json(finding: Finding) -> Json:
-    return {
-        "cause": finding.cause,
-        "ranks": finding.ranks,
-        "stage": finding.stage,
-        "gain_fraction": float_or_none(finding.gain_fraction, 4),
-        "evidence": finding.evidence,
-        "figures": finding.figures,
-        "advice": finding.advice,
-        "flags": finding.flags,
-    }
+def _order(finding: Finding[Evidence]) -> tuple[bool, float]:
+    gain = finding.rough_gain if finding.gain_fraction is None else finding.gain_fraction
+    return not finding.evidence.is_fault, -gain

@@ -21,12 +21,12 @@ from mindspeed_perf.analysis.numbers import (
     smallest,
 )
 from mindspeed_perf.analysis.restarts import JobHistory, job_history
+from mindspeed_perf.analysis.simulation.schedules import schedule_named
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.schema.layout import Layout
 from mindspeed_perf.schema.spans import COMMUNICATION_KEYS
 
-SCHEDULES_WITH_A_FORMULA = ("none", "1f1b", "interleaved")
 PHASES = ("compute", "data", "communication", "optimizer")
 
 
@@ -139,11 +139,6 @@ def step_tokens(run: StepTable, rows: Array) -> Array:
     return np.asarray(sum(largest(tokens[:, replica_of == replica], axis=1) for replica in replicas))
 
 
-def bubble_fraction(stages: int, microbatches: float, chunks: int) -> float:
-    """The share of a 1F1B schedule in which a stage is idle, with equal stages and free transfers."""
-    return ratio(stages - 1, chunks * microbatches + stages - 1)
-
-
 def _analysed_steps(run: StepTable, rows: Array) -> AnalysedSteps:
     warm_up_left_out = int(run.warm_up.sum() - run.warm_up[rows].sum())
     if not len(rows):
@@ -157,9 +152,10 @@ def _per_second(amounts: Array, step_ms: Array) -> float | None:
 
 
 def _theoretical_bubble(layout: Layout, microbatches: Array) -> float | None:
-    if layout.schedule not in SCHEDULES_WITH_A_FORMULA:
+    schedule = schedule_named(layout.schedule, layout.stages, layout.chunks)
+    if schedule is None:
         return None
-    by_step = [bubble_fraction(layout.stages, count, layout.chunks) for count in microbatches]
+    by_step = [schedule.bubble_fraction(count) for count in microbatches]
     return float_or_none(mean(by_step))
 
 

@@ -99,6 +99,15 @@ def load_timeline(run: StepTable, row: int) -> Timeline | None:
     )
 
 
+def timer_ms(run: StepTable, row: int, column: int, name: str) -> float:
+    """A rank's device time in the timer of that name, in one step. NaN if it is not recorded."""
+    log = run.launches[run.launch_of[row]].logs.get(run.ranks[column].rank)
+    spans = _spans_of(run, row, column)
+    if log is None or spans is None or name not in log.names:
+        return np.nan
+    return float(spans["device_ms"][spans["name"] == log.names.index(name)].sum())
+
+
 def _spans_of(run: StepTable, row: int, column: int) -> Array | None:
     log = run.launches[run.launch_of[row]].logs.get(run.ranks[column].rank)
     place = (run.table[name][row, column] for name in ("segment", "first_span", "span_count"))

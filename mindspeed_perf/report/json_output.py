@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import asdict
 
 from mindspeed_perf.analysis.comparison import Comparison, StageComparison
+from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.health import Health, OutOfMemory, RankGroup
 from mindspeed_perf.analysis.sources.rank_log import Json
 from mindspeed_perf.analysis.summary import StageSummary, Summary
+from mindspeed_perf.report.findings import diagnosis_json
 from mindspeed_perf.report.health import position_text, spans_text
 from mindspeed_perf.report.notes import note_text
 
 
-def report_json(summary: Summary, diagnosis: Json) -> Json:
+def report_json(summary: Summary, diagnosis: Diagnosis) -> Json:
     layout = summary.layout
     return {
         "ranks": summary.ranks,
@@ -31,8 +33,8 @@ def report_json(summary: Summary, diagnosis: Json) -> Json:
         "stages": [_stage(stage) for stage in summary.stages],
         "job": asdict(summary.job),
         "health": _health(summary.health),
-        **diagnosis,
-        "notes": [note_text(note) for note in (*summary.notes, *diagnosis["notes"])],
+        **diagnosis_json(diagnosis),
+        "notes": [note_text(note) for note in (*summary.notes, *diagnosis.notes)],
     }
 
 

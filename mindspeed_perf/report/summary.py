@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.restarts import JobHistory
-from mindspeed_perf.analysis.sources.rank_log import Json
 from mindspeed_perf.analysis.summary import AnalysedSteps, Summary
 from mindspeed_perf.report.plural import counted
-from mindspeed_perf.report.wording import duration, gibibytes, milliseconds, number, percent, ranks_text
+from mindspeed_perf.report.wording import duration, gibibytes, milliseconds, number, percent
 
 PHASE_TITLES = {
     "compute": "Compute",
@@ -24,16 +24,6 @@ _WHY_CANNOT_TELL = {
     CannotTell.NO_TIMERS: "the training loop calls no forward or backward timer, "
     "so compute times are not measured",
 }
-_CAUSES = {
-    "stage_imbalance": "Heavy stage",
-    "slow_rank": "Slow compute",
-    "sequence_imbalance": "Uneven microbatches",
-    "data_wait": "Waiting for data",
-    "gc_pause": "Garbage collection",
-    "slow_link": "Slow link",
-    "memory_pressure": "Memory pressure",
-    "bubble": "Pipeline bubble (by design)",
-}
 
 
 def headline(summary: Summary) -> str:
@@ -49,9 +39,9 @@ def headline(summary: Summary) -> str:
     return " | ".join(filter(None, parts))
 
 
-def verdict(summary: Summary, diagnosis: Json) -> str | None:
+def verdict(summary: Summary, diagnosis: Diagnosis) -> str | None:
     """What it means that no fault was found. None if one was, or if there is no step to judge."""
-    found_fault = any(finding["cause"] != "bubble" for finding in diagnosis["findings"])
+    found_fault = bool(diagnosis.faults)
     if found_fault or not summary.analysed_steps.count:
         return None
     if summary.cannot_tell is not None:
@@ -59,23 +49,7 @@ def verdict(summary: Summary, diagnosis: Json) -> str | None:
     return "No fault stands out from this run's noise."
 
 
-def findings(diagnosis: Json) -> list[dict[str, str]]:
-    listed = []
-    for finding in diagnosis["findings"]:
-        title, gain = _CAUSES[finding["cause"]], finding["gain_fraction"]
-        if finding["cause"] in ("slow_rank", "slow_link", "data_wait"):
-            title += f": {ranks_text(finding['ranks'])}"
-        elif finding["stage"] is not None and finding["cause"] != "gc_pause":
-            title += f": stage {finding['stage']}"
-        doubt = "" if diagnosis["estimates_reliable"] or finding["cause"] == "bubble" else " (unreliable)"
-        saving = "no estimated gain" if gain is None else f"about {percent(gain, 0)} to gain{doubt}"
-        listed.append(
-            {"title": title, "gain": saving, "evidence": finding["evidence"], "advice": finding["advice"]}
-        )
-    return listed
-
-
-def figures(summary: Summary, diagnosis: Json) -> list[tuple[str, str]]:
+def figures(summary: Summary, diagnosis: Diagnosis) -> list[tuple[str, str]]:
     """Labels with their texts. What does not apply to this run is left out."""
     median, p95 = milliseconds(summary.median_step_ms), milliseconds(summary.p95_step_ms)
     rows = [
@@ -128,16 +102,16 @@ def _overhead(fraction: float | None) -> str:
     return "" if fraction is None else f"about {percent(fraction, 2)} of a step, from mindspeed-perf"
 
 
-def _slowdown(diagnosis: Json, analysed: AnalysedSteps) -> str:
-    if diagnosis["replay_error"] is None:
+def _slowdown(diagnosis: Diagnosis, analysed: AnalysedSteps) -> str:
+    if diagnosis.replay_error is None:
         return ""
-    text = f"{diagnosis['replayed_steps']:,} of {counted(analysed.count, 'step')} replayed"
-    text += f" with {percent(diagnosis['replay_error'])} error"
-    if not diagnosis["estimates_reliable"]:
+    text = f"{diagnosis.replayed_steps:,} of {counted(analysed.count, 'step')} replayed"
+    text += f" with {percent(diagnosis.replay_error)} error"
+    if not diagnosis.estimates_reliable:
         text += ", so estimated gains are unreliable"
-    if diagnosis["slowdown"] is None:
+    if diagnosis.slowdown is None:
         return text
-    return f"{diagnosis['slowdown']:.2f} times the step time with no straggler; {text}"
+    return f"{diagnosis.slowdown:.2f} times the step time with no straggler; {text}"
 
 
 def _window(analysed: AnalysedSteps) -> str:

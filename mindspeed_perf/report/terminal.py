@@ -8,11 +8,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from mindspeed_perf.analysis.sources.rank_log import Json
+from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.summary import Summary
+from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.health import trouble
 from mindspeed_perf.report.notes import note_text
-from mindspeed_perf.report.summary import STAGE_COLUMNS, figures, findings, headline, stage_rows, verdict
+from mindspeed_perf.report.summary import STAGE_COLUMNS, figures, headline, stage_rows, verdict
 from mindspeed_perf.report.wording import printable
 
 
@@ -24,7 +25,7 @@ def console() -> Console:
     return screen
 
 
-def show(summary: Summary, diagnosis: Json) -> None:
+def show(summary: Summary, diagnosis: Diagnosis) -> None:
     screen = console()
     screen.print(printable(summary.title), style="bold", soft_wrap=True)
     screen.print(printable(headline(summary)), end="\n\n")
@@ -36,7 +37,7 @@ def show(summary: Summary, diagnosis: Json) -> None:
         _show_findings(screen, diagnosis)
         screen.print(_figure_table(summary, diagnosis))
         screen.print(_stage_table(summary))
-    show_notes(screen, (*summary.notes, *diagnosis["notes"]))
+    show_notes(screen, (*summary.notes, *diagnosis.notes))
 
 
 def show_notes(screen: Console, notes: Iterable[object]) -> None:
@@ -44,15 +45,15 @@ def show_notes(screen: Console, notes: Iterable[object]) -> None:
         screen.print(printable(f"Note: {note_text(note)}"), style="yellow", soft_wrap=True)
 
 
-def _show_findings(screen: Console, diagnosis: Json) -> None:
-    for number, finding in enumerate(findings(diagnosis), 1):
-        screen.print(printable(f"{number}. {finding['title']}, {finding['gain']}"), style="bold")
+def _show_findings(screen: Console, diagnosis: Diagnosis) -> None:
+    for number, finding in enumerate(finding_texts(diagnosis), 1):
+        screen.print(printable(f"{number}. {finding.title}, {finding.gain}"), style="bold")
         # Left to the terminal to wrap, so that flags can be copied whole.
-        screen.print("   " + printable(finding["evidence"]), soft_wrap=True)
-        screen.print("   " + printable(finding["advice"]), style="green", soft_wrap=True, end="\n\n")
+        screen.print("   " + printable(finding.evidence), soft_wrap=True)
+        screen.print("   " + printable(finding.advice), style="green", soft_wrap=True, end="\n\n")
 
 
-def _figure_table(summary: Summary, diagnosis: Json) -> Table:
+def _figure_table(summary: Summary, diagnosis: Diagnosis) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     for label, text in figures(summary, diagnosis):

@@ -9,6 +9,7 @@ from typing import Any, Iterable, Iterator
 
 import numpy as np
 
+from mindspeed_perf.analysis.job_facts import schedule_of
 from mindspeed_perf.analysis.numbers import largest
 from mindspeed_perf.analysis.progress import tracked
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -16,7 +17,6 @@ from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_parquet import load_pyarrow
 from mindspeed_perf.analysis.sources.trace_rows import StepRows
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
-from mindspeed_perf.analysis.summary import SCHEDULES_WITH_A_FORMULA
 from mindspeed_perf.analysis.timeline import load_timeline
 from mindspeed_perf.report.files import replacing
 from mindspeed_perf.schema.errors import UserError
@@ -60,7 +60,7 @@ def write(
 
 
 def _steps(run: StepTable, wanted: Array, exported: Exported) -> Iterator[TraceTable]:
-    if run.schedule not in SCHEDULES_WITH_A_FORMULA:
+    if schedule_of(run) is None:
         raise UserError(
             f"the Parquet format needs each span's chunk and microbatch, which are unknown for the schedule "
             f"{run.schedule!r}; write a Perfetto trace instead"

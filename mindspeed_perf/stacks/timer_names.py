@@ -28,3 +28,9 @@ def kind_of(name: str) -> SpanKind:
     if str(name).endswith(("forward-send", "backward-send", "forward-recv", "backward-recv")):
         return SpanKind.P2P
     return SpanKind.SHARED_GRAD_SYNC if str(name).endswith("-grads-all-reduce") else SpanKind.OTHER
+
+
+#: The optimizer's update of the weights, which holds no collective.
+OPTIMIZER_UPDATE = "optimizer-inner-step"
+#: The names of the timers that sum tied embeddings over a pipeline's two ends begin with this.
+EMBEDDING_SYNC = "embedding"

@@ -112,7 +112,7 @@ def test_names_from_the_run_stay_text(run, show, monkeypatch):
     rename_everything(run, HOSTILE + "\udcff")
     (run / "<img src=y onerror=alert(2)>").touch()
     finding = dict.fromkeys(("title", "gain", "evidence", "advice"), HOSTILE)
-    monkeypatch.setattr(page_module, "findings", lambda summary: [finding])
+    monkeypatch.setattr(page_module, "finding_texts", lambda summary: [finding])
     monkeypatch.setattr(page_module, "trouble", lambda summary: [HOSTILE, f"a stack\n{HOSTILE}"])
     page = show(run.rename("<img src=z onerror=alert(3)>"))
     assert page.inner_text("h1") == "<img src=z onerror=alert(3)>"

@@ -1,1 +1,30 @@
-"""One module for each cause of lost time. Each has a `find(case)` that returns findings."""
+"""A module for each cause of lost time. Its sentences are in `report/causes.py`."""
+
+from __future__ import annotations
+
+from typing import Callable, Sequence
+
+from mindspeed_perf.analysis.causes import (
+    bubble,
+    data_wait,
+    gc_pause,
+    memory_pressure,
+    sequence_imbalance,
+    slow_link,
+    slow_rank,
+    stage_imbalance,
+)
+from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.finding import Evidence, Finding
+
+#: They run in this order, and each sees the earlier findings. The two imbalances leave out slow ranks.
+CAUSES: tuple[Callable[[Context], Sequence[Finding[Evidence]]], ...] = (
+    slow_rank.find,
+    stage_imbalance.find,
+    sequence_imbalance.find,
+    data_wait.find,
+    gc_pause.find,
+    memory_pressure.find,
+    slow_link.find,
+    bubble.find,
+)

@@ -1,22 +1,37 @@
-"""A pair of pipeline neighbours, or a data-parallel group, whose transfers are slower than their like."""
+"""A pair of pipeline neighbours, or a data-parallel group, whose transfers are slower than others'."""
 
 from __future__ import annotations
 
-from typing import Iterator, NamedTuple
+from dataclasses import dataclass
+from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes.case import Case, Finding
-from mindspeed_perf.analysis.causes.layers import layers_per_stage, whole
-from mindspeed_perf.analysis.simulation.model import Model, group_ids
+from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy, hosts_of
+from mindspeed_perf.analysis.groups import by_group, group_ids, members_of
+from mindspeed_perf.analysis.job_facts import rank_attribute
+from mindspeed_perf.analysis.simulation.model import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
-from mindspeed_perf.analysis.units import attribute
+from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import SpanKind
 
 _LEAST_FACTOR = 2.0
 # Stages hold different amounts of parameters, and a trace does not say how many.
 _LEAST_FACTOR_ACROSS_STAGES = 3.0
 _FEWEST_TRANSFERS = 4
+
+
+@dataclass(frozen=True)
+class SlowLink(Evidence):
+    cause = "slow_link"
+    #: P2P or GRAD_SYNC.
+    kind: SpanKind
+    slowest: Sequence[Rank]
+    #: The slowest path's time, over `normal_ms`.
+    factor: float
+    normal_ms: float
+    slow_paths: int
 
 
 class _Path(NamedTuple):
@@ -29,92 +44,109 @@ class _Path(NamedTuple):
     size: float = 1.0
 
 
-def find(case: Case) -> list[Finding]:
-    if case.model is None:
+class _SlowPath(NamedTuple):
+    path: _Path
+    factor: float
+    normal_ms: float
+
+
+def find(context: Context) -> list[Finding[SlowLink]]:
+    graph, trace = context.graph, context.run.trace
+    if graph is None:
         return []
-    pairs = _judge(case, list(_pairs(case, case.model)), _LEAST_FACTOR, "Pipeline transfers between")
-    shards = len({place.tp_rank for place in case.run.ranks})
+    slow_pairs = _slow_paths(list(_pipeline_pairs(context, graph)), _LEAST_FACTOR)
     # An overlapped sync shows only its exposed part, which differs by stage for good reasons.
-    overlapped = case.run.arguments.get("overlap_grad_reduce") or (
-        case.run.trace is not None and "separate-grads-all-reduce" in case.run.trace.optypes
+    overlapped = context.options.overlaps_gradient_sync or (
+        trace is not None and "separate-grads-all-reduce" in trace.optypes
     )
-    groups = [] if overlapped and shards == 1 else list(_groups(case, case.model, by_stage=bool(overlapped)))
-    least = _LEAST_FACTOR if overlapped else _LEAST_FACTOR_ACROSS_STAGES
-    return pairs + _judge(case, groups, least, "Gradient syncs among")
+    groups = list(_replica_groups(context, graph, by_stage=overlapped))
+    slow_groups = _slow_paths(groups, _LEAST_FACTOR if overlapped else _LEAST_FACTOR_ACROSS_STAGES)
+    return [
+        *_findings(context, graph, SpanKind.P2P, slow_pairs),
+        *_findings(context, graph, SpanKind.GRAD_SYNC, slow_groups),
+    ]
 
 
-def _members(groups: Array) -> list[Array]:
-    return (
-        np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
-        if len(groups)
-        else []
-    )
+def _crosses_hosts(context: Context, columns: Array) -> bool:
+    """A link between hosts is slower than one inside a host by design."""
+    return len(hosts_of(context.places(columns))) > 1
 
 
-def _pairs(case: Case, model: Model) -> Iterator[_Path]:
-    links = model.links
+def _pipeline_pairs(context: Context, graph: StepGraph) -> Iterator[_Path]:
+    links = graph.links
     low, high = np.minimum(links.sender, links.receiver), np.maximum(links.sender, links.receiver)
-    for members in _members(group_ids(low, high)):
+    for members in members_of(group_ids(low, high)):
         columns, events = np.array([low[members[0]], high[members[0]]]), links.event[members]
         seen = links.seen[members]
-        if seen.sum() < _FEWEST_TRANSFERS:
-            continue
-        # Transfers that nobody was seen waiting for still count in a link's favour.
-        times_ms = model.delays[events][seen] if case.run.trace else model.delays[events].ravel()
-        # A link between hosts is slower than one inside a host by design.
-        yield _Path(columns, events, times_ms, len(case.hosts(columns)) > 1)
+        if seen.sum() >= _FEWEST_TRANSFERS:
+            # Transfers that nobody was seen waiting for still count in a link's favour.
+            times_ms = graph.delays[events][seen] if context.run.trace else graph.delays[events].ravel()
+            yield _Path(columns, events, times_ms, _crosses_hosts(context, columns))
 
 
-def _groups(case: Case, model: Model, by_stage: bool) -> Iterator[_Path]:
-    events = np.flatnonzero(model.kind == SpanKind.GRAD_SYNC)
-    stage, shard = case.stage_of[model.column[events]], attribute(case.run, "tp_rank")[model.column[events]]
-    for members in _members(group_ids(stage, shard)):
-        columns, own = np.unique(model.column[events[members]]), int(stage[members[0]])
+def _replica_groups(context: Context, graph: StepGraph, by_stage: bool) -> Iterator[_Path]:
+    syncs = np.flatnonzero(graph.kind == SpanKind.GRAD_SYNC)
+    stage_of = context.stage_of[graph.column[syncs]]
+    shard_of = rank_attribute(context.run, "tp_rank")[graph.column[syncs]]
+    for members in members_of(group_ids(stage_of, shard_of)):
+        events, stage = syncs[members], int(stage_of[members[0]])
+        columns, member_of = np.unique(graph.column[events], return_inverse=True)
         if len(columns) > 1:
             # The quickest member's time, since the others may have come early and waited.
-            by_rank = [
-                model.delays[events[members][model.column[events[members]] == c]].sum(axis=0) for c in columns
-            ]
-            family = (len(case.hosts(columns)) > 1, own if by_stage else None)
-            yield _Path(columns, events[members], np.min(by_rank, axis=0), family, _parameters(case, own))
+            times_ms = by_group(np.add, member_of, graph.delays[events]).min(axis=0)
+            family = (_crosses_hosts(context, columns), stage if by_stage else None)
+            yield _Path(columns, events, times_ms, family, _parameters(context, stage))
 
 
-def _parameters(case: Case, stage: int) -> float:
+def _parameters(context: Context, stage: int) -> float:
     """Roughly, in layers."""
-    layers, hidden = layers_per_stage(case.run), whole(case.run, "hidden_size")
-    if layers is None or hidden is None:
+    if context.layers is None:
         return 1.0
-    embedding = (whole(case.run, "padded_vocab_size") or 0) / (12 * hidden)
-    return layers[stage] + embedding * (stage in (0, len(layers) - 1))
+    is_an_end = stage in (0, len(context.layers) - 1)
+    return context.layers[stage] + (context.options.embedding_in_layers if is_an_end else 0)
 
 
-def _judge(case: Case, paths: list[_Path], least_factor: float, what: str) -> list[Finding]:
-    assert case.model is not None
-    paths = [path for path in paths if len(path.times_ms) >= _FEWEST_TRANSFERS]
-    usual = np.array([np.median(path.times_ms) / path.size for path in paths])
-    families = [path.family for path in paths]
-    family_of = np.array([families.index(family) for family in families])
+def _slow_paths(paths: list[_Path], least_factor: float) -> list[_SlowPath]:
+    families: dict[object, list[_Path]] = {}
+    for path in paths:
+        if len(path.times_ms) >= _FEWEST_TRANSFERS:
+            families.setdefault(path.family, []).append(path)
     slow = []
-    for index, path in enumerate(paths):
-        peers = np.delete(usual, index)[np.delete(family_of, index) == family_of[index]]
-        normal_ms = float(np.median(peers)) * path.size if len(peers) else np.inf
-        # Its quicker transfers must be slow too, or it is noise.
-        if np.percentile(path.times_ms, 25) > least_factor * normal_ms > 0:
-            slow.append((usual[index] * path.size / normal_ms, path, normal_ms))
+    for family in families.values():
+        if len(family) < 2:
+            continue
+        usual = np.array([np.median(path.times_ms) / path.size for path in family])
+        for path, own, others in zip(family, usual, _median_of_others(usual)):
+            normal_ms = float(others * path.size)
+            # Its quicker transfers must be slow too, or it is noise.
+            if (
+                own > least_factor * others > 0
+                and np.percentile(path.times_ms, 25) > least_factor * normal_ms
+            ):
+                slow.append(_SlowPath(path, float(own / others), normal_ms))
+    return slow
+
+
+def _median_of_others(values: Array) -> Array:
+    order = np.argsort(values)
+    position = np.argsort(order)
+    # The two middle places among the others. Those at or above a value's own place move up by one.
+    low, high = (len(values) - 2) // 2, (len(values) - 1) // 2
+    middles = [values[order[middle + (position <= middle)]] for middle in (low, high)]
+    return np.asarray(np.mean(middles, axis=0))
+
+
+def _findings(
+    context: Context, graph: StepGraph, kind: SpanKind, slow: list[_SlowPath]
+) -> list[Finding[SlowLink]]:
     if not slow:
         return []
-    events = np.concatenate([path.events for _, path, _ in slow])
-    share = np.concatenate([np.full(len(path.events), 1 - 1 / factor) for factor, path, _ in slow])
-    gain = case.price(events, case.model.delays[events] * share[:, None])
-    if gain < case.least_gain:
+    events = np.concatenate([each.path.events for each in slow])
+    saved_ms = np.concatenate([graph.delays[each.path.events] * (1 - 1 / each.factor) for each in slow])
+    gain = graph.gain(events, saved_ms)
+    if gain < context.least_gain:
         return []
-    factor, worst, normal_ms = max(slow, key=lambda entry: entry[0])
-    columns = np.unique(np.concatenate([path.columns for _, path, _ in slow]))
-    evidence = (
-        f"{what} {case.who(worst.columns)} take {factor * normal_ms:,.1f} ms once all sides are there, "
-        f"against {normal_ms:,.1f} ms elsewhere."
-        + (f" {len(slow) - 1} more are slow too." if len(slow) > 1 else "")
-    )
-    advice = f"Test the network or interconnect between {case.who(columns)}, or move the job off those hosts."
-    figures = {"factor": round(float(factor), 2), "hosts": case.hosts(columns)}
-    return [Finding("slow_link", case.ranks(columns), case.stage(columns), gain, evidence, advice, figures)]
+    worst = max(slow, key=lambda each: each.factor)
+    places = context.places(np.unique(np.concatenate([each.path.columns for each in slow])))
+    evidence = SlowLink(kind, context.places(worst.path.columns), worst.factor, worst.normal_ms, len(slow))
+    return [Finding(evidence, places, gain, Remedy(hosts_to_check=hosts_of(places)))]

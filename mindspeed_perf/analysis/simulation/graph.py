@@ -5,15 +5,38 @@ Arrays of times have a row for each event and a column for each step, and all st
 
 from __future__ import annotations
 
+import enum
+from dataclasses import dataclass
+
 import numpy as np
 
+from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources.rank_log import Array
 
 _FEW_SOURCES = 8
 
 
+class Obstacle(enum.Enum):
+    UNKNOWN_SCHEDULE = enum.auto()
+    UNKNOWN_OPERATION = enum.auto()
+    FUSED = enum.auto()
+    NO_SPANS = enum.auto()
+    NO_DEVICE_TIMES = enum.auto()
+    NO_FORWARDS = enum.auto()
+    CYCLE = enum.auto()
+
+
+@dataclass(frozen=True)
+class NoReplay(Note):
+    obstacle: Obstacle
+    #: Of the unknown schedule or operation.
+    name: str
+
+
 class Unreplayable(Exception):
-    """Says why, as a clause."""
+    def __init__(self, obstacle: Obstacle, name: str = "") -> None:
+        super().__init__(obstacle, name)
+        self.note = NoReplay(obstacle, name)
 
 
 class Graph:
@@ -66,5 +89,5 @@ def _depths(size: int, later: Array, earlier: Array) -> Array:
         free = np.sort(reached[unmet[reached] == 0])
         front, level = np.concatenate((free[:1], free[1:][free[1:] != free[:-1]])), level + 1
     if (depth < 0).any():
-        raise Unreplayable("its operations wait for each other in a circle")
+        raise Unreplayable(Obstacle.CYCLE)
     return depth

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from mindspeed_perf.analysis.numbers import dense_ids
 from mindspeed_perf.analysis.simulation.graph import Graph
 from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.schema.spans import SpanKind, Trait
 
 # What the delay before an event is spent on, where that is no kind of span.
 GAP, NOTHING = -1, -2
@@ -28,7 +29,7 @@ class Links:
 
 
 @dataclass
-class Model:
+class StepGraph:
     graph: Graph
     #: The run's rows that were sampled, and how long each of those steps took.
     rows: Array
@@ -44,12 +45,13 @@ class Model:
     delays: Array
     links: Links
     #: The parts of `delays` that went to "data", "gc", "cleaning" and "param" waits.
-    pauses: dict[str, Array] = field(default_factory=dict)
+    pauses: dict[SpanKind, Array] = field(default_factory=dict)
 
     def paused(self) -> Array:
         return np.asarray(sum(self.pauses.values(), np.zeros_like(self.delays)))
 
-    def typical(self) -> Array:
+    @cached_property
+    def baseline(self) -> Array:
         """The delays with each gap at its median over the steps.
 
         With the measured gaps a replay would equal the measurement by construction. This way its error
@@ -59,6 +61,24 @@ class Model:
         paused = self.paused()[gaps]
         delays[gaps] = np.median(np.maximum(delays[gaps] - paused, 0), axis=1, keepdims=True) + paused
         return delays
+
+    @cached_property
+    def baseline_ms(self) -> Array:
+        return self.step_ms(self.baseline)
+
+    @cached_property
+    def compute(self) -> tuple[Array, Array]:
+        """The events that end forwards and backwards, and their times without pauses."""
+        events = np.flatnonzero(np.isin(self.kind, SpanKind.having(Trait.COMPUTE)))
+        return events, np.maximum(self.delays[events] - self.paused()[events], 0)
+
+    def gain(self, events: Array | slice, saved_ms: Array, since_row: int = 0) -> float:
+        """The share of step time that is saved if those events take that much less."""
+        delays = self.baseline.copy()
+        delays[events] = np.maximum(delays[events] - saved_ms, 0)
+        counted = self.rows >= since_row
+        before_ms = self.baseline_ms[counted].sum()
+        return float(1 - self.step_ms(delays)[counted].sum() / before_ms) if before_ms > 0 else 0.0
 
     def step_ms(self, delays: Array) -> Array:
         return np.asarray(self.graph.run(delays).max(axis=0), dtype=float)
@@ -103,32 +123,8 @@ class Builder:
         self.wait(gates, starts)
         self.wait(ends, gates)
 
-    def build(self, rows: Array, measured_ms: Array, links: Links) -> Model:
+    def build(self, rows: Array, measured_ms: Array, links: Links) -> StepGraph:
         graph = Graph(self._size, *(np.concatenate(side) for side in zip(*self._edges)))
         delays = graph.delays(np.concatenate(self._times)).astype(np.float32)
         fields: dict[str, Any] = {name: np.concatenate(parts) for name, parts in self._fields.items()}
-        return Model(graph, rows, measured_ms, delays=delays, links=links, **fields)
-
-
-def group_ids(*keys: Array) -> Array:
-    """The same number, from 0, for entries that agree in every key."""
-    combined = np.zeros(len(keys[0]), dtype=np.int64)
-    for key in keys:
-        ids = dense_ids(key)
-        combined = dense_ids(combined * (ids.max(initial=0) + 1) + ids)
-    return combined
-
-
-def over_groups(reducer: np.ufunc, groups: Array, values: Array) -> Array:
-    """For each entry, the reduction over its group. `groups` comes from `group_ids`."""
-    if not len(groups):
-        return values
-    order = np.argsort(groups, kind="stable")
-    return np.asarray(
-        reducer.reduceat(values[order], np.flatnonzero(np.diff(groups[order], prepend=-1)))[groups]
-    )
-
-
-def group_means(groups: Array, values: Array) -> Array:
-    sizes = np.bincount(groups)[groups]
-    return np.asarray(over_groups(np.add, groups, values) / (sizes if values.ndim == 1 else sizes[:, None]))
+        return StepGraph(graph, rows, measured_ms, delays=delays, links=links, **fields)

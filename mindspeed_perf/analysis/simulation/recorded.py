@@ -7,13 +7,14 @@ from typing import Iterator
 
 import numpy as np
 
+from mindspeed_perf.analysis.groups import group_ids, over_groups
+from mindspeed_perf.analysis.job_facts import compute_groups, rank_attribute, schedule_of
 from mindspeed_perf.analysis.numbers import median, sample_evenly
 from mindspeed_perf.analysis.progress import tracked
-from mindspeed_perf.analysis.simulation.graph import Unreplayable
-from mindspeed_perf.analysis.simulation.model import GAP, Builder, Links, Model, group_ids, over_groups
+from mindspeed_perf.analysis.simulation.graph import Obstacle, Unreplayable
+from mindspeed_perf.analysis.simulation.model import GAP, Builder, Links, StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
-from mindspeed_perf.analysis.summary import SCHEDULES_WITH_A_FORMULA
 from mindspeed_perf.analysis.timeline import (
     Messages,
     Timeline,
@@ -22,7 +23,6 @@ from mindspeed_perf.analysis.timeline import (
     ordinals,
     rows_with_spans,
 )
-from mindspeed_perf.analysis.units import attribute, unit_of
 from mindspeed_perf.schema.spans import FUSED, SpanKind
 
 _OPERATIONS = (
@@ -68,14 +68,14 @@ class _Step:
         return b"".join(part.tobytes() for part in parts)
 
 
-def build(run: StepTable, rows: Array) -> Model:
-    if run.schedule not in SCHEDULES_WITH_A_FORMULA:
-        raise Unreplayable(f"the replay does not know the schedule {run.schedule}")
+def build(run: StepTable, rows: Array) -> StepGraph:
+    if schedule_of(run) is None:
+        raise Unreplayable(Obstacle.UNKNOWN_SCHEDULE, run.schedule)
     steps = _sample(run, rows)
     spans, column = steps[0].spans, steps[0].column
-    kind, stage = spans["kind"].astype(int), attribute(run, "stage")[column]
+    kind, stage = spans["kind"].astype(int), rank_attribute(run, "stage")[column]
     if (spans["flags"] & FUSED).any():
-        raise Unreplayable("its forwards and backwards are fused")
+        raise Unreplayable(Obstacle.FUSED)
     start, end, loss_start = (
         np.stack([getattr(step, name) for step in steps], 1) for name in ("start", "end", "loss_start")
     )
@@ -109,7 +109,7 @@ def build(run: StepTable, rows: Array) -> Model:
 
     # The ranks of a TP, CP or EP group compute in step: one that comes early waits inside its span.
     computes = np.flatnonzero(kind <= SpanKind.BACKWARD)
-    partners = group_ids(unit_of(run)[column[computes]], ordinals(column[computes]))
+    partners = group_ids(compute_groups(run)[column[computes]], ordinals(column[computes]))
     if _end_together(partners, start[computes], end[computes]):
         builder.join(partners, starts[computes], work[computes])
 
@@ -132,7 +132,7 @@ def _sample(run: StepTable, rows: Array) -> list[_Step]:
     plain = rows[~((run.table["evaluate_ms"][rows] + run.table["checkpoint_ms"][rows]) > 0).any(axis=1)]
     rows = rows_with_spans(run, plain if len(plain) else rows)
     if not len(rows):
-        raise Unreplayable("no span detail is left for these steps")
+        raise Unreplayable(Obstacle.NO_SPANS)
     spans_per_step = max(1.0, float(np.nansum(run.table["span_count"][rows[-1]])))
     rows = sample_evenly(rows, int(np.clip(_SPAN_BUDGET / spans_per_step, _FEWEST_STEPS, _MOST_STEPS)))
     alike: dict[bytes, list[_Step]] = {}
@@ -142,7 +142,7 @@ def _sample(run: StepTable, rows: Array) -> list[_Step]:
         if step is not None:
             alike.setdefault(step.shape, []).append(step)
     if not alike:
-        raise Unreplayable("no step has device times for all its forwards, backwards and transfers")
+        raise Unreplayable(Obstacle.NO_DEVICE_TIMES)
     # During a ramp-up steps differ in shape. The commonest counts, and among equals the latest.
     return max(alike.values(), key=lambda steps: (len(steps), steps[-1].row))
 
@@ -188,7 +188,7 @@ def _operations(timeline: Timeline, row: int) -> _Step | None:
 def _groups(run: StepTable, column: Array, kind: Array, members: Array, shared: tuple[str, ...]) -> Array:
     """Groups the nth operation of a kind across the ranks that agree in the `shared` attributes."""
     nth = ordinals(group_ids(column[members], kind[members]))
-    return group_ids(nth, *(attribute(run, name)[column[members]] for name in shared))
+    return group_ids(nth, *(rank_attribute(run, name)[column[members]] for name in shared))
 
 
 def _end_together(groups: Array, start: Array, end: Array) -> bool:
@@ -275,7 +275,7 @@ def _add_messages(
 
 
 def _place_pauses(
-    model: Model, steps: list[_Step], starts: Array, work: Array, computes: Array, partners: Array
+    model: StepGraph, steps: list[_Step], starts: Array, work: Array, computes: Array, partners: Array
 ) -> None:
     spans, column = steps[0].spans, steps[0].column
     twins = group_ids(column, spans["kind"], spans["chunk"])
@@ -291,5 +291,5 @@ def _place_pauses(
             calm = (within == 0).astype(float)
             total, count = (over_groups(np.add, twins, values.sum(axis=1)) for values in (room * calm, calm))
             room = np.maximum(room - (total / np.maximum(count, 1))[:, None], 0)
-        pause = model.pauses[name] = np.zeros_like(model.delays)
+        pause = model.pauses[_PAUSES[name]] = np.zeros_like(model.delays)
         pause[work], pause[starts] = np.minimum(within, room), np.minimum(before, model.delays[starts])

@@ -11,13 +11,14 @@ from typing import Any, Iterator
 
 import numpy as np
 
+from mindspeed_perf.analysis.groups import group_ids
+from mindspeed_perf.analysis.job_facts import rank_attribute
 from mindspeed_perf.analysis.numbers import sample_evenly
-from mindspeed_perf.analysis.simulation.graph import Unreplayable
-from mindspeed_perf.analysis.simulation.model import GAP, Builder, Links, Model, group_ids
+from mindspeed_perf.analysis.simulation.graph import Obstacle, Unreplayable
+from mindspeed_perf.analysis.simulation.model import GAP, Builder, Links, StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
-from mindspeed_perf.analysis.units import attribute
 from mindspeed_perf.schema.spans import SpanKind
 
 _P2P = ("forward-send", "forward-recv", "backward-send", "backward-recv")
@@ -51,17 +52,17 @@ class _Operations:
     end: Array
 
 
-def build(run: StepTable, rows: Array, trace: TraceTable) -> Model:
+def build(run: StepTable, rows: Array, trace: TraceTable) -> StepGraph:
     ops, rows = _operations(run, rows, trace)
     names, sort = np.unique(ops.name, return_inverse=True)
     for name in names:
         if name not in _P2P and ("-send" in name or "-recv" in name):
-            raise Unreplayable(f"the replay does not know the operation {name}")
+            raise Unreplayable(Obstacle.UNKNOWN_OPERATION, str(name))
     kind = np.array(
         [_KINDS.get(name, SpanKind.SHARED_GRAD_SYNC if _is_sync(name) else SpanKind.OTHER) for name in names]
     )[sort]
     if not (kind == SpanKind.FORWARD).any():
-        raise Unreplayable("it has no forward-compute operations")
+        raise Unreplayable(Obstacle.NO_FORWARDS)
     builder = Builder(len(rows))
     starts = builder.add(ops.start, kind=GAP, column=ops.column)
     is_transfer = np.isin(
@@ -81,7 +82,9 @@ def build(run: StepTable, rows: Array, trace: TraceTable) -> Model:
 
     pairs = np.array([pair for pair in messages.values() if len(pair) == 2], dtype=int).reshape(-1, 2)
     builder.join(np.repeat(np.arange(len(pairs)), 2), starts[pairs.ravel()], ends[pairs.ravel()])
-    stage, replica, shard = (attribute(run, name)[ops.column] for name in ("stage", "dp_rank", "tp_rank"))
+    stage, replica, shard = (
+        rank_attribute(run, name)[ops.column] for name in ("stage", "dp_rank", "tp_rank")
+    )
     for chosen, keys in (
         (np.isin(ops.name, _ACROSS_REPLICAS), (stage, shard)),
         (ops.name == _ACROSS_THE_ENDS, (replica, shard)),
@@ -96,7 +99,7 @@ def build(run: StepTable, rows: Array, trace: TraceTable) -> Model:
     model = builder.build(rows, ops.end.max(axis=0), Links(ends[pairs.ravel()], first, second, receives))
     # These dependencies are looser than the job's own, so a gap may hide a wait, and must not be kept.
     model.delays[starts] = 0
-    model.pauses["gc"] = np.where((model.kind == SpanKind.GC)[:, None], model.delays, 0)
+    model.pauses[SpanKind.GC] = np.where((model.kind == SpanKind.GC)[:, None], model.delays, 0)
     return model
 
 
@@ -125,7 +128,7 @@ def _operations(run: StepTable, rows: Array, trace: TraceTable) -> tuple[_Operat
     first = place[:, 0]
     start = trace.start_ms[place].astype(float)
     start -= start.min(axis=0)
-    column = np.searchsorted(attribute(run, "rank"), trace.rank[first])
+    column = np.searchsorted(rank_attribute(run, "rank"), trace.rank[first])
     name = np.array(trace.optypes)[trace.optype[first]]
     labels = (trace.seq_id[first], trace.mc[first], trace.gmc[first], trace.mb_id[first])
     return _Operations(name, column, *labels, start, start + trace.duration_ms[place]), rows

@@ -11,28 +11,30 @@ import jinja2
 from markupsafe import Markup
 
 from mindspeed_perf import __version__
-from mindspeed_perf.analysis.sources.rank_log import Array, Json
+from mindspeed_perf.analysis.diagnosis import Diagnosis
+from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import Summary
 from mindspeed_perf.report import wording
 from mindspeed_perf.report.files import replacing
+from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.health import trouble
 from mindspeed_perf.report.notes import note_text
 from mindspeed_perf.report.page import data as page_data
-from mindspeed_perf.report.summary import STAGE_COLUMNS, figures, findings, headline, stage_rows, verdict
+from mindspeed_perf.report.summary import STAGE_COLUMNS, figures, headline, stage_rows, verdict
 
 _HERE = Path(__file__).parent
 _SCRIPTS = ("plot.js", "timeline.js", "charts.js")
 
 
 def write(
-    path: str | os.PathLike[str], run: StepTable, rows: Array, summary: Summary, diagnosis: Json
+    path: str | os.PathLike[str], run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis
 ) -> None:
     with replacing(path) as file:
         file.write(_render(run, rows, summary, diagnosis).encode())
 
 
-def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Json) -> str:
+def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible, trim_blocks=True
     )
@@ -48,9 +50,9 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Json) -> s
         title=run.title,
         headline=headline(summary),
         verdict=verdict(summary, diagnosis),
-        findings=findings(diagnosis),
+        findings=finding_texts(diagnosis),
         trouble=trouble(summary.health),
-        notes=[note_text(note) for note in (*summary.notes, *diagnosis["notes"])],
+        notes=[note_text(note) for note in (*summary.notes, *diagnosis.notes)],
         has_steps=summary.analysed_steps.count > 0,
         figures=figures(summary, diagnosis),
         stage_columns=STAGE_COLUMNS,

@@ -75,7 +75,7 @@ def test_a_graph_takes_the_longest_path_and_refuses_a_circle():
     delays = np.array([[1.0, 1], [5, 1], [2, 7], [1, 1]])
     assert graph.run(delays)[3].tolist() == [7, 9]
     assert graph.delays(graph.run(delays)).tolist() == delays.tolist()
-    with pytest.raises(Unreplayable, match="circle"):
+    with pytest.raises(Unreplayable, match="CYCLE"):
         Graph(2, np.array([0, 1]), np.array([1, 0]))
 
 
@@ -97,7 +97,7 @@ def test_the_public_traces_give_their_known_answers(name, cause, place, publishe
 @pytest.mark.parametrize(
     "fault", [SlowRank(1, 1.6), DataWait((1,), 30), GcPause(), SequenceImbalance()], ids=str
 )
-def test_the_price_is_the_true_cost(report_on, shape, fault):
+def test_the_estimated_gain_is_the_true_cost(report_on, shape, fault):
     job = JOB.but(fault=fault, clock_skew_s=2, ranks_per_host=2, **shape)
     first = report_on(job)["findings"][0]
     assert first["cause"] == fault.cause and first["gain_fraction"] == pytest.approx(true_cost(job), abs=0.04)
@@ -112,7 +112,7 @@ def test_findings_lead_the_report_by_gain_with_the_bubble_last(report_on):
     assert "rank 3 (node-000, cuda:3)" in text and "from step 9" in text
 
 
-def test_an_even_job_has_no_slowdown(report_on):
+def test_a_job_without_stragglers_has_no_slowdown(report_on):
     report = report_on(JOB.but(noise=0, data_ms=0, loss_ms=0))
     assert report["slowdown"] == pytest.approx(1, abs=0.002) and causes(report) == ["bubble"]
 
@@ -175,12 +175,19 @@ def test_memory_pressure_names_its_stage_and_a_job_at_95_percent_is_well_tuned(r
 @pytest.mark.parametrize(
     "stack, flags", [({}, "--decoder-first-pipeline-num-layers"), (LLM, "--num-layer-list")]
 )
-def test_the_advised_split_is_priced_for_that_split(report_on, stack, flags):
+def test_the_advised_gain_is_estimated_for_that_split(report_on, stack, flags):
     job = HEAVY_END.but(**stack)
     first = report_on(job)["findings"][0]
     after_ms = step_times_ms(job.but(layer_split=tuple(first["figures"]["advised_layers"]))).sum()
     assert first["flags"][0] == flags and " ".join(first["flags"]) in first["advice"]
     assert 0.05 < first["gain_fraction"] == pytest.approx(1 - after_ms / step_times_ms(job).sum(), abs=0.02)
+
+
+def test_a_flag_that_must_go_is_given_as_data(report_on):
+    job = HEAVY_END.but(chunks=2, layers=48, arguments={"num_layers_per_virtual_pipeline_stage": 6})
+    first = report_on(job)["findings"][0]
+    assert first["remove_flags"] == ["--num-layers-per-virtual-pipeline-stage"]
+    assert report_on(HEAVY_END)["findings"][0]["remove_flags"] is None
 
 
 @pytest.mark.parametrize(
@@ -198,7 +205,7 @@ def test_no_split_flag_is_printed_where_the_stack_would_refuse_it(report_on, cha
     assert "--num-layer-list" not in first["advice"]
 
 
-def test_unlike_layers_withhold_the_price_and_old_checkpoints_need_converting(report_on):
+def test_unlike_layers_withhold_the_gain_and_old_checkpoints_need_converting(report_on):
     arguments = {"recompute_method": "block", "ckpt_format": "torch"}
     first = report_on(HEAVY_END.but(arguments=arguments))["findings"][0]
     assert first["flags"] and first["gain_fraction"] is None and "Convert the checkpoint" in first["advice"]
@@ -215,7 +222,7 @@ def test_layers_do_not_move_to_a_stage_without_room(report_on):
     assert first["figures"]["advised_layers"][0] <= 6 and first["gain_fraction"] > 0.03
 
 
-def test_an_unknown_schedule_gives_findings_without_a_price(report_on):
+def test_an_unknown_schedule_gives_findings_without_a_gain(report_on):
     def rename(rank, line):
         if line["type"] == "run":
             line["schedule"] = "dualpipev"
@@ -243,7 +250,7 @@ def test_every_printed_flag_passes_megatrons_own_checks(report_on):
         job = Job(stages=stages, chunks=chunks, layers=layers, microbatches=2 * stages, steps=8)
         job = job.but(overlap_p2p=chunks > 1, fault=StageImbalance(factor=factor))
         for finding in report_on(job)["findings"]:
-            replaced = "in place of" in finding["advice"] or chunks == 1
+            replaced = finding["remove_flags"] or chunks == 1
             flags = f"--num-layers {layers} --pipeline-model-parallel-size {stages}"
             flags += f" --global-batch-size {4 * stages}"
             flags += "" if replaced else f" --num-layers-per-virtual-pipeline-stage {per_chunk}"
@@ -267,7 +274,7 @@ def test_every_printed_flag_passes_megatrons_own_checks(report_on):
     run_python(code, megatron="0.17.1").check()
 
 
-def test_a_slow_rank_is_priced_where_an_overlapped_sync_ends_before_it_arrives(report_on):
+def test_a_slow_rank_gets_its_gain_where_an_overlapped_sync_ends_before_it_arrives(report_on):
     job = Job(stages=1, dp=2, steps=10, fault=SlowRank(rank=1, factor=3))
 
     def end_early(rank, spans):

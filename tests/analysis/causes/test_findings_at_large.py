@@ -7,6 +7,7 @@ import pytest
 
 from mindspeed_perf.analysis.diagnosis import diagnose
 from mindspeed_perf.analysis.sources.run import load_run
+from mindspeed_perf.report.findings import diagnosis_json
 from tests.support import synthetic_job as synthetic
 
 FAULTY_JOBS, HEALTHY_JOBS = 168, 60
@@ -79,7 +80,7 @@ def faulty_job(seed):
 def report_of(job, folder):
     synthetic.write_run(folder, job)
     run = load_run([folder])
-    report = diagnose(run, run.rows())
+    report = diagnosis_json(diagnose(run, run.rows()))
     shutil.rmtree(folder)
     return report
 

@@ -1,0 +1,61 @@
+"""What a cause reports: where, the evidence in numbers, and what to change. `report/` puts it into words."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar, Generic, Sequence, TypeVar
+
+from mindspeed_perf.schema.layout import Rank
+from mindspeed_perf.stacks.launch_options import FlagChange
+
+
+class Evidence:
+    """Each cause has a dataclass of its own, beside the code that finds it."""
+
+    #: The cause's name in JSON.
+    cause: ClassVar[str]
+    #: False for time that a job loses by design.
+    is_fault: ClassVar[bool] = True
+
+
+EvidenceT = TypeVar("EvidenceT", bound=Evidence, covariant=True)
+
+
+@dataclass(frozen=True)
+class Remedy:
+    flags: FlagChange = FlagChange()  # noqa: RUF009 (a tuple cannot change)
+    #: An environment variable of ours, and the value to give it.
+    setting: tuple[str, str] | None = None
+    hosts_to_check: tuple[str, ...] = ()
+    #: The flags move layers, and the job's checkpoint format cannot follow.
+    convert_checkpoint: bool = False
+
+
+@dataclass(frozen=True)
+class Finding(Generic[EvidenceT]):
+    evidence: EvidenceT
+    #: In order of rank. Empty where the whole job is concerned.
+    places: Sequence[Rank]
+    #: The share of step time that fixing this alone would save. None where no estimate can be trusted.
+    gain_fraction: float | None
+    remedy: Remedy = Remedy()
+    #: Orders a finding that has no estimated gain.
+    rough_gain: float = 0.0
+
+    @property
+    def cause(self) -> str:
+        return self.evidence.cause
+
+    @property
+    def ranks(self) -> list[int]:
+        return [place.rank for place in self.places]
+
+    @property
+    def stage(self) -> int | None:
+        """None unless all its ranks are on one stage."""
+        stages = {place.stage for place in self.places}
+        return stages.pop() if len(stages) == 1 else None
+
+
+def hosts_of(places: Sequence[Rank]) -> tuple[str, ...]:
+    return tuple(sorted({place.host for place in places} - {""}))

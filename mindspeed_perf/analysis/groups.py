@@ -1,0 +1,43 @@
+"""Array operations over groups of entries, without a loop over the groups."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mindspeed_perf.analysis.numbers import dense_ids
+from mindspeed_perf.analysis.sources.rank_log import Array
+
+
+def group_ids(*keys: Array) -> Array:
+    """The same number, from 0, for entries that agree in every key. The functions below take these."""
+    combined = np.zeros(len(keys[0]), dtype=np.int64)
+    for key in keys:
+        ids = dense_ids(key)
+        combined = dense_ids(combined * (ids.max(initial=0) + 1) + ids)
+    return combined
+
+
+def members_of(groups: Array) -> list[Array]:
+    """For each group, the indices of its entries."""
+    if not len(groups):
+        return []
+    return np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
+
+
+def by_group(reducer: np.ufunc, groups: Array, values: Array) -> Array:
+    """For each group, the reduction over its entries."""
+    if not len(groups):
+        return values
+    order = np.argsort(groups, kind="stable")
+    firsts = np.flatnonzero(np.diff(groups[order], prepend=-1))
+    return np.asarray(reducer.reduceat(values[order], firsts))
+
+
+def over_groups(reducer: np.ufunc, groups: Array, values: Array) -> Array:
+    """For each entry, the reduction over its group."""
+    return np.asarray(by_group(reducer, groups, values)[groups])
+
+
+def group_means(groups: Array, values: Array) -> Array:
+    sizes = np.bincount(groups)[groups]
+    return np.asarray(over_groups(np.add, groups, values) / (sizes if values.ndim == 1 else sizes[:, None]))

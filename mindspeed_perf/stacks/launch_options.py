@@ -1,0 +1,86 @@
+"""What a job was launched with, and what that means on its stack. Advice is built on this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Collection, Mapping, NamedTuple
+
+from mindspeed_perf.stacks.memory_options import MANUAL_GC
+
+LOADER_WORKERS_FLAG = "--num-workers"
+MANUAL_GC_FLAG, MANUAL_GC_INTERVAL_FLAG = "--manual-gc", "--manual-gc-interval"
+MICRO_BATCH_FLAG, GLOBAL_BATCH_FLAG = "--micro-batch-size", "--global-batch-size"
+#: MindSpeed-LLM's way to make interleaved stages uneven.
+EMPTY_LAYERS_FLAG = "--noop-layers"
+
+
+class FlagChange(NamedTuple):
+    #: Words for the command line: flags with their values.
+    add: tuple[str, ...] = ()
+    #: Flags of the recorded launch that must go, without their values.
+    remove: tuple[str, ...] = ()
+
+
+def flag_of(argument: str) -> str:
+    return "--" + argument.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    #: By Megatron's name for each, as in `args`.
+    arguments: Mapping[str, Any]
+    #: Of the arguments that only some releases have, those that this one has.
+    accepts: Collection[str]
+    versions: Mapping[str, Any]
+    stages: int
+    chunks: int
+
+    def count(self, argument: str) -> int | None:
+        """The argument, if it is a positive integer."""
+        value = self.arguments.get(argument)
+        return value if isinstance(value, int) and 0 < value < 2**31 else None
+
+    def given_flags(self, *arguments: str) -> tuple[str, ...]:
+        return tuple(flag_of(argument) for argument in arguments if self.count(argument))
+
+    @property
+    def is_mindspeed_llm(self) -> bool:
+        """Not told by --num-layer-list: MindSpeed alone has a flag of that name, for its pipeline tuner."""
+        return bool(self.versions.get("mindspeed_llm"))
+
+    @property
+    def checkpoint_is_tied_to_split(self) -> bool:
+        """Only a distributed checkpoint loads into another split."""
+        distributed = self.arguments.get("ckpt_format") in ("torch_dist", "zarr", "fsdp_dtensor")
+        return self.is_mindspeed_llm or not distributed
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self.arguments.get("num_experts"))
+
+    @property
+    def expert_tensor_shards(self) -> int | None:
+        return self.count("expert_tensor_parallel_size")
+
+    @property
+    def overlaps_gradient_sync(self) -> bool:
+        return bool(self.arguments.get("overlap_grad_reduce"))
+
+    @property
+    def collects_garbage_manually(self) -> bool:
+        return bool(self.arguments.get(MANUAL_GC))
+
+    @property
+    def loader_workers(self) -> int | None:
+        """None if the loop has no such flag."""
+        return (self.count("num_workers") or 0) if "num_workers" in self.arguments else None
+
+    @property
+    def micro_batch_size(self) -> int | None:
+        return self.count("micro_batch_size")
+
+    @property
+    def embedding_in_layers(self) -> float:
+        """Roughly how many layers have as many parameters as the embedding."""
+        hidden, vocabulary = self.count("hidden_size"), self.count("padded_vocab_size")
+        return vocabulary / (12 * hidden) if hidden and vocabulary else 0.0
