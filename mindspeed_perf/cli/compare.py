@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+@reading.with_progress()
 def execute(options: argparse.Namespace) -> int:
-    reading.require_report_extra()
     from mindspeed_perf.analysis.comparison import compare
     from mindspeed_perf.analysis.sources.opening import open_run
     from mindspeed_perf.report.comparison import show

@@ -28,6 +28,16 @@ def require_report_extra() -> None:
         raise UserError(f"reading a run needs the `report` extra: pip install {' '.join(missing)}")
 
 
+@contextlib.contextmanager
+def with_progress() -> Iterator[None]:
+    """For a command that reads runs. It checks first that the libraries for that are installed."""
+    require_report_extra()
+    from mindspeed_perf.report.progress import showing_progress
+
+    with showing_progress():
+        yield
+
+
 def add_window(parser: argparse.ArgumentParser, default: str = "all") -> None:
     parser.add_argument(
         "--steps",

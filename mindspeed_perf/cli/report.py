@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @reading.without_collections()
+@reading.with_progress()
 def execute(options: argparse.Namespace) -> int:
-    reading.require_report_extra()
     from mindspeed_perf.analysis.diagnosis import diagnose
     from mindspeed_perf.analysis.sources.opening import open_run
     from mindspeed_perf.analysis.summary import summarize

@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reading.add_window(parser, default=f"the last {_DEFAULT_STEPS} that have span detail; for Parquet, all")
 
 
+@reading.with_progress()
 def execute(options: argparse.Namespace) -> int:
-    reading.require_report_extra()
     from mindspeed_perf.analysis.gaps import MissingRanks
     from mindspeed_perf.analysis.sources.opening import open_run
     from mindspeed_perf.report.notes import note_text
@@ -58,7 +58,7 @@ def _write_perfetto(run: StepTable, options: argparse.Namespace) -> tuple[list[s
     written = perfetto.write(options.output, run, options.steps, latest)
     return written.notes, (
         f"steps {min(written.steps)} to {max(written.steps)}, "
-        f"{counted(len(written.ranks), 'rank')}, {counted(written.slices, 'slice')}, "
+        f"{counted(written.ranks, 'rank')}, {counted(written.slices, 'slice')}, "
         f"{counted(written.arrows, 'message')}. Open it in Perfetto (ui.perfetto.dev)."
     )
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mindspeed_perf.analysis.job_facts import schedule_of
 from mindspeed_perf.analysis.numbers import largest
-from mindspeed_perf.analysis.progress import tracked
+from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_parquet import load_pyarrow
@@ -88,7 +88,7 @@ def _steps(run: StepTable, wanted: Array, exported: Exported) -> Iterator[TraceT
             "and replica; the oldest detail goes at MINDSPEED_PERF_DISK_MB, so try later steps"
         )
     unlike = 0
-    for table in filter(None, map(converted, tracked(rows.tolist(), "Writing steps"))):
+    for table in filter(None, map(converted, tracked(rows.tolist(), Work.WRITING_STEPS))):
         if all(np.array_equal(getattr(table, name), getattr(model, name)) for name in ("rank", "optype")):
             exported.steps.append(int(table.step[0]))
             yield table

@@ -10,7 +10,7 @@ import numpy as np
 from mindspeed_perf.analysis.groups import group_ids, over_groups
 from mindspeed_perf.analysis.job_facts import compute_groups, rank_attribute, schedule_of
 from mindspeed_perf.analysis.numbers import median, sample_evenly
-from mindspeed_perf.analysis.progress import tracked
+from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.simulation.graph import Obstacle, Unreplayable
 from mindspeed_perf.analysis.simulation.model import GAP, Builder, Links, StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -136,7 +136,7 @@ def _sample(run: StepTable, rows: Array) -> list[_Step]:
     spans_per_step = max(1.0, float(np.nansum(run.table["span_count"][rows[-1]])))
     rows = sample_evenly(rows, int(np.clip(_SPAN_BUDGET / spans_per_step, _FEWEST_STEPS, _MOST_STEPS)))
     alike: dict[bytes, list[_Step]] = {}
-    for row in tracked(rows.tolist(), "Loading steps"):
+    for row in tracked(rows.tolist(), Work.LOADING_STEPS):
         timeline = load_timeline(run, row)
         step = None if timeline is None else _operations(timeline, row)
         if step is not None:

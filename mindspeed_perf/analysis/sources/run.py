@@ -9,7 +9,7 @@ from typing import Sequence
 
 import numpy as np
 
-from mindspeed_perf.analysis.progress import tracked
+from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources.rank_log import (
     COLUMNS,
     RankLog,
@@ -69,7 +69,7 @@ def load_run(folders: Sequence[str | os.PathLike[str]]) -> StepTable:
 def _read_logs(folders: Sequence[str | os.PathLike[str]], notes: list[str]) -> list[RankLog]:
     paths, strays = _find_files(folders, notes)
     logs, problems = [], []
-    for path in tracked(paths, "Reading ranks"):
+    for path in tracked(paths, Work.READING_RANKS):
         label = f"{path.parent.name}/{path.name}"
         try:
             logs.append(read_rank_log(path))

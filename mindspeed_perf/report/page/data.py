@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, sample_evenly, smallest
-from mindspeed_perf.analysis.progress import tracked
+from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources.rank_log import Array, Json
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import Summary, phases, step_times_ms
@@ -120,7 +120,7 @@ def timeline(run: StepTable, rows: Array) -> Json | None:
     columns, choice = _chosen_pipelines(run, rows)
     styles: dict[tuple[str, str, str, str], int] = {}
     steps: list[Json] = []
-    for row, reasons in tracked(list(_chosen_steps(run, rows).items()), "Drawing steps"):
+    for row, reasons in tracked(list(_chosen_steps(run, rows).items()), Work.DRAWING_STEPS):
         if sum(len(step["spans"]) for step in steps) > _MOST_TIMELINE_SPANS:
             break
         whole = load_timeline(run, row)
