@@ -41,8 +41,7 @@ def headline(summary: Summary) -> str:
 
 def verdict(summary: Summary, diagnosis: Diagnosis) -> str | None:
     """What it means that no fault was found. None if one was, or if there is no step to judge."""
-    found_fault = bool(diagnosis.faults)
-    if found_fault or not summary.analysed_steps.count:
+    if diagnosis.faults or not summary.analysed_steps.count:
         return None
     if summary.cannot_tell is not None:
         return f"Cannot tell whether this run has a fault: {_WHY_CANNOT_TELL[summary.cannot_tell]}."
@@ -58,7 +57,7 @@ def figures(summary: Summary, diagnosis: Diagnosis) -> list[tuple[str, str]]:
         ("Bubble", _bubble(summary)),
         ("Restarts", _restarts(summary.job)),
         ("Outside steps", _outside_steps(summary.job)),
-        ("Overhead", _overhead(summary.overhead_fraction)),
+        ("Timing overhead", _overhead(summary.overhead_fraction)),
         ("Slowdown", _slowdown(diagnosis, summary.analysed_steps)),
         ("Analysed", _window(summary.analysed_steps)),
     ]
@@ -99,7 +98,7 @@ def _outside_steps(job: JobHistory) -> str:
 
 
 def _overhead(fraction: float | None) -> str:
-    return "" if fraction is None else f"about {percent(fraction, 2)} of a step, from mindspeed-perf"
+    return "" if fraction is None else f"about {percent(fraction, 2)} of a step"
 
 
 def _slowdown(diagnosis: Diagnosis, analysed: AnalysedSteps) -> str:
@@ -111,7 +110,7 @@ def _slowdown(diagnosis: Diagnosis, analysed: AnalysedSteps) -> str:
         text += ", so estimated gains are unreliable"
     if diagnosis.slowdown is None:
         return text
-    return f"{diagnosis.slowdown:.2f} times the step time with no straggler; {text}"
+    return f"{diagnosis.slowdown:.2f} times the ideal step time; {text}"
 
 
 def _window(analysed: AnalysedSteps) -> str:
