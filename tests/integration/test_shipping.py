@@ -102,7 +102,9 @@ def test_an_install_from_a_git_url_runs(repository, tmp_path):
 def test_every_dependency_has_aarch64_wheels(tmp_path, python):
     target = ("--only-binary=:all:", "--platform", "manylinux2014_aarch64", "--python-version", python)
     run(*PIP, "download", *target, "--dest", "wheelhouse", *WHEELHOUSE)
-    names = {wheel.name.partition("-")[0].lower() for wheel in tmp_path.glob("wheelhouse/*.whl")}
+    names = {
+        wheel.name.partition("-")[0].lower().replace("_", "-") for wheel in tmp_path.glob("wheelhouse/*.whl")
+    }
     assert names >= {Requirement(line).name for line in WHEELHOUSE}
 
     # These are large, and the index's list of matching wheels says enough.

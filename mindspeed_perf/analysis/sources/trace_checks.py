@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
@@ -13,9 +13,14 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
 
+#: Of a file once it is unpacked, and of each column in a Parquet file.
+MOST_BYTES = 256 * 2**20
+MOST_ROWS = 20_000_000
+TOO_LARGE = f"it holds more than {MOST_BYTES >> 20} MiB or {MOST_ROWS:,} rows; save fewer steps to a file"
+_MOST_EXTRA_COLUMNS = 32
 _LARGEST_WORLD = 2**20
 #: The least and the most that each column may hold. Where the least is -1, an empty cell means that.
-_WHOLE_COLUMNS = {
+COUNT_RANGES = {
     "rank": (0, _LARGEST_WORLD - 1),
     "dp_rank": (0, _LARGEST_WORLD - 1),
     "stage": (0, _LARGEST_WORLD - 1),
@@ -26,7 +31,7 @@ _WHOLE_COLUMNS = {
     "gmc": (-1, 2**31 - 1),
 }
 TIME_COLUMNS = ("start_ts", "duration")
-NUMBER_COLUMNS = (*_WHOLE_COLUMNS, *TIME_COLUMNS)
+NUMBER_COLUMNS = (*COUNT_RANGES, *TIME_COLUMNS)
 TRACE_COLUMNS = ("optype", *NUMBER_COLUMNS)
 _LONGEST_S = 1e6
 _LATEST_START_S = 1e10
@@ -47,33 +52,41 @@ class RawColumns:
     #: `optype` counts in this list, and is -1 for an empty cell.
     optypes: list[str]
     optype: Array
-    #: NaN for an empty cell.
+    #: The format's by name and the others by title, with NaN for an empty cell.
     numbers: dict[str, Array]
     #: Names a row as the user can find it, such as "line 12".
     where: Callable[[int], str]
-    extra: dict[str, Array]
+
+    @classmethod
+    def from_arrow(cls, optype: Any, numbers: dict[str, Any], where: Callable[[int], str]) -> RawColumns:
+        """`optype` is dictionary-encoded, and the numbers are floats."""
+        if not len(optype):
+            raise UserError("the table has no rows; export it again with at least one step")
+        optype = optype.unify_dictionaries().combine_chunks()
+        codes = optype.indices.fill_null(-1).to_numpy().astype(np.int64)
+        floats = {name: column.to_numpy() for name, column in numbers.items()}
+        return cls(optype.dictionary.to_pylist(), codes, floats, where)
 
 
 def column_name(title: str) -> str:
     """`DP Rank` and `dp-rank` are `dp_rank`, and `Duration (s)` is `duration`."""
-    letters = re.sub(r"[\s_\-\ufeff\u200b]+|[(\[]\s*(s|secs?|seconds)\s*[)\]]", "", title.lower())
+    letters = re.sub(r"[\s_\-\"\ufeff\u200b]+|[(\[]\s*(s|secs?|seconds)\s*[)\]]", "", title.lower())
     return next((name for name in TRACE_COLUMNS if name.replace("_", "") == letters), "")
 
 
 def find_columns(titles: Sequence[str]) -> dict[str, int]:
-    """Each needed column's place among the titles."""
+    """Each column's place among the titles: the format's by name, and the first few others by title."""
     places: dict[str, int] = {}
     for place, name in enumerate(map(column_name, titles)):
         if name in places:
             raise UserError(f"columns {places[name] + 1} and {place + 1} are both {name}; keep one")
         if name:
             places[name] = place
-    missing = [name for name in TRACE_COLUMNS if name not in places]
-    if missing:
-        others = [quoted(title) for title in titles if title.strip() and not column_name(title)]
-        fix = f"add it, or rename one of {', '.join(others[:4])}" if others else "add it"
+    others = {title: place for place, title in enumerate(titles) if title.strip() and not column_name(title)}
+    if missing := [name for name in TRACE_COLUMNS if name not in places]:
+        fix = f"add it, or rename one of {', '.join(map(quoted, list(others)[:4]))}" if others else "add it"
         raise UserError(f"there is no column {' or '.join(missing)}; {fix}")
-    return places
+    return {**places, **dict(list(others.items())[:_MOST_EXTRA_COLUMNS])}
 
 
 def quoted(text: str) -> str:
@@ -81,17 +94,15 @@ def quoted(text: str) -> str:
 
 
 def checked_table(raw: RawColumns) -> TraceTable:
-    if not len(raw.optype):
-        raise UserError("the table has no rows; export it again with at least one step")
     optypes, optype = _optypes(raw)
-    whole = {name: _whole(raw, name) for name in _WHOLE_COLUMNS}
+    counts = {name: _counts(raw, name) for name in COUNT_RANGES}
     table = TraceTable(
         optypes,
         optype,
         start_ms=_seconds(raw, "start_ts", -_LONGEST_S, _LATEST_START_S) * 1e3,
         duration_ms=_seconds(raw, "duration", 0, _LONGEST_S) * 1e3,
-        extra=raw.extra,
-        **whole,
+        extra={title: values for title, values in raw.numbers.items() if title not in NUMBER_COLUMNS},
+        **counts,
     )
     _refuse_moving_ranks(table, raw)
     _refuse_absurd_layouts(table, raw)
@@ -127,8 +138,8 @@ def _optypes(raw: RawColumns) -> tuple[list[str], Array]:
     return names, np.array([place_of.get(name, -1) for name in spelled])[raw.optype]
 
 
-def _whole(raw: RawColumns, name: str) -> Array:
-    least, most = _WHOLE_COLUMNS[name]
+def _counts(raw: RawColumns, name: str) -> Array:
+    least, most = COUNT_RANGES[name]
     values = raw.numbers[name]
     if least == -1:
         values = np.where(np.isnan(values), -1, values)
@@ -152,7 +163,7 @@ def _refuse_moving_ranks(table: TraceTable, raw: RawColumns) -> None:
         if moved.any():
             earlier = int(first[column[moved.argmax()]])
             fix = f"rank {table.rank[earlier]} has {values[earlier]} in {raw.where(earlier)}"
-            _refuse(raw, name, moved, f"{fix}, so mend one of them, or keep one job to a file")
+            _refuse(raw, name, moved, f"{fix}, so correct one of them, or keep one job to a file")
 
 
 def _refuse_absurd_layouts(table: TraceTable, raw: RawColumns) -> None:

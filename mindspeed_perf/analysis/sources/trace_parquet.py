@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import numpy as np
-
-from mindspeed_perf.analysis.sources.rank_log import Array
-from mindspeed_perf.analysis.sources.trace_checks import NUMBER_COLUMNS, RawColumns, find_columns, quoted
+from mindspeed_perf.analysis.sources.trace_checks import (
+    MOST_BYTES,
+    MOST_ROWS,
+    NUMBER_COLUMNS,
+    TOO_LARGE,
+    RawColumns,
+    find_columns,
+    quoted,
+)
 from mindspeed_perf.schema.errors import UserError
+
+_TEXT_TYPES = ("string", "large_string", "string_view", "binary", "large_binary")
+_NUMBER_TYPES = ("int", "uint", "halffloat", "float", "double", "decimal", "bool", "null")
 
 
 def load_pyarrow() -> Any:
@@ -25,67 +32,43 @@ def load_pyarrow() -> Any:
 def read_parquet(content: bytes) -> RawColumns:
     arrow = load_pyarrow()
     try:
-        source = arrow.BufferReader(content)
-        titles = arrow.parquet.ParquetFile(source).schema_arrow.names
-        title_of = {name: titles[place] for name, place in find_columns(titles).items()}
-        file = arrow.parquet.ParquetFile(source, read_dictionary=[title_of["optype"]])
-        table = file.read(list(title_of.values()), use_threads=False)
+        file = arrow.parquet.ParquetFile(arrow.BufferReader(content))
+        fields = {name: file.schema_arrow[at] for name, at in find_columns(file.schema_arrow.names).items()}
+        optype = fields.pop("optype")
+        if _value_type(optype) not in _TEXT_TYPES:
+            raise _wrong_type("optype", optype, "text, such as forward-compute")
+        for name, field in list(fields.items()):
+            if not _value_type(field).startswith(_NUMBER_TYPES):
+                if name in NUMBER_COLUMNS:
+                    raise _wrong_type(name, field, "numbers")
+                del fields[name]
+        titles = [optype.name, *(field.name for field in fields.values())]
+        _refuse_large(file.metadata, titles)
+        file = arrow.parquet.ParquetFile(arrow.BufferReader(content), read_dictionary=[optype.name])
+        table = file.read(titles, use_threads=False)
         table.validate(full=True)
-        optypes, optype = _names(arrow, table[title_of["optype"]])
-        numbers = {name: _numbers(arrow, name, table[title_of[name]]) for name in NUMBER_COLUMNS}
-        others = [
-            field.name
-            for field in file.schema_arrow
-            if field.name not in title_of.values() and arrow.types.is_primitive(field.type)
-        ]
-        extra = {
-            title: column.cast(arrow.float64(), safe=False).to_numpy()
-            for title, column in zip(others, file.read(others, use_threads=False).columns)
-            if not arrow.types.is_temporal(column.type)
-        }
+        numbers = {name: table[field.name].cast("float64", safe=False) for name, field in fields.items()}
+        names = table[optype.name].cast(arrow.dictionary(arrow.int32(), arrow.string()))
+        return RawColumns.from_arrow(names, numbers, lambda row: f"row {row + 1}")
     except (arrow.ArrowException, OSError, UnicodeError, KeyError) as error:
         raise UserError("the Parquet data is cut short or damaged; copy or export the file again") from error
-    return RawColumns(optypes, optype, numbers, lambda row: f"row {row + 1}", extra)
 
 
-def _names(arrow: Any, column: Any) -> tuple[list[str], Array]:
-    names: list[str] = []
-    codes = [np.empty(0)]
-    for chunk in column.chunks:
-        values = chunk.dictionary.to_pylist() if arrow.types.is_dictionary(chunk.type) else None
-        if values is None or not all(isinstance(value, (str, bytes)) for value in values):
-            raise _wrong_type("optype", column, "text, such as forward-compute")
-        codes.append(_floats(arrow, chunk.indices) + len(names))
-        names += [value.decode(errors="replace") if isinstance(value, bytes) else value for value in values]
-    return names, np.nan_to_num(np.concatenate(codes), nan=-1).astype(np.int64)
+def _refuse_large(metadata: Any, titles: list[str]) -> None:
+    """From the footer alone, since a few kilobytes can unpack to gigabytes."""
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    if sum(group.num_rows for group in groups) > MOST_ROWS:
+        raise UserError(TOO_LARGE)
+    for index in range(metadata.num_columns):
+        is_read = metadata.schema.column(index).path in titles
+        if is_read and sum(group.column(index).total_uncompressed_size for group in groups) > MOST_BYTES:
+            raise UserError(TOO_LARGE)
 
 
-def _numbers(arrow: Any, name: str, column: Any) -> Array:
-    kind = column.type.value_type if arrow.types.is_dictionary(column.type) else column.type
-    if arrow.types.is_null(kind):
-        return np.full(len(column), math.nan)
-    if not (arrow.types.is_integer(kind) or arrow.types.is_floating(kind) or arrow.types.is_decimal(kind)):
-        raise _wrong_type(name, column, "numbers")
-    if kind != column.type or arrow.types.is_decimal(kind):
-        column = column.cast(arrow.float64())
-    return np.concatenate([np.empty(0), *(_floats(arrow, chunk) for chunk in column.chunks)])
+def _value_type(field: Any) -> str:
+    is_dictionary = hasattr(field.type, "index_type")
+    return str(field.type.value_type if is_dictionary else field.type)
 
 
-def _floats(arrow: Any, chunk: Any) -> Array:
-    """From the buffers, since `to_numpy` imports pandas where that is installed, which takes a second."""
-    if not len(chunk):
-        return np.empty(0)
-    kind = chunk.type
-    letter = "f" if arrow.types.is_floating(kind) else "i" if arrow.types.is_signed_integer(kind) else "u"
-    present, data = chunk.buffers()
-    own = slice(chunk.offset, chunk.offset + len(chunk))
-    with np.errstate(invalid="ignore"):  # Widening a signalling NaN warns.
-        values = np.frombuffer(data, f"{letter}{kind.bit_width // 8}", own.stop)[own].astype(float)
-    if chunk.null_count:
-        values[np.unpackbits(np.frombuffer(present, np.uint8), bitorder="little")[own] == 0] = math.nan
-    return values
-
-
-def _wrong_type(name: str, column: Any, wanted: str) -> UserError:
-    example = f", such as {quoted(str(column[0]))}" if len(column) else ""
-    return UserError(f"column {name} holds {quoted(str(column.type))} values{example}; store it as {wanted}")
+def _wrong_type(name: str, field: Any, wanted: str) -> UserError:
+    return UserError(f"column {name} holds {quoted(str(field.type))} values; store it as {wanted}")

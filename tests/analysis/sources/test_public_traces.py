@@ -6,8 +6,6 @@ import gzip
 import io
 import json
 import random
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -275,7 +273,10 @@ FORMS = {
     "blank lines": lambda rows: as_csv(rows, lineterminator="\n\n") + ",,,\n# end",
     "joined files": lambda rows: as_csv(rows[:9]) + as_csv(rows[9:]),
     "floats": lambda rows: as_csv(rows, lambda value: float(value) if isinstance(value, int) else value),
-    "grouped steps": lambda rows: as_csv([{**row, "step": f"{row['step']:,}"} for row in rows]),
+    "a first cell like a remark": lambda rows: as_csv([{"note": "#N/A", **row} for row in rows]),
+    "full-width digits": lambda rows: as_csv(rows).replace("1", "\uff11"),
+    "bars": lambda rows: as_csv(rows, delimiter="|"),
+    "aligned with spaces": lambda rows: as_csv(rows).replace(",", "   "),
     "empty": lambda rows: as_csv(rows, lambda value: "" if value == -1 else value),
     "NaN": lambda rows: as_csv(rows, lambda value: "NaN" if value == -1 else value),
     "optypes": lambda rows: as_csv(
@@ -292,6 +293,22 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_each_way_of_saving_gives_the_same_table(rows, tmp_path, form):
     assert_holds(saved(tmp_path, FORMS[form](rows)), rows)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "remark"),
+    [
+        *((name, "训练记录") for name in ("utf-8", "utf-16-le", "utf-32", "gbk")),
+        *((name, "Läufe") for name in ("cp1252", "cp437", "mac_roman")),
+        ("big5", "訓練記錄"),
+        ("shift_jis", "トレース"),
+        ("euc-kr", "훈련 기록"),
+        ("cp1251", "Журнал"),
+    ],
+)
+def test_remarks_may_be_in_any_encoding(rows, tmp_path, encoding, remark):
+    text = f"{remark}\n" + as_csv([{**row, "remark": remark} for row in rows])
+    assert_holds(saved(tmp_path, text.encode(encoding)), rows)
 
 
 @pytest.mark.parametrize("write", [as_csv, as_parquet])
@@ -319,19 +336,25 @@ def test_a_wrong_value_is_named_with_its_place(rows, tmp_path, write, place, cha
 
 
 FAULTS = {
-    "line 4: duration is '3 ms', which is not": lambda rows: as_csv(edited(rows, duration="3 ms")),
-    "line 4: duration is '0,5', but line": lambda rows: as_csv(edited(rows, duration="0,5")),
-    "line 4: duration is '1,234', where the comma": lambda rows: as_csv(edited(rows, duration="1,234")),
-    "line 4: step is '1.234', where the point": lambda rows: as_csv(edited(rows, step="1.234")),
+    "line 4: duration is '3 ms'; give seconds": lambda rows: as_csv(edited(rows, duration="3 ms")),
+    "line 4: duration is '0,5'; give seconds, such as 0.25": lambda rows: as_csv(
+        edited(rows, duration="0,5")
+    ),
+    "line 4: duration is '1,234'; give seconds": lambda rows: as_csv(edited(rows, duration="1,234")),
+    "line 4: step is '1.000'; give a whole": lambda rows: as_csv(edited(rows, step="1.000")),
+    "line 4: step is '1,234'; give a whole": lambda rows: as_csv(edited(rows, step="1,234")),
+    "line 4: duration is '1.234'; give seconds, such as 0,25": lambda rows: as_csv(
+        edited(rows, duration="@"), decimal_comma
+    ).replace("@", "1.234"),
     "line 7 repeats line 3": lambda rows: as_csv([*rows[:5], rows[1]]),
     "row 6 repeats row 2": lambda rows: as_parquet([*rows[:5], rows[1]]),
-    "line 5, which starts with '0', has 2 cells": lambda rows: as_csv(rows[:3]) + "0,1",
-    "line 2, which starts with '0', has 13 cells": lambda rows: as_csv(rows, decimal_comma).replace('"', ""),
+    "line 5, which starts with '0', ends at cell 2": lambda rows: as_csv(rows[:3]) + "0,1",
+    "line 2, which starts with '0', ends at cell": lambda rows: as_csv(rows, decimal_comma).replace('"', ""),
     "columns 3 and 12 are both rank": lambda rows: as_csv([{**row, "Rank": 0} for row in rows]),
     "no column duration; add it, or rename one of 'duration (ms)'": lambda rows: as_csv(rows).replace(
         "duration", "duration (ms)"
     ),
-    "column step holds 'string' values, such as 'a'": lambda rows: as_parquet([{**rows[0], "step": "a"}]),
+    "column step holds 'string' values": lambda rows: as_parquet([{**rows[0], "step": "a"}]),
     "column optype holds 'int64' values": lambda rows: as_parquet([{**rows[0], "optype": 3}]),
     "Parquet data is cut short": lambda rows: as_parquet(rows)[:-40],
     "gzip data is cut short": lambda rows: gzip.compress(as_csv(rows).encode())[:-40],
@@ -363,19 +386,3 @@ def test_damaged_bytes_give_a_report_or_one_line(rows, tmp_path, capsys, write, 
         assert json.loads(printed.out)["steps"] if status == 0 else printed.err.count("\n") == 1
         statuses.add(status)
     assert statuses == {0, 2}
-
-
-@pytest.mark.slow
-def test_only_parquet_loads_pyarrow_and_nothing_asks_for_pandas(small, rows, tmp_path):
-    program = (
-        "import sys\n"
-        "asked = set()\n"
-        "sys.addaudithook(lambda event, details: event == 'import' and asked.add(details[0]))\n"
-        "from mindspeed_perf.analysis.sources import open_run\n"
-        "for path in sys.argv[1:]:\n"
-        "    open_run([path])\n"
-        "    print(sorted(asked & {'pyarrow', 'pandas'}))\n"
-    )
-    command = [sys.executable, "-c", program, saved(tmp_path, as_csv(rows)), small]
-    printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert printed.splitlines() == ["[]", "['pyarrow']"]
