@@ -140,11 +140,61 @@ def test_json_names_the_logs_and_a_scripts_own_run_directory_is_overruled(verify
     assert "Only 1 of 2 ranks" in result["notes"][0]
 
 
+RELEASED_JSON_KEYS = {
+    "": "command verdict problems notes versions device settings runs losses step_time events patches "
+    "log_tail warnings",
+    "versions": "mindspeed_perf Python torch",
+    "device": "kind name",
+    "runs.0": "package exit_status log",
+    "losses": "match compared digits off_difference on_difference worst",
+    "losses.worst": "loss off on",
+    "step_time": "ratio least_ratio most_ratio off_ms on_ms lines",
+    "events": "device spans",
+    "events.spans.0": "wall_ms ratio least_ratio most_ratio raw_ratio fixed_ms",
+    "patches.0.timers": "state reason counters",
+}
+
+
+def fake_event_check(monkeypatch, program):
+    """Puts `program` in the place of the child that measures."""
+    run = processes.run
+    monkeypatch.setattr(
+        processes,
+        "run",
+        lambda words, *rest: run([words[0], "-c", program] if events.__name__ in words else words, *rest),
+    )
+
+
+def printing_events(ratio):
+    row = dict.fromkeys(RELEASED_JSON_KEYS["events.spans.0"].split(), ratio)
+    return f"print('event-check', {json.dumps({'device': 'Some GPU', 'spans': [row]})!r})"
+
+
+@pytest.mark.slow
+def test_the_released_json_keys_stay(verify, monkeypatch):
+    fake_event_check(monkeypatch, printing_events(1.0))
+    result = json.loads(verify("kind = 'cuda'; loss += on", options=["--json"])[1])
+    for path, keys in RELEASED_JSON_KEYS.items():
+        value = result
+        for key in filter(None, path.split(".")):
+            value = value[int(key) if isinstance(value, list) else key]
+        assert set(value) >= set(keys.split()), path
+    assert result["verdict"] == "mismatch"
+
+    fake_event_check(monkeypatch, "raise OSError('no driver')")
+    result = json.loads(verify("kind = 'cuda'", options=["--json"])[1])
+    assert result["verdict"] == "passed" and "no driver" in result["events"]["error"]
+
+    result = json.loads(verify("sys.exit('no data')", options=["--json"])[1])
+    assert set(result) >= set(RELEASED_JSON_KEYS[""].split())
+    assert (result["verdict"], result["log_tail"]) == ("not verified", ["no data"])
+    assert [result[key] for key in ("losses", "step_time", "events", "device")] == [None] * 4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ratio, status", [(1.002, 0), (0.8, 1)])
 def test_event_timers_far_off_the_wall_clock_are_a_mismatch(verify, monkeypatch, ratio, status):
-    row = dict.fromkeys(("wall_ms", "ratio", "least_ratio", "most_ratio", "raw_ratio", "fixed_ms"), ratio)
-    monkeypatch.setattr(events, "measure_in_child", lambda env, log: {"device": "Some GPU", "spans": [row]})
+    fake_event_check(monkeypatch, printing_events(ratio))
     actual, out, _ = verify("kind = 'cuda'")
     assert actual == status and f"events / wall {ratio:.4f}" in out
 
