@@ -13,7 +13,7 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
 
-#: Of a file once it is unpacked, and of each column in a Parquet file.
+#: Of a file once it is unpacked.
 MOST_BYTES = 256 * 2**20
 MOST_ROWS = 20_000_000
 TOO_LARGE = f"it holds more than {MOST_BYTES >> 20} MiB or {MOST_ROWS:,} rows; save fewer steps to a file"

@@ -41,8 +41,8 @@ _AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 def read_csv(content: bytes) -> RawColumns:
     if max(content.count(b"\n"), content.count(b"\r")) > MOST_ROWS:
         raise UserError(TOO_LARGE)
-    # The threshold lets any remark pass, however unlike a language it looks.
-    text = io.StringIO(str(charset_normalizer.from_bytes(content, threshold=1).best()), newline=None)
+    # A table looks little like a language, so the default threshold would reject some.
+    text = io.StringIO(str(charset_normalizer.from_bytes(content, threshold=0.8).best()), newline=None)
     header_line, separator = _find_header(itertools.islice(text, _MOST_TITLE_LINES))
     text.seek(0)
     records = _records(itertools.islice(text, header_line - 1, None), separator, header_line)

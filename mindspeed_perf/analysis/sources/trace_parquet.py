@@ -33,6 +33,7 @@ def read_parquet(content: bytes) -> RawColumns:
     arrow = load_pyarrow()
     try:
         file = arrow.parquet.ParquetFile(arrow.BufferReader(content))
+        _refuse_large(file.metadata)
         fields = {name: file.schema_arrow[at] for name, at in find_columns(file.schema_arrow.names).items()}
         optype = fields.pop("optype")
         if _value_type(optype) not in _TEXT_TYPES:
@@ -43,7 +44,6 @@ def read_parquet(content: bytes) -> RawColumns:
                     raise _wrong_type(name, field, "numbers")
                 del fields[name]
         titles = [optype.name, *(field.name for field in fields.values())]
-        _refuse_large(file.metadata, titles)
         file = arrow.parquet.ParquetFile(arrow.BufferReader(content), read_dictionary=[optype.name])
         table = file.read(titles, use_threads=False)
         table.validate(full=True)
@@ -54,15 +54,13 @@ def read_parquet(content: bytes) -> RawColumns:
         raise UserError("the Parquet data is cut short or damaged; copy or export the file again") from error
 
 
-def _refuse_large(metadata: Any, titles: list[str]) -> None:
+def _refuse_large(metadata: Any) -> None:
     """From the footer alone, since a few kilobytes can unpack to gigabytes."""
+    # Not column by column: asked for a damaged column's size, pyarrow aborts the process.
     groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    if sum(group.num_rows for group in groups) > MOST_ROWS:
+    rows, size = sum(group.num_rows for group in groups), sum(group.total_byte_size for group in groups)
+    if rows > MOST_ROWS or size > MOST_BYTES:
         raise UserError(TOO_LARGE)
-    for index in range(metadata.num_columns):
-        is_read = metadata.schema.column(index).path in titles
-        if is_read and sum(group.column(index).total_uncompressed_size for group in groups) > MOST_BYTES:
-            raise UserError(TOO_LARGE)
 
 
 def _value_type(field: Any) -> str:

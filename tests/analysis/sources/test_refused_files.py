@@ -84,11 +84,12 @@ def test_a_csv_past_a_limit_is_refused(monkeypatch):
     assert "save fewer steps" in refusal(gzip.compress((HEADER + ROW * 2).encode()))
 
 
-@pytest.mark.parametrize(("limit", "optypes"), [("MOST_ROWS", ["gc"] * 1001), ("MOST_BYTES", ["x" * 1001])])
+@pytest.mark.parametrize(("limit", "optypes"), [("MOST_ROWS", ["gc"] * 5001), ("MOST_BYTES", ["x" * 5001])])
 def test_parquet_past_a_limit_is_refused_unread(monkeypatch, limit, optypes):
     numbers = dict.fromkeys(trace_checks.NUMBER_COLUMNS, [0] * len(optypes))
     pq.write_table(pa.table({"optype": optypes, **numbers}), "large")
-    monkeypatch.setattr(trace_parquet, limit, 1000)
+    assert trace_parquet.read_parquet(Path("large").read_bytes()).optypes == optypes[:1]
+    monkeypatch.setattr(trace_parquet, limit, 5000)
     monkeypatch.delattr(pq.ParquetFile, "read")
     assert "save fewer steps" in refusal(Path("large").read_bytes())
 
