@@ -57,7 +57,7 @@ def missing_records(run: StepTable) -> list[Note]:
     notes: list[Note] = []
     if run.missing_ranks:
         notes.append(MissingRanks(run.missing_ranks))
-    if not len(run.steps):
+    if not len(run.coverage.job_steps):
         notes.append(NoSteps())
     lossy = [log for launch in run.launches for log in launch.logs.values() if _dropped_steps(log)]
     if lossy:

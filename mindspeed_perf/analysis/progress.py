@@ -10,6 +10,7 @@ Item = TypeVar("Item")
 
 
 class Work(enum.Enum):
+    OPENING_RANKS = enum.auto()
     READING_RANKS = enum.auto()
     LOADING_STEPS = enum.auto()
     DRAWING_STEPS = enum.auto()

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis.numbers import float_or_none, largest, median, smallest
+from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.rank_log import RankLog
-from mindspeed_perf.analysis.sources.step_table import RecordedLaunch, StepTable
+from mindspeed_perf.analysis.sources.step_table import StepTable
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def job_history(run: StepTable) -> JobHistory:
     )
     attempts = [step for launch in trained for step in launch.steps.tolist()]
     checkpoints_ms = [ms for launch in run.launches for ms in _checkpoints_ms(launch.first)]
-    evaluation_ms = sum(np.nansum(log.column("evaluate_ms")) for log in logs)
+    evaluation_ms = sum(log.evaluation_ms for log in logs)
     return JobHistory(
         launches=len(run.launches),
         downtime_s=float_or_none(downtime_s, 3),
@@ -44,8 +45,8 @@ def job_history(run: StepTable) -> JobHistory:
 
 def _typical_log(launch: RecordedLaunch) -> RankLog:
     """The lowest rank that recorded as many steps as most did, and at least one."""
-    usual_steps = max(1, median([len(log.figures) for log in launch.logs.values()]))
-    return next(log for _, log in sorted(launch.logs.items()) if len(log.figures) >= usual_steps)
+    usual_steps = max(1, median([log.step_count for log in launch.logs.values()]))
+    return next(log for _, log in sorted(launch.logs.items()) if log.step_count >= usual_steps)
 
 
 def _end_s(log: RankLog) -> float:

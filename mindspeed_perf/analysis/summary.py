@@ -22,6 +22,7 @@ from mindspeed_perf.analysis.numbers import (
 )
 from mindspeed_perf.analysis.restarts import JobHistory, job_history
 from mindspeed_perf.analysis.simulation.schedules import schedule_named
+from mindspeed_perf.analysis.sources.overview import Totals
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.schema.layout import Layout
@@ -84,10 +85,13 @@ def summarize(run: StepTable, rows: Array) -> Summary:
     by_phase = phases(run, rows)
     microbatches = median(run.table["microbatches"][rows], axis=1)
     overhead_ms = largest(mean(run.table["overhead_ms"][rows], axis=0))
+    totals = run.coverage.totals or Totals(
+        len(rows), _per_second(step_samples(run, rows), step_ms), _per_second(step_tokens(run, rows), step_ms)
+    )
     return Summary(
         title=run.title,
         ranks=len(run.ranks),
-        steps=len(run.steps),
+        steps=len(run.coverage.job_steps),
         missing_ranks=run.missing_ranks,
         analysed_steps=_analysed_steps(run, rows),
         device=run.header.device_kind,
@@ -95,8 +99,8 @@ def summarize(run: StepTable, rows: Array) -> Summary:
         microbatches=int_or_none(median(microbatches)),
         median_step_ms=float_or_none(median(step_ms)),
         p95_step_ms=float_or_none(percentile(step_ms, q=95)),
-        samples_per_second=_per_second(step_samples(run, rows), step_ms),
-        tokens_per_second=_per_second(step_tokens(run, rows), step_ms),
+        samples_per_second=totals.samples_per_second,
+        tokens_per_second=totals.tokens_per_second,
         theoretical_bubble_fraction=_theoretical_bubble(run.layout, microbatches),
         measured_bubble_fraction=_measured_bubble(run, rows, by_phase),
         overhead_fraction=float_or_none(ratio(overhead_ms, mean(step_ms))),
@@ -140,7 +144,7 @@ def step_tokens(run: StepTable, rows: Array) -> Array:
 
 
 def _analysed_steps(run: StepTable, rows: Array) -> AnalysedSteps:
-    warm_up_left_out = int(run.warm_up.sum() - run.warm_up[rows].sum())
+    warm_up_left_out = int(run.coverage.warm_up_steps - run.warm_up[rows].sum())
     if not len(rows):
         return AnalysedSteps(0, None, None, warm_up_left_out)
     return AnalysedSteps(len(rows), int(run.steps[rows[0]]), int(run.steps[rows[-1]]), warm_up_left_out)

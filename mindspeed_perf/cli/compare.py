@@ -26,7 +26,7 @@ def execute(options: argparse.Namespace) -> int:
     runs, rows = [], []
     for label, folder in (("A", options.a), ("B", options.b)):
         try:
-            runs.append(open_run([folder]))
+            runs.append(open_run([folder], options.steps))
             rows.append(runs[-1].rows(options.steps))
         except UserError as error:
             raise UserError(f"{label}: {error}") from error

@@ -48,6 +48,14 @@ def add_window(parser: argparse.ArgumentParser, default: str = "all") -> None:
     )
 
 
+def add_launch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--launch",
+        metavar="NAME",
+        help="of different models in one folder, read the one that this launch trained (default: the latest)",
+    )
+
+
 def _window(text: str) -> tuple[float, float]:
     match = re.fullmatch(r" *([0-9]{0,18}) *(?:(:) *([0-9]{0,18}) *)?", text)
     if match is None or not (match[1] or match[2]):

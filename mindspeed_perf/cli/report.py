@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths", nargs="+", metavar="DIR", help="a run directory or its parts, or a public trace file"
     )
     reading.add_window(parser)
+    reading.add_launch(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--html", metavar="FILE", help="also write a page that needs no network")
 
@@ -26,7 +27,7 @@ def execute(options: argparse.Namespace) -> int:
     from mindspeed_perf.report import terminal
     from mindspeed_perf.report.json_output import report_json
 
-    run = open_run(options.paths)
+    run = open_run(options.paths, options.steps, options.launch)
     rows = run.rows(options.steps)
     summary, diagnosis = summarize(run, rows), diagnose(run, rows)
     if options.json:

@@ -29,17 +29,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "analyser reads (default: parquet if FILE ends in .parquet, else perfetto)",
     )
     reading.add_window(parser, default=f"the last {_DEFAULT_STEPS} that have span detail; for Parquet, all")
+    reading.add_launch(parser)
 
 
 @reading.with_progress()
 def execute(options: argparse.Namespace) -> int:
     from mindspeed_perf.analysis.gaps import MissingRanks
-    from mindspeed_perf.analysis.sources.opening import open_run
+    from mindspeed_perf.analysis.sources.opening import open_steps
     from mindspeed_perf.report.notes import note_text
     from mindspeed_perf.report.wording import printable
 
-    run = open_run(options.paths)
     chosen = options.format or ("parquet" if options.output.lower().endswith(".parquet") else "perfetto")
+    run = open_steps(
+        options.paths, options.steps, options.launch, None if chosen == "parquet" else _latest(options)
+    )
     notes, contents = (_write_parquet if chosen == "parquet" else _write_perfetto)(run, options)
     missing = [MissingRanks(run.missing_ranks)] if run.missing_ranks else []
     for note in (*run.notes, *missing, *notes):
@@ -49,13 +52,16 @@ def execute(options: argparse.Namespace) -> int:
     return 0
 
 
+def _latest(options: argparse.Namespace) -> int | None:
+    # By identity, since `--steps :` gives an equal window and asks for every step.
+    return _DEFAULT_STEPS if options.steps is reading.EVERY_STEP else None
+
+
 def _write_perfetto(run: StepTable, options: argparse.Namespace) -> tuple[list[str], str]:
     from mindspeed_perf.report import perfetto
     from mindspeed_perf.report.plural import counted
 
-    # By identity, since `--steps :` gives an equal window and asks for every step.
-    latest = _DEFAULT_STEPS if options.steps is reading.EVERY_STEP else None
-    written = perfetto.write(options.output, run, options.steps, latest)
+    written = perfetto.write(options.output, run, options.steps, _latest(options))
     return written.notes, (
         f"steps {min(written.steps)} to {max(written.steps)}, "
         f"{counted(written.ranks, 'rank')}, {counted(written.slices, 'slice')}, "

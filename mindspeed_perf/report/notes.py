@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from mindspeed_perf.analysis import comparison, gaps
+from mindspeed_perf.report import run_notes
 from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.wording import ranks_text
 
@@ -12,6 +13,10 @@ from mindspeed_perf.report.wording import ranks_text
 @functools.singledispatch
 def note_text(note: object) -> str:
     return str(note)
+
+
+for sentence in run_notes.SENTENCES:
+    note_text.register(sentence)
 
 
 @note_text.register

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from mindspeed_perf.analysis.progress import TRACKER, Item, Work
 
 _TITLES = {
+    Work.OPENING_RANKS: "Opening ranks",
     Work.READING_RANKS: "Reading ranks",
     Work.LOADING_STEPS: "Loading steps",
     Work.DRAWING_STEPS: "Drawing steps",

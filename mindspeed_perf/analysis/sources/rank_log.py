@@ -1,9 +1,10 @@
-"""Reads one rank's files for one launch, keeping whatever is whole."""
+"""One rank's files for one launch. Whatever is undamaged is kept."""
 
 from __future__ import annotations
 
-import json
-import math
+import dataclasses
+import os
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Dict
@@ -11,55 +12,41 @@ from typing import Any, Dict
 import numpy as np
 from numpy.typing import NDArray
 
+from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.sources.figures import COLUMNS as COLUMNS
+from mindspeed_perf.analysis.sources.figures import read_figures
+from mindspeed_perf.analysis.sources.folders import FoundStepFile, original_name
 from mindspeed_perf.analysis.sources.records import (
-    LARGEST_FIGURE,
     LARGEST_WORLD,
     Event,
     Header,
     Heartbeat,
     parse_event,
+    parse_group,
     parse_header,
     parse_heartbeat,
 )
-from mindspeed_perf.schema.files import FORMAT_VERSION, HEARTBEAT_SUFFIX, STEPS_SUFFIX, segment_name
+from mindspeed_perf.analysis.sources.run_notes import FileCutOff, OversizedHeartbeat
+from mindspeed_perf.analysis.sources.step_file import LONGEST_LINE_BYTES, StepFile, parse
+from mindspeed_perf.schema.details import DETAIL_FIELDS, Group
+from mindspeed_perf.schema.files import (
+    DETAILS_SUFFIX,
+    FORMAT_VERSION,
+    HEARTBEAT_SUFFIX,
+    SPANS_SUFFIX,
+    segment_name,
+)
 from mindspeed_perf.schema.layout import Rank
-from mindspeed_perf.schema.spans import COMMUNICATION_KEYS, SPAN, SPAN_FIELDS
+from mindspeed_perf.schema.spans import SPAN_FIELDS
 
 Array = NDArray[Any]
 Json = Dict[str, Any]
 SPAN_DTYPE = np.dtype([(name, "<" + code) for name, code in SPAN_FIELDS])
-
-_FIGURES = (
-    "step",
-    "start_s",
-    "step_ms",
-    "train_ms",
-    "pipeline_ms",
-    "loss",
-    "batch_size",
-    "microbatches",
-    "tokens",
-)
-_EXTRAS = ("overhead_ms", "dropped_steps", "failed", "graph")
-_DEVICE = ("forward", "backward", "data", "optimizer", "evaluate", "checkpoint", *COMMUNICATION_KEYS)
-_HOST = ("data", "gc", "cleaning")
-_MEMORY = (
-    "allocated_bytes",
-    "reserved_bytes",
-    "peak_allocated_bytes",
-    "peak_reserved_bytes",
-    "alloc_retries",
-)
-#: A phase that did not occur in a step is 0; one that occurred and could not be measured is NaN.
-COLUMNS = (
-    *_FIGURES,
-    *_EXTRAS,
-    *(f"{kind}_ms" for kind in _DEVICE),
-    "loss_function_ms",
-    *(f"host_{kind}_ms" for kind in _HOST),
-    *_MEMORY,
-    *("segment", "first_span", "span_count"),
-)
+DETAIL_DTYPE = np.dtype([(name, "<" + code) for name, code in DETAIL_FIELDS])
+LARGEST_HEARTBEAT_BYTES = 2**20
+_MOST_SPANS_IN_A_STEP = 2**20
+_MOST_NAMES = 2**16
+_HEARTBEAT_READS, _HEARTBEAT_RETRY_S, _LIVE_HEARTBEAT_S = 5, 0.005, 60
 
 
 class UnreadableLog(Exception):
@@ -71,63 +58,108 @@ class RankLog:
     path: Path
     header: Header
     names: list[str]
-    #: A row for each step and a column for each of COLUMNS.
+    #: A column for each of COLUMNS. Of a recorded rank, only its first, last and highest step have a row.
     figures: Array
     events: list[Event]
     heartbeat: Heartbeat | None
-    problems: list[str] = field(default_factory=list)
+    #: None for a rank of a public trace.
+    file: StepFile | None = None
+    #: The process groups that detail spans count in.
+    groups: list[Group] = field(default_factory=list)
+    #: Where to look for its segments: beside its step file, and beside any copy of that.
+    homes: list[FoundStepFile] = field(default_factory=list)
+    damaged_lines: int = 0
+    notes: list[Note] = field(default_factory=list)
 
     @property
     def place(self) -> Rank:
         return self.header.place
+
+    @property
+    def step_count(self) -> int:
+        return len(self.figures) if self.file is None else self.file.step_count
+
+    @property
+    def evaluation_ms(self) -> float:
+        return 0.0 if self.file is None else float(self.file.blocks["evaluate_ms"].sum())
+
+    def step_numbers(self) -> Array:
+        return self.column("step").astype(np.int64) if self.file is None else self.file.step_numbers()
 
     def column(self, name: str) -> Array:
         return self.figures[:, COLUMNS.index(name)]
 
     def spans(self, segment: float, first: float, count: float) -> Array | None:
         """One step's spans; None if they have been rotated away or are torn."""
-        if not (segment >= 0 and first >= 0 and count > 0):
-            return None
-        path = self.path.with_name(segment_name(self.path.name[: -len(STEPS_SUFFIX)], int(segment)))
-        try:
-            if (first + count) * SPAN.size > path.stat().st_size:
-                return None
-            spans = np.fromfile(path, SPAN_DTYPE, int(count), offset=int(first) * SPAN.size)
-        except OSError:
+        spans = self._records(SPANS_SUFFIX, SPAN_DTYPE, segment, first, count)
+        if spans is None:
             return None
         start_ms, length_ms = spans["host_start_ms"], spans["host_ms"]
         return np.asarray(spans[np.isfinite(start_ms) & np.isfinite(length_ms) & (length_ms >= 0)])
 
+    def details(self, segment: float, first: float, count: float) -> Array | None:
+        """One step's detail spans, all of them, since they name their parents by position."""
+        return self._records(DETAILS_SUFFIX, DETAIL_DTYPE, segment, first, count)
 
-def read_rank_log(path: Path) -> RankLog:
-    header: Json | None = None
-    names: list[str] = []
-    rows, events, damaged = [], [], 0
-    with open(path, "rb") as file:
-        for text in file:
+    def _records(self, suffix: str, dtype: Any, segment: float, first: float, count: float) -> Array | None:
+        if not (segment >= 0 and first >= 0 and 0 < count <= _MOST_SPANS_IN_A_STEP):
+            return None
+        for path in self.files_named(segment_name("", int(segment), suffix)):
             try:
-                line = json.loads(text)
-                kind = line["type"]
-                if kind == "step":
-                    rows.append(_row(line))
-                elif kind == "run":
-                    header = _checked(line)
-                elif kind == "names":
-                    first = min(int(line["first"]), 2**16)
-                    names[first:] = ["?"] * (first - len(names)) + [str(name) for name in line["names"]]
-                else:
-                    events.append(parse_event(line))
-            except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
-                damaged += bool(text.strip())
-    if header is None:
-        raise UnreadableLog("it has no readable header")
-    figures = np.array(rows, dtype=float).reshape(len(rows), len(COLUMNS))
-    figures[~(np.abs(figures) < LARGEST_FIGURE)] = math.nan
-    figures[np.abs(figures) < 1 / LARGEST_FIGURE] = 0  # Dividing by these would overflow.
-    whole = np.isfinite(figures[:, :2]).all(axis=1)
-    damaged += int((~whole).sum())
-    problems = [f"{damaged} torn or damaged record{'s' * (damaged > 1)} skipped"] if damaged else []
-    return RankLog(path, parse_header(header), names, figures[whole], events, _beat(path), problems)
+                if (first + count) * dtype.itemsize <= os.path.getsize(path):
+                    return np.fromfile(path, dtype, int(count), offset=int(first) * dtype.itemsize)
+            except OSError:
+                continue
+        return None
+
+    def files_named(self, ending: str) -> list[str]:
+        """Every copy of the launch's file with that ending."""
+        return [
+            path
+            for home in self.homes
+            for launch in dict.fromkeys((home.launch, original_name(self.header.launch)))
+            for path in home.listing.get(launch + ending, ())
+        ]
+
+
+def read_rank_log(found: FoundStepFile, check_every_block: bool, neighbour: Header | None) -> RankLog:
+    file = StepFile(found.path, found.index_path, check_every_block)
+    header_line: Json | None = None
+    names: list[str] = []
+    groups: list[Group] = []
+    events, damaged = [], 0
+    for text in file.other_lines():
+        line = parse(text)
+        try:
+            if line["type"] == "run":
+                header_line = _checked(line)
+            elif line["type"] == "names":
+                _number_from(line["first"], names, [str(name) for name in line["names"]], "?")
+            elif line["type"] == "groups":
+                _number_from(
+                    line["first"], groups, [parse_group(group) for group in line["groups"]], parse_group({})
+                )
+            elif line["type"] == "step":
+                damaged += 1  # The index found no number or no start in it.
+            else:
+                events.append(parse_event(line))
+        except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+            damaged += bool(text.strip())
+    if header_line is None:
+        too_long = (
+            f", in lines of up to {LONGEST_LINE_BYTES >> 20} MiB" if file.stopped_at is not None else ""
+        )
+        raise UnreadableLog(f"it has no readable header{too_long}")
+
+    last_steps = np.sort(file.last_steps)
+    ends = np.unique([*file.blocks["first_step"][:1], *file.last_steps[-1:], *last_steps[-1:]])
+    figures = read_figures(file.lines(ends)).rows
+    header = _sharing(parse_header(header_line), neighbour)
+    log = RankLog(found.path, header, names, figures, events, None, file, groups, [found], damaged)
+    if file.stopped_at is not None:
+        log.notes.append(FileCutOff(found.path, file.stopped_at))
+    _add_heartbeat(log)
+    return log
 
 
 def _checked(header: Json) -> Json:
@@ -141,24 +173,41 @@ def _checked(header: Json) -> Json:
     return header
 
 
-def _row(line: Json) -> Array:
-    device, host, memory = line.get("device_ms") or {}, line.get("host_ms") or {}, line.get("memory") or {}
-    segment, first, count = line.get("spans") or (None, None, None)
-    values = [
-        *map(line.get, _FIGURES),
-        *map(line.get, _EXTRAS),
-        *[device.get(kind, 0.0) for kind in _DEVICE],
-        device.get("loss", 0.0),
-        *[host.get(kind, 0.0) for kind in _HOST],
-        *map(memory.get, _MEMORY),
-        *(segment, first, count),
-    ]
-    return np.array(values, dtype=float)
+def _number_from(first: Any, numbered: list[Any], new: list[Any], unknown: Any) -> None:
+    first = min(int(first), _MOST_NAMES)
+    numbered[first:] = [unknown] * (first - len(numbered)) + new
 
 
-def _beat(path: Path) -> Heartbeat | None:
-    try:
-        beat = json.loads(path.with_name(path.name[: -len(STEPS_SUFFIX)] + HEARTBEAT_SUFFIX).read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None
-    return parse_heartbeat(beat) if isinstance(beat, dict) else None
+def _sharing(header: Header, neighbour: Header | None) -> Header:
+    """Ten thousand ranks must not hold ten thousand copies of several hundred arguments."""
+    if neighbour is None or (header.arguments, header.accepts) != (neighbour.arguments, neighbour.accepts):
+        return header
+    return dataclasses.replace(header, arguments=neighbour.arguments, accepts=neighbour.accepts)
+
+
+def _add_heartbeat(log: RankLog) -> None:
+    beats = []
+    for path in log.files_named(HEARTBEAT_SUFFIX):
+        try:
+            if os.path.getsize(path) > LARGEST_HEARTBEAT_BYTES:
+                log.notes.append(OversizedHeartbeat(Path(path)))
+            else:
+                beats.append(_read_heartbeat(path))
+        except OSError:
+            continue
+    log.heartbeat = latest_heartbeat(beats)
+
+
+def latest_heartbeat(beats: list[Heartbeat | None]) -> Heartbeat | None:
+    return max(filter(None, beats), key=lambda beat: beat.time_s or 0.0, default=None)
+
+
+def _read_heartbeat(path: str) -> Heartbeat | None:
+    """The recorder overwrites it in place, so a read can see parts of two."""
+    for _ in range(_HEARTBEAT_READS):
+        beat = parse(Path(path).read_bytes())
+        if isinstance(beat, dict) and beat.get("beat") == beat.get("beat_end"):
+            return parse_heartbeat(beat)
+        if time.time() - os.path.getmtime(path) < _LIVE_HEARTBEAT_S:
+            time.sleep(_HEARTBEAT_RETRY_S)
+    return None

@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Dict
 
+from mindspeed_perf.schema.details import Group
 from mindspeed_perf.schema.layout import Layout, Rank
+from mindspeed_perf.schema.model_shape import ModelShape
+from mindspeed_perf.schema.rollups import LARGEST_FIGURE
 
 Json = Dict[str, Any]
 LARGEST_WORLD = 2**20
-LARGEST_FIGURE = 1e18
 _MOST_CHUNKS = 127  # A span stores its chunk in one signed byte.
 
 
@@ -24,6 +26,9 @@ class Header:
     pid: int | None = None
     device_kind: str | None = None
     device_name: str | None = None
+    device_uuid: str | None = None
+    process_start_s: float | None = None
+    model: ModelShape = field(default_factory=ModelShape)
     #: 0 for a public trace, which has no header of its own.
     format: int = 0
     versions: Json = field(default_factory=dict)
@@ -44,12 +49,14 @@ class OpenSpan:
 
 @dataclass(frozen=True)
 class Event:
-    """A line of the step file about one moment: "checkpoint", "oom", "error" or a newer type."""
+    """A line of the step file about one moment: "checkpoint", "oom", "error", "lost" or "restart"."""
 
     type: str
     time_s: float | None = None
     step: int | None = None
     elapsed_ms: float | None = None
+    #: How many were lost.
+    steps: int | None = None
     error: str | None = None
     memory: dict[str, int | None] = field(default_factory=dict)
     open_spans: tuple[OpenSpan, ...] = ()
@@ -106,6 +113,9 @@ def parse_header(line: Json) -> Header:
         device_kind=_text(device.get("kind")),
         device_name=_text(device.get("name")),
         format=_bounded(line.get("format"), 1),
+        device_uuid=_text(device.get("uuid")),
+        process_start_s=number(line.get("process_start_s")),
+        model=ModelShape.from_header(line),
         versions=section(line, "versions"),
         commits=section(line, "commits"),
         settings=section(line, "settings"),
@@ -159,11 +169,16 @@ def parse_event(line: Json) -> Event:
         time_s=number(line.get("time_s")),
         step=_integer(line.get("step")),
         elapsed_ms=number(line.get("elapsed_ms")),
+        steps=_integer(line.get("steps")),
         error=_text(line.get("error")),
         memory={name: _integer(value) for name, value in section(line, "memory").items()},
         open_spans=_open_spans(line),
         in_flight=len(_items(line, "in_flight")),
     )
+
+
+def parse_group(group: Json) -> Group:
+    return Group(str(group.get("name")), _bounded(group.get("first_rank"), 0), _bounded(group.get("size"), 0))
 
 
 def parse_heartbeat(beat: Json) -> Heartbeat:

@@ -1,138 +1,233 @@
-"""A run: the launches of one job, from one folder or several, as one table of steps by ranks."""
+"""A run: the launches of one job, from one folder or several. Opening it reads indexes, and few steps."""
 
 from __future__ import annotations
 
+import functools
 import math
 import os
-from pathlib import Path
-from typing import Sequence
+from typing import Callable, Dict, Sequence, Tuple, TypeVar
 
 import numpy as np
 
+from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.progress import Work, tracked
-from mindspeed_perf.analysis.sources.rank_log import (
-    COLUMNS,
-    RankLog,
-    UnreadableLog,
-    read_rank_log,
+from mindspeed_perf.analysis.sources import run_notes
+from mindspeed_perf.analysis.sources.figures import COLUMNS, TIMER_FIGURES, Figures, read_figures
+from mindspeed_perf.analysis.sources.folders import find_step_files
+from mindspeed_perf.analysis.sources.launches import (
+    group_into_launches,
+    latest_that_trained,
+    launches_of_one_model,
 )
-from mindspeed_perf.analysis.sources.step_table import RecordedLaunch, StepTable
+from mindspeed_perf.analysis.sources.overview import (
+    CountedSteps,
+    even_sample,
+    peak_memory_steps,
+    totals_and_outliers,
+)
+from mindspeed_perf.analysis.sources.rank_log import Array, RankLog, UnreadableLog, read_rank_log
+from mindspeed_perf.analysis.sources.step_file import StaleIndex
+from mindspeed_perf.analysis.sources.step_table import EVERY_STEP, Coverage, StepTable, Window
 from mindspeed_perf.schema.errors import UserError
-from mindspeed_perf.schema.files import HEARTBEAT_SUFFIX, SPANS_SUFFIX, STEPS_SUFFIX
 
-# How far apart the ranks of one launch may start, where they could not agree on its name.
-_SAME_LAUNCH_S = 600
 WARM_UP_STEPS = 3
-_MOST_NOTES = 6
-_OUR_OTHER_FILES = (
-    SPANS_SUFFIX,
-    HEARTBEAT_SUFFIX,
-    HEARTBEAT_SUFFIX + ".tmp",
-    "_metrics.csv",
-    ".html",
-)
+#: An overview reads about this many lines, ranks times steps, but never fewer steps than FEWEST_STEPS.
+MOST_LINES = 300_000
+FEWEST_STEPS = 64
+_MOST_FILE_NOTES = 6
+_MOST_TIMERS = 64
+#: How many steps have been seen, by launch and rank. Start with an empty one.
+Cursor = Dict[Tuple[str, int], int]
+Result = TypeVar("Result")
+
+
+class Run:
+    """Where a step was done twice, the later attempt counts. `launch` picks a model, if there are several."""
+
+    def __init__(self, folders: Sequence[str | os.PathLike[str]], launch: str | None = None) -> None:
+        self._folders, self._launch = folders, launch
+        self.title = ", ".join(os.fspath(folder) for folder in folders)
+        self._check_every_block = False
+        self._checked(self._open, reopen=False)
+
+    def window(self, first: float, last: float) -> StepTable:
+        """Every step from `first` to `last`."""
+        return self._checked(lambda: self._table(self.steps[self._inside((first, last))]))
+
+    def latest(self, count: int, window: Window = EVERY_STEP) -> StepTable:
+        """The steps of the window that were done last."""
+        return self._checked(lambda: self._table(np.sort(self._as_done(self._inside(window))[-count:])))
+
+    def overview(self, window: Window = EVERY_STEP) -> StepTable:
+        """A table of bounded size for the window: a small run whole, or the window, or a sample of it."""
+        return self._checked(lambda: self._overview(window))
+
+    def since(self, cursor: Cursor) -> tuple[StepTable, Cursor]:
+        """Looks at the folders again. A step comes once more when a rank that was late adds its line."""
+
+        def read() -> tuple[StepTable, Cursor]:
+            self._open()
+            new, moved = np.empty(0, dtype=np.int64), {}
+            for launch in self.launches:
+                for rank, log in launch.logs.items():
+                    seen = cursor.get((launch.name, rank), 0)
+                    # A step file that shrank was deleted and begun again.
+                    new = np.union1d(new, log.step_numbers()[seen if seen <= log.step_count else 0 :])
+                    moved[launch.name, rank] = log.step_count
+            return self._table(np.intersect1d(new, self.steps)), moved
+
+        return self._checked(read, reopen=False)
+
+    @property
+    def most_steps(self) -> int:
+        return max(FEWEST_STEPS, MOST_LINES // len(self.ranks))
+
+    def _checked(self, read: Callable[[], Result], reopen: bool = True) -> Result:
+        """If an index turns out to be wrong, all are checked against their files and the work is redone."""
+        try:
+            try:
+                return read()
+            except StaleIndex:
+                self._check_every_block = True
+                if reopen:
+                    self._open()
+                return read()
+        except (StaleIndex, OSError) as error:
+            raise UserError(f"the files of {self.title} changed while they were read; try again") from error
+        finally:
+            self._check_every_block = False
+
+    def _open(self) -> None:
+        logs = self._read_logs()
+        self.launches, model_notes = launches_of_one_model(group_into_launches(logs), self._launch)
+        self._notes += model_notes + _deletions([log for each in self.launches for log in each.logs.values()])
+        latest = latest_that_trained(self.launches)
+        self.header = latest.first.header
+        alike = [
+            i for i, launch in enumerate(self.launches) if launch.parallel_sizes == latest.parallel_sizes
+        ]
+        if len(alike) < len(self.launches):
+            self._notes.append(run_notes.OtherLayouts())
+        places = {rank: log.place for index in alike for rank, log in self.launches[index].logs.items()}
+        self.ranks = [places[rank] for rank in sorted(places)]
+
+        #: Every step's number, the launch that did it last, and whether it was one of that launch's first.
+        self.steps = functools.reduce(np.union1d, [self.launches[index].steps for index in alike])
+        self.launch_of = np.zeros(len(self.steps), dtype=int)
+        self.warm_up = np.zeros(len(self.steps), dtype=bool)
+        for index in alike:
+            rows = np.searchsorted(self.steps, self.launches[index].steps)
+            warm_up = WARM_UP_STEPS if len(rows) >= 3 * WARM_UP_STEPS else min(1, len(rows) - 1)
+            self.launch_of[rows], self.warm_up[rows] = index, np.arange(len(rows)) < warm_up
+
+    def _read_logs(self) -> list[RankLog]:
+        files, self._notes = find_step_files(self._folders)
+        logs: list[RankLog] = []
+        self._left_out = []
+        for file in tracked(files, Work.OPENING_RANKS):
+            try:
+                logs.append(read_rank_log(file, self._check_every_block, logs[-1].header if logs else None))
+            except (UnreadableLog, OSError) as error:
+                self._left_out.append(run_notes.FileLeftOut(file.path, str(error)))
+        if not logs:
+            raise UserError(f"{self._left_out[0].path} cannot be read: {self._left_out[0].cause}")
+        return logs
+
+    def notes(self, damaged_steps: dict[tuple[int, int], int] | None = None) -> list[Note]:
+        """`damaged_steps` are step lines that could not be read, by launch and rank."""
+        files: list[Note] = [*self._left_out]
+        for index, launch in enumerate(self.launches):
+            for rank, log in sorted(launch.logs.items()):
+                files += log.notes
+                if damaged := log.damaged_lines + (damaged_steps or {}).get((index, rank), 0):
+                    files.append(run_notes.DamagedRecords(log.path, damaged))
+        if len(files) > _MOST_FILE_NOTES:
+            files[_MOST_FILE_NOTES:] = [run_notes.MoreDamagedFiles(len(files) - _MOST_FILE_NOTES)]
+        return files + self._notes
+
+    def _inside(self, window: Window) -> Array:
+        return np.asarray((self.steps >= window[0]) & (self.steps <= window[1]))
+
+    def _as_done(self, chosen: Array) -> Array:
+        """Launch by launch, since after a restart a lower step can be the later one."""
+        return np.asarray(self.steps[chosen][np.argsort(self.launch_of[chosen], kind="stable")])
+
+    def _by_launch(self, chosen: Array) -> CountedSteps:
+        return [
+            (self.launches[index], self.steps[chosen & (self.launch_of == index)])
+            for index in np.unique(self.launch_of[chosen])
+        ]
+
+    def _overview(self, window: Window) -> StepTable:
+        if len(self.steps) <= self.most_steps:
+            return self._table(self.steps)
+        inside = self._inside(window)
+        steady = inside & ~self.warm_up
+        peaks = peak_memory_steps(self._by_launch(self.steps <= window[1]))
+        if steady.sum() <= self.most_steps:
+            return self._table(self.steps[inside], extra=peaks)
+        sample = even_sample(self._as_done(steady), self.most_steps)
+        totals, outliers, stalls = totals_and_outliers(self._by_launch(steady))
+        table = self._table(sample, extra=peaks + outliers)
+        table.coverage.totals = totals
+        table.coverage.outlier_rows = np.flatnonzero(np.isin(table.steps, outliers))
+        table.notes += [run_notes.SampledSteps(len(sample), totals.steps), *stalls]
+        return table
+
+    def _table(self, chosen: Array, extra: Sequence[int] = ()) -> StepTable:
+        steps = np.union1d(chosen, np.array(extra, dtype=np.int64))
+        places = np.searchsorted(self.steps, steps)
+        launch_of = self.launch_of[places]
+        cube = np.full((len(COLUMNS), len(steps), len(self.ranks)), math.nan)
+        timers: dict[str, Array] = {}
+        damaged = {}
+        own_steps = {index: steps[launch_of == index] for index in np.unique(launch_of).tolist()}
+        for column, place in enumerate(tracked(self.ranks, Work.READING_RANKS)):
+            for index, own in own_steps.items():
+                log = self.launches[index].logs.get(place.rank)
+                if log is not None and log.file is not None:
+                    figures = read_figures(log.file.lines(own))
+                    rows = np.searchsorted(steps, figures.column("step").astype(np.int64)).clip(
+                        0, len(steps) - 1
+                    )
+                    cube[:, rows, column] = figures.rows.T
+                    _add_timers(timers, figures, rows, column, cube.shape[1:])
+                    damaged[index, place.rank] = figures.damaged
+        table = StepTable(
+            title=self.title,
+            launches=self.launches,
+            ranks=self.ranks,
+            steps=steps,
+            launch_of=launch_of,
+            warm_up=self.warm_up[places],
+            table=dict(zip(COLUMNS, cube)),
+            header=self.header,
+            notes=[*self.notes(damaged)],
+        )
+        table.coverage = Coverage(self.steps, int(self.warm_up.sum()), np.isin(steps, chosen))
+        table.timers = {name: dict(zip(TIMER_FIGURES, values)) for name, values in timers.items()}
+        return table
+
+
+def _add_timers(
+    timers: dict[str, Array], figures: Figures, rows: Array, column: int, shape: tuple[int, ...]
+) -> None:
+    for row, by_name in figures.timers.items():
+        for name, values in by_name.items():
+            if name not in timers and len(timers) < _MOST_TIMERS:
+                timers[name] = np.full((len(TIMER_FIGURES), *shape), math.nan, dtype=np.float32)
+            if name in timers:
+                timers[name][:, rows[row], column] = values
+
+
+def _deletions(logs: list[RankLog]) -> list[Note]:
+    lost: dict[int, int] = {}
+    for log in logs:
+        for event in log.events:
+            if event.type == "lost":
+                lost[log.place.rank] = lost.get(log.place.rank, 0) + (event.steps or 0)
+    return [run_notes.DeletedRecords(sorted(lost), max(lost.values()))] if lost else []
 
 
 def load_run(folders: Sequence[str | os.PathLike[str]]) -> StepTable:
-    notes: list[str] = []
-    launches = _group(_read_logs(folders, notes))
-    latest = next((launch for launch in reversed(launches) if len(launch.steps)), launches[-1])
-    alike = [index for index, launch in enumerate(launches) if launch.shape == latest.shape]
-    if len(alike) < len(launches):
-        notes.append("Launches with another parallel layout than the latest are left out of the figures.")
-    places = {rank: log.place for index in alike for rank, log in launches[index].logs.items()}
-    ranks = [places[rank] for rank in sorted(places)]
-
-    owner: dict[int, tuple[int, bool]] = {}
-    for index in alike:
-        done = launches[index].steps.tolist()
-        warm_up = WARM_UP_STEPS if len(done) >= 3 * WARM_UP_STEPS else min(1, len(done) - 1)
-        owner.update({step: (index, place < warm_up) for place, step in enumerate(done)})
-    steps = np.array(sorted(owner), dtype=np.int64)
-    launch_of = np.array([owner[step][0] for step in steps], dtype=int)
-
-    cube = np.full((len(COLUMNS), len(steps), len(ranks)), math.nan)
-    for index in alike:
-        for column, place in enumerate(ranks):
-            log = launches[index].logs.get(place.rank)
-            if log is not None:
-                rows = np.searchsorted(steps, log.column("step").astype(np.int64))
-                kept = launch_of[rows] == index
-                cube[:, rows[kept], column] = log.figures[kept].T
-    warm = np.array([owner[step][1] for step in steps], dtype=bool)
-    title = ", ".join(os.fspath(folder) for folder in folders)
-    return StepTable(
-        title, launches, ranks, steps, launch_of, warm, dict(zip(COLUMNS, cube)), latest.first.header, notes
-    )
-
-
-def _read_logs(folders: Sequence[str | os.PathLike[str]], notes: list[str]) -> list[RankLog]:
-    paths, strays = _find_files(folders, notes)
-    logs, problems = [], []
-    for path in tracked(paths, Work.READING_RANKS):
-        label = f"{path.parent.name}/{path.name}"
-        try:
-            logs.append(read_rank_log(path))
-        except (UnreadableLog, OSError) as error:
-            problems.append(f"{label} is left out: {error}.")
-        else:
-            problems += [f"{label}: {problem}." for problem in logs[-1].problems]
-    if not logs:
-        raise UserError(problems[0] if problems else f"no run is recorded in {', '.join(map(str, folders))}")
-    notes += problems[:_MOST_NOTES]
-    if len(problems) > _MOST_NOTES:
-        notes.append(f"{len(problems) - _MOST_NOTES} more files are damaged or left out.")
-    if strays:
-        notes.append(f"Ignored {len(strays)} stray file{'s' * (len(strays) > 1)}, such as {strays[0].name}.")
-    return logs
-
-
-def _find_files(folders: Sequence[str | os.PathLike[str]], notes: list[str]) -> tuple[list[Path], list[Path]]:
-    paths: dict[Path, None] = {}
-    strays = []
-    for folder in map(Path, folders):
-        try:
-            os.scandir(folder).close()
-        except OSError as error:
-            cause = "it does not exist" if isinstance(error, FileNotFoundError) else error.strerror
-            cause = "it is a file" if isinstance(error, NotADirectoryError) else cause
-            raise UserError(f"{folder} is not a run directory: {cause}") from error
-        files = sorted(Path(root, name) for root, _, names in os.walk(folder) for name in names)
-        found = [path for path in files if path.name.endswith(STEPS_SUFFIX) and os.path.isfile(path)]
-        strays += [path for path in files if not path.name.endswith((STEPS_SUFFIX, *_OUR_OTHER_FILES))]
-        _refuse_several_runs(folder, found)
-        if not found:
-            notes.append(f"{folder} holds no records.")
-        paths.update(dict.fromkeys(path.resolve() for path in found))
-    return list(paths), strays
-
-
-def _refuse_several_runs(folder: Path, found: list[Path]) -> None:
-    """Copies of one run from several nodes share their launches; different jobs do not."""
-    launches: dict[Path, set[str]] = {}
-    for path in found:
-        if path.parent.name == "rank-00000":
-            launches.setdefault(path.parent.parent, set()).add(path.name)
-    if len(launches) > 1 and not set.intersection(*launches.values()):
-        newest = max(launches, key=lambda run: max(launches[run]))
-        raise UserError(f"{folder} holds {len(launches)} runs; name one, such as the newest: {newest}")
-
-
-def _group(logs: list[RankLog]) -> list[RecordedLaunch]:
-    launches: dict[str, RecordedLaunch] = {}
-    # Ranks that agreed on a name first, so that the others can find them.
-    for log in sorted(logs, key=lambda log: (not log.header.agreed, log.header.start_s)):
-        rank, name = log.place.rank, log.header.launch
-        if not log.header.agreed and name not in launches:
-            gaps = {
-                launch.name: abs(launch.first.header.start_s - log.header.start_s)
-                for launch in launches.values()
-                if rank not in launch.logs and launch.first.place.world_size == log.place.world_size
-            }
-            nearest = min(gaps, key=gaps.__getitem__, default=name)
-            name = nearest if gaps.get(nearest, math.inf) <= _SAME_LAUNCH_S else name
-        siblings = launches.setdefault(name, RecordedLaunch(name)).logs
-        # The same file may have been copied twice, at different times.
-        if rank not in siblings or len(log.figures) > len(siblings[rank].figures):
-            siblings[rank] = log
-    return sorted(launches.values(), key=lambda launch: launch.first.header.start_s)
+    return Run(folders).overview()

@@ -4,33 +4,35 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Tuple
 
 import numpy as np
 
-from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
+from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.sources.launches import RecordedLaunch
+from mindspeed_perf.analysis.sources.overview import Totals
+from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.records import Header, Json
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.layout import Layout, Rank
 
+#: Step numbers, both ends included.
+Window = Tuple[float, float]
+EVERY_STEP: Window = (-math.inf, math.inf)
+
 
 @dataclass
-class RecordedLaunch:
-    name: str
-    logs: dict[int, RankLog] = field(default_factory=dict)
+class Coverage:
+    """How a table relates to the job, of whose steps it may hold only some."""
 
-    @property
-    def first(self) -> RankLog:
-        return self.logs[min(self.logs)]
-
-    @property
-    def steps(self) -> Array:
-        return np.unique(np.concatenate([log.column("step") for log in self.logs.values()])).astype(np.int64)
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        place = self.first.place
-        return place.world_size, place.stages, place.tp_size, place.cp_size
+    job_steps: Array
+    warm_up_steps: int
+    #: By row. The other rows are there for their extreme values, which would bias a mean or a median.
+    representative: Array
+    #: If the table is a sample: the totals of what it stands for, and the slowest steps and highest losses.
+    totals: Totals | None = None
+    outlier_rows: Array = field(default_factory=lambda: np.empty(0, dtype=int))
 
 
 @dataclass
@@ -48,10 +50,16 @@ class StepTable:
     #: For each of COLUMNS, an array of steps by ranks, NaN where a figure is missing.
     table: dict[str, Array]
     header: Header
-    #: What is missing or was left out, in sentences.
-    notes: list[str]
+    #: What is missing or was left out.
+    notes: list[Note | str]
     #: The table behind a run that was read from a public trace.
     trace: TraceTable | None = None
+    coverage: Coverage = field(init=False)
+    #: The user's own timers: by name and for each of TIMER_FIGURES, steps by ranks. NaN if it did not run.
+    timers: dict[str, dict[str, Array]] = field(init=False, default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.coverage = Coverage(self.steps, int(self.warm_up.sum()), np.ones(len(self.steps), dtype=bool))
 
     @property
     def missing_ranks(self) -> list[int]:
@@ -73,13 +81,18 @@ class StepTable:
     def chunks(self) -> int:
         return self.layout.chunks
 
-    def rows(self, window: tuple[float, float] = (-math.inf, math.inf)) -> Array:
-        """The rows within a window of step numbers, ends included, less warm-up and failed steps."""
-        inside = (self.steps >= window[0]) & (self.steps <= window[1])
-        if len(self.steps) and not inside.any():
+    def rows(self, window: Window = EVERY_STEP) -> Array:
+        """The rows within a window, less warm-up, failed steps and the outliers that a sample keeps."""
+        job_steps = self.coverage.job_steps
+        if len(job_steps) and not ((job_steps >= window[0]) & (job_steps <= window[1])).any():
             raise UserError(
-                f"no step lies in that window; the run has steps {self.steps[0]} to {self.steps[-1]}"
+                f"no step lies in that window; the run has steps {job_steps[0]} to {job_steps[-1]}"
             )
+        inside = (self.steps >= window[0]) & (self.steps <= window[1]) & self.coverage.representative
         inside &= ~(self.table["failed"] > 0).any(axis=1)
         steady = inside & ~self.warm_up
         return np.flatnonzero(steady if steady.any() else inside)
+
+    def with_outliers(self, rows: Array) -> Array:
+        """For what shows extremes."""
+        return np.union1d(rows, self.coverage.outlier_rows)

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from mindspeed_perf.analysis.health import ranks_text
+from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.rank_log import COLUMNS, SPAN_DTYPE, Array, RankLog
 from mindspeed_perf.analysis.sources.records import Header
-from mindspeed_perf.analysis.sources.step_table import RecordedLaunch, StepTable
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_checks import quoted
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
@@ -172,7 +173,7 @@ def as_run(table: TraceTable, title: str) -> StepTable:
     zeros = np.zeros(len(steps), dtype=int)
     by_name = dict(zip(COLUMNS, cube))
     return _TracedRun(
-        title, [launch], ranks, steps, zeros, zeros > 0, by_name, launch.first.header, notes, table, absent
+        title, [launch], ranks, steps, zeros, zeros > 0, by_name, launch.first.header, [*notes], table, absent
     )
 
 

@@ -59,8 +59,8 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis)
         stage_rows=stage_rows(summary),
         memory=page_data.memory_bars(summary),
         data={
-            "timeline": page_data.timeline(run, rows),
-            "history": page_data.history(run, rows),
+            "timeline": page_data.timeline(run, run.with_outliers(rows)),
+            "history": page_data.history(run, run.with_outliers(rows)),
             "heat": page_data.heat_map(run, rows),
         },
     )

@@ -37,7 +37,7 @@ def write(
     latest: int | None = None,
 ) -> Written:
     """Writes the steps in the window, warm-up and failed ones too, or only the `latest` few of them."""
-    if not len(run.steps):
+    if not len(run.coverage.job_steps):
         raise UserError("no step has finished yet")
     run.rows(window)  # Refuses a window that lies outside the run.
     wanted = np.flatnonzero((run.steps >= window[0]) & (run.steps <= window[1]))

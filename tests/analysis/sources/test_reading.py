@@ -120,7 +120,9 @@ def test_a_restart_is_one_job_with_downtime_and_redone_steps(report):
 
 def test_a_restart_with_another_layout_reports_the_later_one(report):
     write_run("run", JOB)
-    write_run("run", JOB.but(stages=4, dp=1, launch="later", first_step=13, start_s=JOB.start_s + 100))
+    write_run(
+        "run", JOB.but(stages=4, dp=1, layers=8, launch="later", first_step=13, start_s=JOB.start_s + 100)
+    )
     summary = report("run", "--json")
     assert (len(summary["stages"]), summary["job"]["launches"]) == (4, 2)
     assert has_note(summary, "another parallel layout")

@@ -1,0 +1,113 @@
+"""Sorts ranks' logs into launches, and picks the launches of one job."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.sources.rank_log import Array, RankLog, latest_heartbeat
+from mindspeed_perf.analysis.sources.run_notes import OtherModels
+from mindspeed_perf.schema.errors import UserError
+from mindspeed_perf.schema.model_shape import ModelShape
+
+# How far apart the ranks of one launch may start, where they could not agree on its name.
+_SAME_LAUNCH_S = 600
+
+
+@dataclass
+class RecordedLaunch:
+    name: str
+    logs: dict[int, RankLog] = field(default_factory=dict)
+
+    @property
+    def first(self) -> RankLog:
+        return self.logs[min(self.logs)]
+
+    @cached_property
+    def steps(self) -> Array:
+        """Those that any rank recorded, sorted."""
+        steps = latest = np.empty(0, dtype=np.int64)
+        for log in self.logs.values():
+            own = log.step_numbers()
+            if not np.array_equal(own, latest):
+                steps, latest = np.union1d(steps, own), own
+        return steps
+
+    @property
+    def parallel_sizes(self) -> tuple[int, int, int, int]:
+        place = self.first.place
+        return place.world_size, place.stages, place.tp_size, place.cp_size
+
+    @property
+    def model(self) -> ModelShape:
+        return self.first.header.model
+
+
+def group_into_launches(logs: list[RankLog]) -> list[RecordedLaunch]:
+    """The oldest first."""
+    launches: dict[str, RecordedLaunch] = {}
+    # Ranks that agreed on a name first, so that the others can find them.
+    for log in sorted(logs, key=lambda log: (not log.header.agreed, log.header.start_s)):
+        name = log.header.launch
+        if not log.header.agreed and name not in launches:
+            name = _nearest_launch(log, list(launches.values())) or name
+        siblings = launches.setdefault(name, RecordedLaunch(name)).logs
+        rank = log.place.rank
+        siblings[rank] = _merge_copies(siblings[rank], log) if rank in siblings else log
+    return sorted(launches.values(), key=lambda launch: launch.first.header.start_s)
+
+
+def _nearest_launch(log: RankLog, launches: list[RecordedLaunch]) -> str | None:
+    nearest, least_gap_s = None, math.inf
+    for launch in launches:
+        if log.place.rank in launch.logs:
+            if launch.logs[log.place.rank].header.launch == log.header.launch:
+                return launch.name  # A copy of a file that has joined already.
+            continue
+        first = launch.first.header
+        gap_s = abs(first.start_s - log.header.start_s)
+        same_job = first.place.world_size == log.place.world_size
+        if same_job and gap_s < least_gap_s and not first.model.is_another_model_than(log.header.model):
+            nearest, least_gap_s = launch.name, gap_s
+    return nearest if least_gap_s <= _SAME_LAUNCH_S else None
+
+
+def _merge_copies(one: RankLog, other: RankLog) -> RankLog:
+    """The same file may have been copied twice, at different times, and not always with its neighbours."""
+    fuller = max(one, other, key=lambda log: (log.step_count, len(log.events)))
+    fuller.homes = one.homes + other.homes
+    fuller.heartbeat = latest_heartbeat([one.heartbeat, other.heartbeat])
+    return fuller
+
+
+def latest_that_trained(launches: list[RecordedLaunch]) -> RecordedLaunch:
+    return next((launch for launch in reversed(launches) if len(launch.steps)), launches[-1])
+
+
+def launches_of_one_model(
+    launches: list[RecordedLaunch], name: str | None
+) -> tuple[list[RecordedLaunch], list[Note]]:
+    """Those of the model that the named launch trained, or else the latest launch."""
+    named = [launch for launch in launches if name in (None, launch.name)]
+    if not named:
+        raise UserError(f"no launch is named {name}; the latest is {launches[-1].name}")
+    # A launch that failed early may not have recorded its model.
+    chosen = next((launch for launch in reversed(named) if launch.model != ModelShape()), named[-1])
+    own: list[RecordedLaunch] = []
+    others: list[RecordedLaunch] = []
+    for launch in reversed(launches):
+        if not launch.model.is_another_model_than(chosen.model):
+            own.append(launch)
+        elif all(launch.model.is_another_model_than(other.model) for other in others):
+            others.append(launch)
+    if not others:
+        return launches, []
+    shown, hidden = chosen.model.to_json(), others[0].model.to_json()
+    differences = {
+        key: (value, hidden[key]) for key, value in shown.items() if hidden.get(key, value) != value
+    }
+    return own[::-1], [OtherModels(own[0].name, [launch.name for launch in others], differences)]
