@@ -173,7 +173,7 @@ def off_and_on(bench: Bench) -> None:
 def event_truth(bench: Bench) -> None:
     def show(row: dict[str, float]) -> None:
         verdict = bench.judge(f"within {MOST_EVENT_ERROR:.0%}", abs(row["ratio"] - 1) <= MOST_EVENT_ERROR)
-        bench.say(f"event timers, {events.describe(row)}; {verdict}", simulated=bench.cpu)
+        bench.say(f"event timers, {events.SpanAccuracy(**row).describe()}; {verdict}", simulated=bench.cpu)
 
     bench.device_job("events", show)
 

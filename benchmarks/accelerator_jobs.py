@@ -110,7 +110,7 @@ def on_gpu(job: str) -> Iterator[Any]:
     elif job == "events":
         matrix = torch.ones(MATRIX_SIZE, MATRIX_SIZE, device="cuda")
         product = torch.empty_like(matrix)
-        yield from events.measure(lambda: torch.mm(matrix, matrix, out=product))
+        yield from map(vars, events.measure(lambda: torch.mm(matrix, matrix, out=product)))
     else:
         yield starvation(Gpu())
 
@@ -122,7 +122,7 @@ def on_simulated_device(job: str) -> Iterator[Any]:
         if job == "checks":
             yield from checks(device_checks.SimulatedRig(sim))
         elif job == "events":
-            yield from events.measure(lambda: sim.launch(0.3))
+            yield from map(vars, events.measure(lambda: sim.launch(0.3)))
         else:
             yield starvation(memory)
 

@@ -3,8 +3,8 @@
 from mindspeed_perf.runtime import session, settings
 
 if settings.VERIFY_FOLDER.read():
-    from mindspeed_perf.verify import witness
+    from mindspeed_perf.verify.rank_report import report_to_verify
 
-    witness.attend(settings.VERIFY_FOLDER.read())
+    report_to_verify(settings.VERIFY_FOLDER.read())
 
 session.apply()

@@ -4,7 +4,7 @@
 #
 #   [PYTHON=...] [MEGATRON=FOLDER] scripts/gpu_checks.sh [--cpu] [--seconds N] [--rounds N] [--steps N]
 #
-# PYTHON    default: .venv/bin/python, else python3. It needs torch, wrapt, and what Megatron imports
+# PYTHON    default: .venv/bin/python, else python3. It needs torch, wrapt, psutil, and what Megatron imports
 # MEGATRON  the folder that holds megatron/, 0.17.1 or later; default: .cache/megatron/0.17.1, else Python's own
 # --cpu     exercises the logic in CPU mode and on a simulated device, and judges no target
 # --seconds the time budget; what does not fit is shortened or skipped, and named
@@ -44,7 +44,7 @@ unset PYTHONDONTWRITEBYTECODE
 import importlib.util
 import sys
 
-needed = ("torch", "wrapt", "numpy", "packaging", "yaml", "tensorboard")
+needed = ("torch", "wrapt", "psutil", "numpy", "packaging", "yaml", "tensorboard")
 missing = [name for name in needed if importlib.util.find_spec(name) is None]
 if missing:
     sys.exit(f"gpu_checks: {sys.executable} lacks {', '.join(missing)}; install that, or set PYTHON")

@@ -5,23 +5,21 @@ from __future__ import annotations
 import argparse
 import os
 import shlex
-import signal
-import subprocess
 import sys
 import tempfile
-from typing import IO
+from pathlib import Path
 
 from mindspeed_perf.cli import reading, report
 from mindspeed_perf.demo import command, faults, text
 from mindspeed_perf.demo.progress import Progress
+from mindspeed_perf.report.plural import counted
 from mindspeed_perf.runtime import device
 from mindspeed_perf.runtime.features.calculator import ML_VERSION
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.stacks import releases
-from mindspeed_perf.verify.log_tail import LogTail
+from mindspeed_perf.verify import processes
 
 _DEFAULT_STEPS = 100
-_TAIL_LINES = 40
 _GET_MEGATRON = (
     "run `pip install --no-deps --ignore-requires-python --only-binary=:all: --target DIR "
     "megatron-core==0.17.1` and put DIR first on PYTHONPATH"
@@ -52,20 +50,23 @@ def execute(options: argparse.Namespace) -> int:
     size = sum(map(len, text.split(options.text, command.SEQUENCE_LENGTH)))
     version = _usable_megatron()
     words, description = _planted_job(options) if options.plant else _healthy_job(options)
-    with tempfile.NamedTemporaryFile(
-        "w", buffering=1, encoding="utf-8", prefix="mindspeed-perf-demo-", suffix=".log", delete=False
-    ) as log:
-        print(
-            f"Training a byte-level GPT on {size:,} bytes of {options.text or 'the Python reference'}: "
-            f"Megatron {version}, {description}.\n"
-            f"Full log: {log.name}",
-            flush=True,
-        )
-        progress = Progress()
-        status = _follow(words, log, progress)
-    if status == 0 and progress.run_directory is not None:
+    descriptor, log = tempfile.mkstemp(prefix="mindspeed-perf-demo-", suffix=".log")
+    os.close(descriptor)
+    print(
+        f"Training a byte-level GPT on {size:,} bytes of {options.text or 'the Python reference'}: "
+        f"Megatron {version}, {description}.\n"
+        f"Full log: {log}",
+        flush=True,
+    )
+    progress = Progress()
+    if processes.run(words, command.environment(), Path(log), progress.show):
+        verdict = f"mindspeed-perf: training failed; the full log is {log}"
+        print(*progress.log.tail, "", verdict, sep="\n", file=sys.stderr)
+        return 1
+    print("\n".join(progress.summary()))
+    if progress.run_directory is not None:
         _show_report(progress.run_directory)
-    return status
+    return 0
 
 
 def _healthy_job(options: argparse.Namespace) -> tuple[list[str], str]:
@@ -74,7 +75,7 @@ def _healthy_job(options: argparse.Namespace) -> tuple[list[str], str]:
     cpu = accelerator.kind == "cpu"
     stages = 2 if cpu else min(accelerator.count(), 2)
     words = command.torchrun(command.megatron_flags(options.steps, stages, options.text), stages, cpu)
-    return words, f"{stages} pipeline stage{'s' * (stages > 1)} on {accelerator.kind}"
+    return words, f"{counted(stages, 'pipeline stage')} on {accelerator.kind}"
 
 
 def _planted_job(options: argparse.Namespace) -> tuple[list[str], str]:
@@ -110,37 +111,3 @@ def _usable_megatron() -> str:
         )
     releases.check_ml_version(ML_VERSION.read(), found)
     return found.version
-
-
-def _follow(words: list[str], log: IO[str], progress: Progress) -> int:
-    tail = LogTail(_TAIL_LINES)
-    # Without this, a `kill` of the demo would leave the job running.
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    with subprocess.Popen(
-        words,
-        env=command.environment(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-    ) as job:
-        try:
-            for line in job.stdout or ():
-                log.write(line)
-                tail.read(line)
-                if shown := progress.read(line):
-                    print(shown, flush=True)
-            job.wait()
-        except KeyboardInterrupt:
-            return 128 + signal.SIGINT
-        finally:
-            if job.poll() is None:
-                job.terminate()  # torchrun then ends its workers.
-                log.write(job.communicate()[0])
-            signal.signal(signal.SIGTERM, previous)
-    if job.returncode:
-        verdict = f"mindspeed-perf: training failed; the full log is {log.name}"
-        print(*tail.lines, "", verdict, sep="\n", file=sys.stderr)
-        return 1
-    print("\n".join(progress.summary()))
-    return 0

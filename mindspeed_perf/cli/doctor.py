@@ -1,4 +1,4 @@
-"""`doctor`: what is installed, which settings are in force, what would be patched and what to mend."""
+"""`doctor`: what is installed, which settings are in force, what would be patched and what to fix."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import os
 import platform
 import subprocess
 import sys
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Iterator
 
 from mindspeed_perf import __version__
 from mindspeed_perf.runtime import session
@@ -39,35 +40,100 @@ _APEX_MEANINGS = {
 }
 
 
+@dataclass
+class Torch:
+    version: str
+    device: str | None = None
+    device_count: int = 0
+    #: Why it cannot be imported.
+    error: str | None = None
+
+
+@dataclass
+class Megatron:
+    version: str
+    layout: str
+    folders: list[str]
+    #: Whether it has a microbatch calculator, and `pretrain()`.
+    calculator: bool
+    training: bool
+
+
+@dataclass
+class SettingValue:
+    value: object
+    #: As it stands in the environment.
+    text: str | None
+
+
+@dataclass
+class PatchPlan:
+    would_apply: bool
+    reason: str | None
+
+
+@dataclass
+class Problem:
+    problem: str
+    fix: str
+
+
+@dataclass
+class Facts:
+    """The names of its fields, and of theirs, are the keys of `--json`."""
+
+    mindspeed_perf: str
+    python: str
+    torch: Torch | None
+    torch_npu: str | None
+    megatron: Megatron | None
+    mindspeed: str | None
+    mindspeed_llm: str | None
+    apex: str
+    settings: dict[str, SettingValue]
+    patches: dict[str, PatchPlan]
+    problems: list[Problem]
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def execute(options: argparse.Namespace) -> int:
     facts = examine()
-    print(json.dumps(facts, indent=2) if options.json else _as_text(facts))
+    print(json.dumps(asdict(facts), indent=2) if options.json else _as_text(facts))
     return 0
 
 
-def examine() -> dict[str, Any]:
-    problems: list[dict[str, str]] = []
-    facts: dict[str, Any] = {
-        "mindspeed_perf": __version__,
-        "python": platform.python_version(),
-        "torch": _examine_torch(),
-        "torch_npu": installation.package_version("torch_npu"),
-        "megatron": installation.megatron(),
-        "mindspeed": installation.package_version("mindspeed"),
-        "mindspeed_llm": installation.mindspeed_llm_version(),
-        "apex": installation.apex(),
-        "settings": _examine_settings(problems),
-    }
-    facts["patches"] = _plan(facts["megatron"], blocked=bool(problems))
-    facts["problems"] = problems + [{"problem": what, "fix": fix} for what, fix in _stack_problems(facts)]
+def examine() -> Facts:
+    megatron = _examine_megatron()
+    values, problems = _examine_settings()
+    facts = Facts(
+        mindspeed_perf=__version__,
+        python=platform.python_version(),
+        torch=_examine_torch(),
+        torch_npu=installation.package_version("torch_npu"),
+        megatron=megatron,
+        mindspeed=installation.package_version("mindspeed"),
+        mindspeed_llm=installation.mindspeed_llm_version(),
+        apex=installation.apex(),
+        settings=values,
+        patches=_plan(megatron, blocked=bool(problems)),
+        problems=problems,
+    )
+    facts.problems += _stack_problems(facts)
     return facts
 
 
-def _examine_torch() -> dict[str, Any] | None:
+def _examine_megatron() -> Megatron | None:
+    found = releases.installed()
+    if found is None:
+        return None
+    calculator = found.has_module(found.layout.builder_module)
+    return Megatron(found.version, found.layout.releases, list(found.folders), calculator, found.has_pretrain)
+
+
+def _examine_torch() -> Torch | None:
     version = installation.package_version("torch")
     if version is None:
         return None
@@ -80,37 +146,37 @@ def _examine_torch() -> dict[str, Any] | None:
             timeout=_PROBE_TIMEOUT_S,
         )
     except subprocess.TimeoutExpired:
-        return {"version": version, "error": f"importing it took more than {_PROBE_TIMEOUT_S} s"}
+        return Torch(version, error=f"importing it took more than {_PROBE_TIMEOUT_S} s")
     if child.returncode == 0:
-        return {**json.loads(child.stdout.splitlines()[-1]), "error": None}
+        return Torch(**json.loads(child.stdout.splitlines()[-1]))
     causes = [line for line in child.stderr.splitlines() if "Error" in line and not line.startswith(" ")]
-    return {"version": version, "error": "; ".join(causes) or f"exit status {child.returncode}"}
+    return Torch(version, error="; ".join(causes) or f"exit status {child.returncode}")
 
 
-def _examine_settings(problems: list[dict[str, str]]) -> dict[str, Any]:
-    values = {}
+def _examine_settings() -> tuple[dict[str, SettingValue], list[Problem]]:
+    values, problems = {}, []
     for setting in session.SETTINGS:
         try:
             value = setting.read()
         except SettingError as error:
             value = None
-            problems.append({"problem": str(error), "fix": f"Correct or unset {setting.variable}."})
+            problems.append(Problem(str(error), f"Correct or unset {setting.variable}."))
         if isinstance(value, list):
             value = ";".join(map(format_core_list, value))
-        values[setting.variable] = {"value": value, "text": os.environ.get(setting.variable)}
-    if values["ML_VERSION"]["value"]:
+        values[setting.variable] = SettingValue(value, os.environ.get(setting.variable))
+    if label := values["ML_VERSION"].value:
         try:
-            releases.check_ml_version(values["ML_VERSION"]["value"], releases.installed())
+            releases.check_ml_version(str(label), releases.installed())
         except SettingError as error:
-            problems.append({"problem": str(error), "fix": "Correct or unset ML_VERSION."})
+            problems.append(Problem(str(error), "Correct or unset ML_VERSION."))
     known = {setting.variable for setting in session.SETTINGS}
     for name in sorted(os.environ):
         if name.startswith("MINDSPEED_PERF_") and name not in known:
-            values[name] = {"value": "(not a setting; ignored)", "text": os.environ[name]}
-    return values
+            values[name] = SettingValue("(not a setting; ignored)", os.environ[name])
+    return values, problems
 
 
-def _plan(megatron: dict[str, Any] | None, blocked: bool) -> dict[str, Any]:
+def _plan(megatron: Megatron | None, blocked: bool) -> dict[str, PatchPlan]:
     if blocked:
         reasons = {feature.key: "a bad setting would stop the job at start-up" for feature in FEATURES}
     else:
@@ -118,88 +184,80 @@ def _plan(megatron: dict[str, Any] | None, blocked: bool) -> dict[str, Any]:
     for feature in FEATURES:
         if feature.needs_megatron and megatron is None:
             reasons.setdefault(feature.key, "Megatron is not installed")
-    if megatron is not None and not megatron["calculator"]:
+    if megatron is not None and not megatron.calculator:
         reasons.setdefault(Calculator.key, NO_CALCULATOR)
     return {
-        feature.key: {"would_apply": feature.key not in reasons, "reason": reasons.get(feature.key)}
-        for feature in FEATURES
+        feature.key: PatchPlan(feature.key not in reasons, reasons.get(feature.key)) for feature in FEATURES
     }
 
 
-def _stack_problems(facts: dict[str, Any]) -> list[tuple[str, str]]:
-    torch, megatron = facts["torch"], facts["megatron"]
-    found = []
+def _stack_problems(facts: Facts) -> Iterator[Problem]:
+    torch, megatron = facts.torch, facts.megatron
     if torch is None:
-        found.append(
-            ("torch is not installed.", "Install the build of torch 2.1 or later for your accelerator.")
+        yield Problem(
+            "torch is not installed.", "Install the build of torch 2.1 or later for your accelerator."
         )
-    elif torch["error"]:
-        on_ascend = facts["torch_npu"] or any(word in torch["error"] for word in ("torch_npu", "hccl"))
-        found.append(
-            (f"import torch fails: {torch['error']}", _CANN_ADVICE if on_ascend else "Reinstall torch.")
-        )
-    elif torch["device"] == "cpu" and facts["torch_npu"]:
-        found.append(("torch_npu is installed, but finds no NPU.", _CANN_ADVICE))
-    elif torch["device"] == "cpu":
-        found.append(("torch finds no accelerator.", "To try a launch on this machine, use `run --cpu`."))
+    elif torch.error:
+        on_ascend = facts.torch_npu or any(word in torch.error for word in ("torch_npu", "hccl"))
+        yield Problem(f"import torch fails: {torch.error}", _CANN_ADVICE if on_ascend else "Reinstall torch.")
+    elif torch.device == "cpu" and facts.torch_npu:
+        yield Problem("torch_npu is installed, but finds no NPU.", _CANN_ADVICE)
+    elif torch.device == "cpu":
+        yield Problem("torch finds no accelerator.", "To try a launch on this machine, use `run --cpu`.")
     if megatron is None:
-        found.append(
-            (
-                "Megatron is not installed.",
-                "Put a Megatron-LM checkout on PYTHONPATH, or install megatron-core.",
-            )
+        yield Problem(
+            "Megatron is not installed.",
+            "Put a Megatron-LM checkout on PYTHONPATH, or install megatron-core.",
         )
-    elif not megatron["training"]:
-        found.append(
-            (
-                "Only megatron.core is installed, so there is no pretrain().",
-                "That suits a loop of your own; otherwise use a checkout, or megatron-core 0.17.1 or later.",
-            )
+    elif not megatron.training:
+        yield Problem(
+            "Only megatron.core is installed, so there is no pretrain().",
+            "That suits a loop of your own; otherwise use a checkout, or megatron-core 0.17.1 or later.",
         )
-    if facts["apex"] == "unrelated":
-        found.append(
-            ("The installed apex is a web toolkit.", "Uninstall it; apex comes from NVIDIA or Ascend.")
+    if facts.apex == "unrelated":
+        yield Problem(
+            "The installed apex is a web toolkit.", "Uninstall it; apex comes from NVIDIA or Ascend."
         )
-    return found
 
 
-def _as_text(facts: dict[str, Any]) -> str:
-    torch, megatron = facts["torch"], facts["megatron"]
-    if torch is not None:
+def _as_text(facts: Facts) -> str:
+    torch = megatron = None
+    if facts.torch is not None:
         devices = (
-            f"{torch.get('device_count')} x {torch.get('device')}"
-            if torch.get("device_count")
-            else "CPU only"
+            f"{facts.torch.device_count} x {facts.torch.device}" if facts.torch.device_count else "CPU only"
         )
-        torch = f"{torch['version']} ({'cannot be imported' if torch['error'] else devices})"
-    if megatron is not None:
-        megatron = f"{megatron['version']} (layout {megatron['layout']}) in {', '.join(megatron['folders'])}"
-    sections = {
+        torch = f"{facts.torch.version} ({'cannot be imported' if facts.torch.error else devices})"
+    if facts.megatron is not None:
+        folders = ", ".join(facts.megatron.folders)
+        megatron = f"{facts.megatron.version} (layout {facts.megatron.layout}) in {folders}"
+    sections: dict[str, dict[str, str | None]] = {
         "Installed": {
-            "mindspeed_perf": f"{facts['mindspeed_perf']} on Python {facts['python']}",
+            "mindspeed_perf": f"{facts.mindspeed_perf} on Python {facts.python}",
             "torch": torch,
-            "torch_npu": facts["torch_npu"],
+            "torch_npu": facts.torch_npu,
             "Megatron": megatron,
-            "MindSpeed": facts["mindspeed"],
-            "MindSpeed-LLM": facts["mindspeed_llm"],
-            "apex": _APEX_MEANINGS[facts["apex"]],
+            "MindSpeed": facts.mindspeed,
+            "MindSpeed-LLM": facts.mindspeed_llm,
+            "apex": _APEX_MEANINGS[facts.apex],
         },
-        "Settings": {name: _setting_as_text(**entry) for name, entry in facts["settings"].items()},
+        "Settings": {name: _setting_as_text(entry) for name, entry in facts.settings.items()},
         "Patches": {
-            name: "would be applied" if plan["would_apply"] else f"skipped: {plan['reason']}"
-            for name, plan in facts["patches"].items()
+            name: "would be applied" if plan.would_apply else f"skipped: {plan.reason}"
+            for name, plan in facts.patches.items()
         },
     }
     lines = []
     for title, rows in sections.items():
         width = max(map(len, rows))
         lines += [title, *(f"  {name:{width}}  {text or 'absent'}" for name, text in rows.items()), ""]
-    lines.append("To mend" if facts["problems"] else "Nothing to mend.")
-    lines += [f"  - {entry['problem']}\n    {entry['fix']}" for entry in facts["problems"]]
+    lines.append("To fix" if facts.problems else "Nothing to fix.")
+    lines += [f"  - {entry.problem}\n    {entry.fix}" for entry in facts.problems]
     return "\n".join(lines)
 
 
-def _setting_as_text(value: Any, text: str | None) -> str:
-    if text:
-        return f"{text!r}" + (f" -> {value}" if value is not None and str(value) != text else "")
-    return "unset" if value is None else f"{value} (default)"
+def _setting_as_text(setting: SettingValue) -> str:
+    if not setting.text:
+        return "unset" if setting.value is None else f"{setting.value} (default)"
+    if setting.value is None or str(setting.value) == setting.text:
+        return repr(setting.text)
+    return f"{setting.text!r} -> {setting.value}"

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import json
 import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 from mindspeed_perf.runtime import session
 from mindspeed_perf.schema.errors import UserError
-from mindspeed_perf.verify import checkpoints, trial, wording
+from mindspeed_perf.verify import checkpoints, wording
 from mindspeed_perf.verify.masking import Masker
+from mindspeed_perf.verify.verification import Verdict, Verification
 
-_EXIT_STATUS = {trial.PASSED: 0, trial.MISMATCH: 1, trial.NOT_VERIFIED: 2}
+_EXIT_STATUS = {Verdict.PASSED: 0, Verdict.MISMATCH: 1, Verdict.NOT_VERIFIED: 2}
 _TIME_TO_OBJECT_S = 10
 _PROGRESS_EVERY_S = 5
 
@@ -45,14 +44,14 @@ def execute(options: argparse.Namespace) -> int:
         _warn(warnings)
         folder = Path(tempfile.mkdtemp(prefix="mindspeed-perf-verify-")).resolve()
         _say(f"logs and recordings go to {folder}")
-        found = trial.Trial(words, options.rounds, folder, _Progress().show).run()
+        result = Verification(words, options.rounds, folder, _Progress().show).run()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except UserError as error:
         raise UserError(masker.text(str(error))) from None
-    result = {"command": masker.command, **_masked({**found, "warnings": warnings}, masker)}
-    print(json.dumps(result, indent=2) if options.json else wording.as_text(result))
-    return _EXIT_STATUS[found["verdict"]]
+    render = wording.as_json if options.json else wording.as_text
+    print(render(result, warnings, masker))
+    return _EXIT_STATUS[result.verdict]
 
 
 def _warn(warnings: list[str]) -> None:
@@ -61,14 +60,6 @@ def _warn(warnings: list[str]) -> None:
     if warnings and sys.stderr.isatty():
         _say(f"starting in {_TIME_TO_OBJECT_S} s; Ctrl-C stops")
         time.sleep(_TIME_TO_OBJECT_S)
-
-
-def _masked(value: Any, masker: Masker) -> Any:
-    if isinstance(value, dict):
-        return {key: _masked(item, masker) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_masked(item, masker) for item in value]
-    return masker.text(value) if isinstance(value, str) else value
 
 
 class _Progress:

@@ -70,7 +70,6 @@ def torchrun(flags: Sequence[str], processes: int, cpu: bool, script: Path = TRA
 def environment() -> dict[str, str]:
     """This process's environment, over the defaults that the job needs."""
     defaults = {
-        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
         "OMP_NUM_THREADS": "1",
         # Compiling would take longer than the whole run.
         "TORCHDYNAMO_DISABLE": "1",

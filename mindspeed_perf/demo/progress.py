@@ -1,59 +1,43 @@
-"""Boils Megatron's log down to progress, losses and timers."""
+"""Shows Megatron's log as progress, losses and timers."""
 
 from __future__ import annotations
 
-import re
+from mindspeed_perf.stacks.training_log import TrainingLog
 
 _BAR_WIDTH = 20
+_TAIL_LINES = 40
 _OUR_PREFIX = "[mindspeed_perf]"
-_STEP = re.compile(r"iteration +(\d+)/ *(\d+) \|.*?per iteration \(ms\): ([\d.]+).*?lm loss: (\S+)")
-_VALIDATION = re.compile(r"validation loss at .*?lm loss value: (\S+)")
-_TIMER_HEADING = "time across ranks (ms)"
-_TIMER = re.compile(r"^ +(\S+?) ?\.*: \(([\d.]+), ([\d.]+)\)")
 
 
 class Progress:
     def __init__(self) -> None:
-        self.losses: dict[int, float] = {}
+        self.log = TrainingLog(_TAIL_LINES)
         self.run_directory: str | None = None
-        self._validation_loss: float | None = None
-        self._step_timers: dict[str, tuple[float, float]] = {}
-        self._table: dict[str, tuple[float, float]] = {}
 
-    def read(self, line: str) -> str | None:
-        """Take one line of the log, and return what to show for it."""
+    def show(self, line: str) -> None:
+        """Takes one line of the log, and prints what matters in it."""
+        step = self.log.read(line)
         if _OUR_PREFIX in line:
-            self.run_directory = line.partition("| run directory ")[2].rstrip("\n") or self.run_directory
-            return line[line.index(_OUR_PREFIX) :].rstrip()
-        if step := _STEP.search(line):
-            done, total, loss = int(step[1]), int(step[2]), float(step[4])
-            self.losses[done] = loss
-            bar = ("#" * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH, ".")
-            return f"step {done:>{len(step[2])}}/{total} [{bar}] loss {loss:.3f} {step[3]:>7} ms/step"
-        if validation := _VALIDATION.search(line):
-            self._validation_loss = float(validation[1])
-        elif _TIMER_HEADING in line:
-            self._table = {}
-        elif timer := _TIMER.match(line):
-            self._table[timer[1]] = float(timer[2]), float(timer[3])
-            # Start-up and evaluation print tables too.
-            if timer[1] == "forward-backward":
-                self._step_timers = self._table
-        return None
+            self.run_directory = line.partition("| run directory ")[2] or self.run_directory
+            print(line[line.index(_OUR_PREFIX) :].rstrip(), flush=True)
+        elif step and step.lm_loss is not None:
+            count = f"{step.number:>{len(str(step.total))}}/{step.total}"
+            bar = ("#" * (_BAR_WIDTH * step.number // step.total)).ljust(_BAR_WIDTH, ".")
+            print(f"step {count} [{bar}] loss {step.lm_loss:.3f} {step.step_ms:7.1f} ms/step", flush=True)
 
     def summary(self) -> list[str]:
         lines = []
-        if self._step_timers:
-            width = max(map(len, self._step_timers))
+        if self.log.timers_ms:
+            width = max(map(len, self.log.timers_ms))
             lines += ["", "Megatron's timers at the last report, in ms per step across ranks:"]
             lines.append(f"  {'':<{width}} {'min':>9} {'max':>9}")
-            for name, (least_ms, most_ms) in self._step_timers.items():
+            for name, (least_ms, most_ms) in self.log.timers_ms.items():
                 lines.append(f"  {name:<{width}} {least_ms:9.2f} {most_ms:9.2f}")
-        if self.losses:
-            first, last = min(self.losses), max(self.losses)
-            lines += ["", f"Loss: {self.losses[first]:.3f} at step {first}"]
-            if last != first:
-                lines[-1] += f", {self.losses[last]:.3f} at step {last}"
-            if self._validation_loss is not None:
-                lines[-1] += f", {self._validation_loss:.3f} on held-out text"
+        steps = [step for step in self.log.iterations if step.lm_loss is not None]
+        ends = [steps[0], steps[-1]] if len(steps) > 1 else steps
+        losses = [f"{step.lm_loss:.3f} at step {step.number}" for step in ends]
+        if self.log.validation_loss is not None:
+            losses.append(f"{self.log.validation_loss:.3f} on held-out text")
+        if losses:
+            lines += ["", f"Loss: {', '.join(losses)}"]
         return lines

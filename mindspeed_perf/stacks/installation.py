@@ -6,9 +6,6 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
-from typing import Any
-
-from mindspeed_perf.stacks import releases
 
 
 def package_folder(name: str) -> str | None:
@@ -28,19 +25,6 @@ def package_version(name: str) -> str | None:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
         return "unknown"
-
-
-def megatron() -> dict[str, Any] | None:
-    found = releases.installed()
-    if found is None:
-        return None
-    return {
-        "version": found.version,
-        "layout": found.layout.releases,
-        "folders": list(found.folders),
-        "calculator": found.has_module(found.layout.builder_module),
-        "training": found.has_module("megatron.training.training") or found.has_module("megatron.training"),
-    }
 
 
 def mindspeed_llm_version() -> str | None:

@@ -90,6 +90,10 @@ class Installed(NamedTuple):
     def has_module(self, name: str) -> bool:
         return _source_path(self.folders, name) is not None
 
+    @property
+    def has_pretrain(self) -> bool:
+        return self.has_module("megatron.training.training") or self.has_module("megatron.training")
+
 
 def layout_of(release: tuple[int, int]) -> CalculatorLayout:
     return [layout for layout in LAYOUTS if layout.since <= release][-1]

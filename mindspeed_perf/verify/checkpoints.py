@@ -7,12 +7,9 @@ import re
 import shutil
 from typing import Sequence
 
-_EFFECTS = {
-    "--save": "every run writes checkpoints there, and may replace yours",
-    "--load": "a run resumes from whatever is there, even what an earlier run saved",
-    "--non-persistent-save-interval": "every run writes checkpoints, from which the next may resume",
-}
-_FLAG = re.compile(rf"(?<![\w-])({'|'.join(_EFFECTS)})(?![\w-])")
+from mindspeed_perf.stacks.checkpoint_flags import EFFECTS
+
+_FLAG = re.compile(rf"(?<![\w-])({'|'.join(EFFECTS)})(?![\w-])")
 _COMMENT = re.compile(r"(?:^|(?<=\s))#.*")
 _SCRIPT_NAME = re.compile(r"[\w./+-]+\.(?:ba)?sh\b")
 _SHEBANG = re.compile(r"#!.*\b(?:ba|da|k|z)?sh\b")
@@ -37,7 +34,7 @@ def warnings(words: Sequence[str]) -> list[str]:
                 # The second form is for `$(dirname "$0")/common.sh`.
                 names += [inner, os.path.join(os.path.dirname(name), inner.lstrip("/"))]
     return [
-        f"{place} has {flag}: {_EFFECTS[flag]}."
+        f"{place} has {flag}: {EFFECTS[flag]}."
         for place, text in texts.items()
         for flag in dict.fromkeys(_FLAG.findall(text))
     ]

@@ -5,12 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from typing import NamedTuple, Sequence
+from dataclasses import dataclass
+from typing import Sequence
 
-from mindspeed_perf.verify.training_log import TrainingLog
+from mindspeed_perf.stacks.training_log import TrainingLog
 
 
-class Losses(NamedTuple):
+@dataclass
+class LossPair:
+    """A loss's label, and its values as printed. None where a run did not log it."""
+
+    loss: str
+    off: str | None
+    on: str | None
+
+
+@dataclass
+class Losses:
     match: bool
     compared: int
     digits: int
@@ -18,11 +29,12 @@ class Losses(NamedTuple):
     off_difference: float
     #: The same between a run with it on and the nearest run with it off; None if a loss is missing or NaN.
     on_difference: float | None
-    #: Where that is, and the two values as printed.
-    worst: dict[str, str | None] | None
+    #: Where that is.
+    worst: LossPair | None
 
 
-class StepTimes(NamedTuple):
+@dataclass
+class StepTimes:
     ratio: float
     #: Over every pair of one run on and one run off.
     least_ratio: float
@@ -33,19 +45,25 @@ class StepTimes(NamedTuple):
     lines: int
 
 
-def gap(first: TrainingLog, second: TrainingLog) -> tuple[float, str]:
+def largest_difference(first: TrainingLog, second: TrainingLog) -> tuple[float, str]:
     """The largest relative difference between two logs' losses, and the first place where it is."""
-    labels = {**first.losses, **second.losses}
-    gaps = ((_difference(first.losses.get(label), second.losses.get(label)), label) for label in labels)
-    return max(gaps, key=lambda found: found[0])
+    differences = {
+        label: _difference(first.losses.get(label), second.losses.get(label))
+        for label in [*first.losses, *second.losses]
+    }
+    label = max(differences, key=lambda label: differences[label])
+    return differences[label], label
 
 
 def losses(off: Sequence[TrainingLog], on: Sequence[TrainingLog]) -> Losses:
-    off_difference = max(gap(*pair)[0] for pair in itertools.combinations(off, 2))
-    pairs = [(min(off, key=lambda other: gap(other, log)[0]), log) for log in on]
-    nearest, farthest = max(pairs, key=lambda pair: gap(*pair)[0])
-    difference, label = gap(nearest, farthest)
-    worst = {"loss": label, "off": nearest.losses.get(label), "on": farthest.losses.get(label)}
+    def distance(pair: tuple[TrainingLog, TrainingLog]) -> float:
+        return largest_difference(*pair)[0]
+
+    off_difference = max(map(distance, itertools.combinations(off, 2)))
+    nearest_pairs = [min([(off_log, on_log) for off_log in off], key=distance) for on_log in on]
+    off_log, on_log = max(nearest_pairs, key=distance)
+    difference, label = largest_difference(off_log, on_log)
+    worst = LossPair(label, off_log.losses.get(label), on_log.losses.get(label))
     return Losses(
         match=difference <= off_difference,
         compared=len(off[0].losses),
@@ -60,7 +78,8 @@ def step_times(off: Sequence[TrainingLog], on: Sequence[TrainingLog]) -> StepTim
     lines = min(len(log.steady_step_ms) for log in (*off, *on))
     if not lines:
         return None
-    off_ms, on_ms = ([statistics.median(log.steady_step_ms) for log in logs] for logs in (off, on))
+    off_ms = [statistics.median(log.steady_step_ms) for log in off]
+    on_ms = [statistics.median(log.steady_step_ms) for log in on]
     ratio = statistics.median(on_ms) / statistics.median(off_ms)
     return StepTimes(ratio, min(on_ms) / max(off_ms), max(on_ms) / min(off_ms), off_ms, on_ms, lines)
 

@@ -7,8 +7,9 @@ import math
 import statistics
 import sys
 import time
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Callable, Mapping
 
 from mindspeed_perf.runtime import device
 from mindspeed_perf.runtime.timing.pool import POOL
@@ -22,10 +23,42 @@ _CALIBRATION_KERNELS = 20
 _MATRIX_SIZE = 2048
 _TIMEOUT_S = 300
 _RESULT_MARK = "event-check "
-NO_EVENTS = {"device": "CPU", "spans": []}
 
 
-def measure(kernel: Callable[[], object]) -> list[dict[str, float]]:
+@dataclass
+class SpanAccuracy:
+    """Time by events over time by the wall clock, for spans of one length."""
+
+    wall_ms: float
+    ratio: float
+    least_ratio: float
+    most_ratio: float
+    raw_ratio: float
+    fixed_ms: float
+
+    def describe(self) -> str:
+        return (
+            f"{self.wall_ms:.1f} ms spans: events / wall {self.ratio:.4f} "
+            f"({self.least_ratio:.4f} to {self.most_ratio:.4f}); "
+            f"{self.raw_ratio:.4f} with the {self.fixed_ms * 1e3:.0f} us of synchronising left in"
+        )
+
+
+@dataclass
+class Checked:
+    device: str
+    spans: list[SpanAccuracy]
+
+
+@dataclass
+class NotChecked:
+    error: str
+
+
+NO_EVENTS = Checked("CPU", [])
+
+
+def measure(kernel: Callable[[], object]) -> list[SpanAccuracy]:
     """A row for each span length, on the current device. `kernel` queues a little work and returns.
 
     The wall clock also sees the first event's launch and the return from the synchronisation. That fixed
@@ -42,35 +75,31 @@ def measure(kernel: Callable[[], object]) -> list[dict[str, float]]:
     for samples in lengths:
         ratios = [event_ms / (wall_ms - fixed_ms) for event_ms, wall_ms in samples]
         rows.append(
-            {
-                "wall_ms": statistics.median(wall_ms for _, wall_ms in samples),
-                "ratio": statistics.median(ratios),
-                "least_ratio": min(ratios),
-                "most_ratio": max(ratios),
-                "raw_ratio": statistics.median(event_ms / wall_ms for event_ms, wall_ms in samples),
-                "fixed_ms": fixed_ms,
-            }
+            SpanAccuracy(
+                wall_ms=statistics.median(wall_ms for _, wall_ms in samples),
+                ratio=statistics.median(ratios),
+                least_ratio=min(ratios),
+                most_ratio=max(ratios),
+                raw_ratio=statistics.median(event_ms / wall_ms for event_ms, wall_ms in samples),
+                fixed_ms=fixed_ms,
+            )
         )
     return rows
 
 
-def describe(row: Mapping[str, float]) -> str:
-    return (
-        f"{row['wall_ms']:.1f} ms spans: events / wall {row['ratio']:.4f} "
-        f"({row['least_ratio']:.4f} to {row['most_ratio']:.4f}); "
-        f"{row['raw_ratio']:.4f} with the {row['fixed_ms'] * 1e3:.0f} us of synchronising left in"
-    )
-
-
-def measure_in_child(env: Mapping[str, str], log: Path) -> dict[str, Any]:
-    """In a child, so that a bad driver cannot take the caller with it. Raises UserError if it fails."""
+def measure_in_child(env: Mapping[str, str], log: Path) -> Checked | NotChecked:
+    """In a child, so that a bad driver cannot take the caller with it."""
     lines: list[str] = []
-    status = processes.run([sys.executable, "-m", __name__], env, log, lines.append, _TIMEOUT_S)
+    try:
+        status = processes.run([sys.executable, "-m", __name__], env, log, lines.append, _TIMEOUT_S)
+    except UserError as error:
+        return NotChecked(str(error))
     for line in lines:
         if line.startswith(_RESULT_MARK):
-            return dict(json.loads(line[len(_RESULT_MARK) :]))
+            values = json.loads(line[len(_RESULT_MARK) :])
+            return Checked(values["device"], [SpanAccuracy(**row) for row in values["spans"]])
     cause = next((line for line in reversed(lines) if "Error" in line), f"exit status {status}")
-    raise UserError(f"{cause}; its log is {log}")
+    return NotChecked(f"{cause}; its log is {log}")
 
 
 def _time(watch: Stopwatch, kernel: Callable[[], object], count: int) -> tuple[float, float]:
@@ -90,7 +119,7 @@ def _time(watch: Stopwatch, kernel: Callable[[], object], count: int) -> tuple[f
     return span.device_ms, wall_ms
 
 
-def _measure_here() -> dict[str, Any]:
+def _measure_here() -> Checked:
     import torch
 
     found = device.current()
@@ -98,8 +127,8 @@ def _measure_here() -> dict[str, Any]:
         return NO_EVENTS
     matrix = torch.ones(_MATRIX_SIZE, _MATRIX_SIZE, device=found.kind)
     product = torch.empty_like(matrix)
-    return {"device": found.name(), "spans": measure(lambda: torch.mm(matrix, matrix, out=product))}
+    return Checked(found.name(), measure(lambda: torch.mm(matrix, matrix, out=product)))
 
 
 if __name__ == "__main__":
-    print(f"\n{_RESULT_MARK}{json.dumps(_measure_here())}")
+    print(f"\n{_RESULT_MARK}{json.dumps(asdict(_measure_here()))}")

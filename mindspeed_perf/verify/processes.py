@@ -9,12 +9,17 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from mindspeed_perf.schema.errors import UserError
 
+try:
+    import psutil
+except ImportError:  # A checkout may run beside only torch and wrapt.
+    psutil = None
+
 _POLL_S = 0.05
-_CENSUS_S = 2.0
+_TRACK_EVERY_S = 2.0
 GRACE_S = 10.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -38,13 +43,16 @@ def run(
                 f"cannot start {words[0]!r} ({error.strerror}). No shell reads the command: "
                 "write `bash SCRIPT` for a script, and `env NAME=VALUE ...` for a variable"
             ) from None
-        family = _Family(job)
-        began_s = counted_s = time.monotonic()
+        tree = _ProcessTree(job)
+        began_s = tracked_s = time.monotonic()
         unread = b""
         try:
             while True:
                 status = job.poll()
-                *lines, unread = (unread + source.read() + (b"" if status is None else b"\n")).split(b"\n")
+                unread += source.read()
+                if status is not None:
+                    unread += b"\n"  # The last line may lack its end.
+                *lines, unread = unread.split(b"\n")
                 for line in lines:
                     on_line(line.decode(errors="replace"))
                 if received:
@@ -54,12 +62,12 @@ def run(
                 now_s = time.monotonic()
                 if timeout_s is not None and now_s - began_s > timeout_s:
                     raise UserError(f"the command did not end within {timeout_s:g} s; its log is {log}")
-                if now_s - counted_s > _CENSUS_S:
-                    counted_s = now_s
-                    family.living()  # While their parents live, by whom they can be told as ours.
+                if now_s - tracked_s > _TRACK_EVERY_S:
+                    tracked_s = now_s
+                    tree.track()
                 time.sleep(_POLL_S)
         finally:
-            family.end()
+            tree.end()
 
 
 @contextlib.contextmanager
@@ -80,50 +88,39 @@ def _deferred_signals() -> Iterator[list[int]]:
             sys.exit(128 + received[0])
 
 
-class _Process(NamedTuple):
-    parent: int
-    session: int
-    #: Tells a process from a later one with the same id.
-    started: str
-
-
-class _Family:
+class _ProcessTree:
     """A command and its descendants. torchrun gives each worker a session, so a group is not enough."""
 
     def __init__(self, job: subprocess.Popen[bytes]) -> None:
         self._job = job
-        self._known: set[tuple[int, str]] = set()
+        self._members: set[psutil.Process] = set()
 
-    def living(self) -> set[int]:
-        table = _process_table()
-        found = {
-            pid
-            for pid, process in table.items()
-            if process.session == self._job.pid or (pid, process.started) in self._known
-        }
-        while children := {pid for pid, process in table.items() if process.parent in found} - found:
-            found |= children
-        self._known = {(pid, table[pid].started) for pid in found}
-        return found
+    def track(self) -> None:
+        """A process in another session can be told as ours only while its parent lives."""
+        for process in psutil.process_iter() if psutil else ():
+            with contextlib.suppress(OSError, psutil.Error):  # It ended meanwhile.
+                if os.getsid(process.pid) == self._job.pid:
+                    self._members.update([process, *process.children(recursive=True)])
+        self._members = set(filter(_is_alive, self._members))
 
     def end(self) -> None:
         for number in (signal.SIGTERM, signal.SIGKILL):
-            # Without /proc there is only the group.
-            targets = self.living() or ({-self._job.pid} if self._job.poll() is None else set())
-            for target in targets:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(target, number)
+            self.track()
+            for process in self._members:
+                with contextlib.suppress(psutil.Error):
+                    process.send_signal(number)
+            if not self._members and self._job.poll() is None:
+                os.killpg(self._job.pid, number)  # Without psutil, torchrun has to end its own workers.
             deadline_s = time.monotonic() + GRACE_S
-            while (self._job.poll() is None or self.living()) and time.monotonic() < deadline_s:
+            while self._is_running() and time.monotonic() < deadline_s:
                 time.sleep(_POLL_S)
 
+    def _is_running(self) -> bool:
+        return self._job.poll() is None or any(map(_is_alive, self._members))
 
-def _process_table() -> dict[int, _Process]:
-    table = {}
-    for name in os.listdir("/proc") if os.path.isdir("/proc") else ():
-        if name.isdecimal():
-            with contextlib.suppress(OSError, IndexError):  # It ended meanwhile.
-                fields = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].decode().split()
-                if fields[0] != "Z":
-                    table[int(name)] = _Process(int(fields[1]), int(fields[3]), fields[19])
-    return table
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

@@ -88,6 +88,6 @@ def test_the_summary_has_the_last_training_timers_and_not_those_of_evaluation():
         ("forward-backward", "3.0, 4.0"),
         ("evaluate", "9, 9"),
     ]:
-        assert progress.read("(min, max) time across ranks (ms):\n") is None
-        assert progress.read(f"    {name} ......: ({times})\n") is None
+        progress.show("(min, max) time across ranks (ms):")
+        progress.show(f"    {name} ......: ({times})")
     assert progress.summary()[-1].split() == ["forward-backward", "3.00", "4.00"]

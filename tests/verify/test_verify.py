@@ -14,9 +14,9 @@ from mindspeed_perf import cli
 from mindspeed_perf.demo import command
 from mindspeed_perf.runtime import device
 from mindspeed_perf.schema.errors import UserError
+from mindspeed_perf.stacks.training_log import TrainingLog
 from mindspeed_perf.verify import checkpoints, comparison, events, processes
 from mindspeed_perf.verify.masking import Masker
-from mindspeed_perf.verify.training_log import TrainingLog
 from tests.support import launch
 
 # `setup` may change any of the names above it. `run` counts from 0.
@@ -208,7 +208,7 @@ def test_the_event_check_runs_in_a_child(tmp_path):
 def test_the_event_check_sees_a_device_clock_that_runs_fast(make_sim):
     sim = make_sim(drift_ppm=30_000)
     rows = events.measure(lambda: sim.launch(0.3))
-    assert [row["ratio"] for row in rows] == pytest.approx([1.03] * 3, rel=1e-3)
+    assert [row.ratio for row in rows] == pytest.approx([1.03] * 3, rel=1e-3)
 
 
 def test_the_event_check_does_not_compare_the_host_clock_with_itself(sim):
@@ -347,6 +347,18 @@ def test_children_that_ignore_sigterm_are_killed(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="started"):
         processes.run(words, launch.environment(), tmp_path / "log", give_up, timeout_s=60)
     assert has_ended(int(Path("worker").read_text()))
+
+
+@pytest.mark.slow
+def test_without_psutil_the_commands_group_is_still_ended(tmp_path):
+    program = (
+        "import os, pathlib, sys; sys.modules['psutil'] = None\n"
+        "import mindspeed_perf.cli.verify\n"
+        "from mindspeed_perf.verify import processes\n"
+        "processes.run(['sh', '-c', 'echo $$; exec sleep 120'], os.environ, pathlib.Path('log'), sys.exit)"
+    )
+    with launch.start_python(["-c", program], cwd=tmp_path, timeout=60) as running:
+        assert has_ended(int(running.wait().output))
 
 
 @pytest.mark.slow
