@@ -14,6 +14,8 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 def _ignoring_gaps(
     statistic: Callable[..., Any], quicker: Callable[..., Any] | None = None
 ) -> Callable[..., Any]:
+    """`quicker` gives the same result, for values that have no gaps."""
+
     def compute(values: Array, axis: int | None = None, **options: Any) -> Any:
         values = np.asarray(values, dtype=float)
         if np.isnan(values).all():

@@ -30,12 +30,14 @@ def execute(options: argparse.Namespace) -> int:
     run = open_run(options.paths, options.steps, options.launch)
     rows = run.rows(options.steps)
     summary, diagnosis = summarize(run, rows), diagnose(run, rows)
-    if options.json:
-        print(json.dumps(report_json(summary, diagnosis), indent=2))
-    else:
-        terminal.show(summary, diagnosis)
-    if options.html:
-        from mindspeed_perf.report import page
+    try:
+        if options.json:
+            print(json.dumps(report_json(summary, diagnosis), indent=2))
+        else:
+            terminal.show(summary, diagnosis)
+    finally:  # Stdout may have been closed, as by `| head`.
+        if options.html:
+            from mindspeed_perf.report import page
 
-        page.write(options.html, run, rows, summary, diagnosis)
+            page.write(options.html, run, rows, summary, diagnosis)
     return 0

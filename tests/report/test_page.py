@@ -202,3 +202,13 @@ def test_a_failed_write_leaves_the_earlier_page_whole(run, tmp_path, capsys, mon
     assert "No space left on device" in capsys.readouterr().err
     assert (tmp_path / "page.html").read_text() == "earlier"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["page.html", "run"]
+
+
+def test_the_page_is_written_though_stdout_was_closed(run, monkeypatch, tmp_path):
+    def closed(*_):
+        raise SystemExit(1)  # What rich does with a broken pipe.
+
+    monkeypatch.setattr("mindspeed_perf.report.terminal.show", closed)
+    with pytest.raises(SystemExit):
+        main(["report", "run", "--html", "page.html"])
+    assert "Pipeline timeline" in (tmp_path / "page.html").read_text()

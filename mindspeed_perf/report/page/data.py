@@ -50,21 +50,14 @@ def heat_map(run: StepTable, rows: Array) -> Json | None:
     if not len(rows):
         return None
     bins = _split(rows, _MOST_HEAT_COLUMNS)
-    means = [
-        {
-            name: mean(values, axis=0)
-            for name, values in {**phases(run, part), "gc": run.table["host_gc_ms"][part]}.items()
-        }
-        for part in bins
-    ]
+    means = [_means_by_rank(run, part) for part in bins]
     stage_of = np.array([place.stage for place in run.ranks])
     rank_of = np.array([place.rank for place in run.ranks])
     stages = np.unique(stage_of).tolist()
-    groups = [
-        (stage, columns)
-        for stage in stages
-        for columns in _split(np.flatnonzero(stage_of == stage), max(1, _MOST_HEAT_ROWS // len(stages)))
-    ]
+    lines_per_stage = max(1, _MOST_HEAT_ROWS // len(stages))
+    groups = []
+    for stage in stages:
+        groups += [(stage, columns) for columns in _split(np.flatnonzero(stage_of == stage), lines_per_stage)]
     figures = []
     for name, title in _HEAT_TITLES.items():
         ms = np.array([by_phase[name] for by_phase in means])
@@ -87,6 +80,11 @@ def heat_map(run: StepTable, rows: Array) -> Json | None:
         "hosts": {place.rank: printable(place.host) for place in run.ranks},
         "figures": figures,
     }
+
+
+def _means_by_rank(run: StepTable, rows: Array) -> dict[str, Array]:
+    by_phase = {**phases(run, rows), "gc": run.table["host_gc_ms"][rows]}
+    return {name: mean(values, axis=0) for name, values in by_phase.items()}
 
 
 def memory_bars(summary: Summary) -> list[Json]:
@@ -121,12 +119,12 @@ def timeline(run: StepTable, rows: Array) -> Json | None:
     styles: dict[tuple[str, str, str, str], int] = {}
     steps: list[Json] = []
     for row, reasons in tracked(list(_chosen_steps(run, rows).items()), Work.DRAWING_STEPS):
-        if sum(len(step["spans"]) for step in steps) > _MOST_TIMELINE_SPANS:
+        if sum(len(drawn["spans"]) for drawn in steps) > _MOST_TIMELINE_SPANS:
             break
-        whole = load_timeline(run, row)
-        if whole is not None and np.isin(whole.column, columns).any():
-            label = f"Step {whole.step} ({', '.join(reasons)})"
-            steps.append({"label": label, **_drawn_step(whole, columns, styles)})
+        step = load_timeline(run, row)
+        if step is not None and np.isin(step.column, columns).any():
+            label = f"Step {step.step} ({', '.join(reasons)})"
+            steps.append({"label": label, **_drawn_step(step, columns, styles)})
     if not steps:
         return None
     places = [run.ranks[column] for column in columns]
@@ -187,32 +185,31 @@ def _slowest_column(run: StepTable, rows: Array) -> int:
     return int(np.nan_to_num(excess_ms, nan=-math.inf).argmax())
 
 
-def _drawn_step(whole: Timeline, columns: list[int], styles: dict[tuple[str, str, str, str], int]) -> Json:
+def _drawn_step(step: Timeline, columns: list[int], styles: dict[tuple[str, str, str, str], int]) -> Json:
     line_of = {column: line for line, column in enumerate(columns)}
-    drawn = np.flatnonzero(np.isin(whole.column, columns))
-    length_ms = whole.end_ms - whole.start_ms
+    drawn = np.flatnonzero(np.isin(step.column, columns))
+    length_ms = step.end_ms - step.start_ms
     # The longest are painted first, so that none hides a span inside it.
     drawn = drawn[np.argsort(-length_ms[drawn], kind="stable")]
-    zero_ms = whole.start_ms[drawn].min()
+    zero_ms = step.start_ms[drawn].min()
     spans = []
     for index in drawn.tolist():
-        span, column = whole.spans[index], int(whole.column[index])
-        style = describe_span(
-            whole.names[column], whole.ranks[column], *(int(span[key]) for key in ("name", "kind", "flags"))
-        )
+        span, column = step.spans[index], int(step.column[index])
+        name, kind, flags = int(span["name"]), int(span["kind"]), int(span["flags"])
+        style = describe_span(step.names[column], step.ranks[column], name, kind, flags)
         spans.append(
             [
                 line_of[column],
                 styles.setdefault(style, len(styles)),
-                float_or_none(whole.start_ms[index] - zero_ms, 3),
+                float_or_none(step.start_ms[index] - zero_ms, 3),
                 float_or_none(length_ms[index], 3),
                 int(span["microbatch"]),
                 int(span["chunk"]),
-                int(whole.on_host[index]),
+                int(step.on_host[index]),
             ]
         )
     place_of = {index: place for place, index in enumerate(drawn.tolist())}
-    pairs = zip(whole.messages.send_posted.tolist(), whole.messages.recv_done.tolist())
+    pairs = zip(step.messages.send_posted.tolist(), step.messages.recv_done.tolist())
     messages = [[place_of[a], place_of[b]] for a, b in pairs if a in place_of and b in place_of]
     return {"spans": spans, "messages": messages}
 

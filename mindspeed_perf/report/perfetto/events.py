@@ -141,15 +141,18 @@ def _labels(timeline: Timeline, column: int, own: Array) -> dict[int, str]:
             title, category, peers, marks = describe_span(
                 timeline.names[column], timeline.ranks[column], *key
             )
-            extras = "".join(f',"{k}":"{text}"' for k, text in (("peers", peers), ("marks", marks)) if text)
-            openings[key] = (
-                f'"name":{json.dumps(title)},"cat":"{category}","args":{{"step":{timeline.step}{extras}'
-            )
-        labels[span] = (
-            openings[key]
-            + (f',"microbatch":{microbatch}' if microbatch >= 0 else "")
-            + (f',"chunk":{chunk}}}' if chunk >= 0 else "}")
-        )
+            opening = f'"name":{json.dumps(title)},"cat":"{category}","args":{{"step":{timeline.step}'
+            if peers:
+                opening += f',"peers":"{peers}"'
+            if marks:
+                opening += f',"marks":"{marks}"'
+            openings[key] = opening
+        label = openings[key]
+        if microbatch >= 0:
+            label += f',"microbatch":{microbatch}'
+        if chunk >= 0:
+            label += f',"chunk":{chunk}'
+        labels[span] = label + "}"
     return labels
 
 
