@@ -16,7 +16,7 @@ import torch
 import mindspeed_perf as perf
 from tests.support.in_process import Trainer
 from tests.support.launch import run_python
-from tests.support.runs import lines, report_json
+from tests.support.runs import lines, report_json, report_text
 
 LOAD_MS, MICROBATCHES = 15, 4
 
@@ -101,6 +101,15 @@ def test_each_replay_is_a_step_and_the_report_says_what_it_hides(sim, patch, gra
     report = report_json(folder)
     assert "CUDA graph" in " ".join(report["notes"]) and report["findings"][0]["cause"] == "data_wait"
     assert report["stages"][0]["compute_ms"] is None and report["stages"][0]["communication_ms"] is None
+
+
+def test_replays_that_show_no_fault_are_not_called_healthy(patch, graph_step, folder):
+    patch(MINDSPEED_PERF_DIR=folder)
+    batches = iter([{"tokens": torch.zeros(8)}] * 12 * MICROBATCHES)
+    for _ in range(12):
+        graph_step(batches)
+    perf.undo()
+    assert "Cannot tell whether this run has a fault: the steps run as one CUDA graph" in report_text(folder)
 
 
 def test_garbage_is_collected_between_replays(sim, patch, graph_step, monkeypatch):

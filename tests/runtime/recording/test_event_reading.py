@@ -10,7 +10,7 @@ from mindspeed_perf.runtime.recording import recorder
 from mindspeed_perf.runtime.timing import stopwatch
 from mindspeed_perf.schema.spans import SpanKind
 from tests.support.in_process import Trainer
-from tests.support.runs import lines, report_json, spans_of, timeline
+from tests.support.runs import lines, report_json, report_text, spans_of, timeline
 
 
 @pytest.fixture
@@ -105,6 +105,7 @@ def test_a_pool_that_stays_full_never_waits_and_is_named_once(sim, start, folder
     assert line["device_ms"]["backward"] is None and line["step_ms"] == 125
     assert spans_of(timeline(folder, 3), SpanKind.FORWARD)["device_ms"][0] == 10
     assert "MINDSPEED_PERF_EVENTS" in " ".join(report_json(folder)["notes"])
+    assert "Cannot tell whether this run has a fault: compute times are missing" in report_text(folder)
 
 
 def test_a_step_with_too_many_spans_has_no_sums_rather_than_short_ones(
