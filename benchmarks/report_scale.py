@@ -1,9 +1,9 @@
-"""How `report` scales: its time and memory on a large simulated job, and on ten times the steps.
+"""How `report` and `trace` scale with steps and ranks, on simulated runs.
 
-    python benchmarks/report_scale.py [--ranks 1024] [--steps 100]
+    python benchmarks/report_scale.py [steps] [large] [wide] [--scale 0.1]
 
-The longer job keeps span detail for its newest `--steps` steps only, as rotation would leave it.
-At full size it needs about 1.5 GB of disk, and 5 GB of memory to simulate the longer job.
+Each run is written to a temporary folder, and deleted. The largest needs about 9 GB of disk.
+Its files have just been written, so most of them are read from the page cache.
 """
 
 from __future__ import annotations
@@ -12,111 +12,154 @@ import argparse
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Iterator
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGES, MICROBATCHES = 8, 46  # About 200 spans for each rank and step.
-MOST_SECONDS, MOST_GB, MOST_RATIO, MOST_BYTES_PER_SPAN = 60, 4, 10, 40
+STEPS_WITH_SPANS = 24
+BYTES_PER_STEP_LINE = 700
 
 
 @dataclass
-class Measurement:
-    seconds: float
+class Cost:
+    wall_s: float
+    cpu_s: float
     peak_gb: float
-    spans: int
-    span_bytes: int
-    step_file_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.wall_s:.1f} s ({self.cpu_s:.1f} s of CPU), {self.peak_gb:.2f} GB"
 
 
-def write_job(folder: str, ranks: int, steps: int, steps_with_spans: int) -> None:
+def write_job(folder: str, ranks: int, steps: int) -> None:
     sys.path.insert(0, str(ROOT))
+    from tests.support.synthetic.long_runs import lengthen
     from tests.support.synthetic_job import Job, SlowRank, write_run
 
+    simulated = min(steps, STEPS_WITH_SPANS)
     job = Job(
         stages=STAGES,
         dp=ranks // STAGES,
         microbatches=MICROBATCHES,
-        steps=steps,
-        steps_with_spans=steps_with_spans,
+        steps=simulated,
+        first_step=steps - simulated + 1,
         clock_skew_s=2,
         fault=SlowRank(rank=ranks // 2),
     )
     write_run(folder, job)  # type: ignore[no-untyped-call]
+    if steps > simulated:
+        with multiprocessing.Pool() as pool:
+            pool.starmap(
+                lengthen, [(path, steps - simulated) for path in Path(folder).glob("*/*.steps.jsonl")]
+            )
 
 
-def time_report(folder: str, ranks: int, steps: int) -> tuple[float, float]:
-    """The whole process's seconds, and its peak resident memory in GB."""
-    command = [sys.executable, "-m", "mindspeed_perf", "report", folder, "--json"]
-    with tempfile.TemporaryFile() as output:
-        began_s = time.perf_counter()
-        process = subprocess.Popen(command, stdout=output, cwd=ROOT)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - began_s
-        output.seek(0)
-        summary = {} if process.returncode else json.load(output)
-    if (summary.get("ranks"), summary.get("steps")) != (ranks, steps):
-        raise SystemExit("the report failed, or did not cover the whole job")
-    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-
-
-def count_spans(step_file: Path) -> int:
-    """Those whose segment is on disk, as the step file counts them."""
-    segments = {int(path.suffixes[-2][1:]) for path in step_file.parent.glob("*.spans")}
-    with step_file.open() as file:
-        places = [line["spans"] for line in map(json.loads, file) if line["type"] == "step"]
-    return sum(count for segment, _, count in places if segment in segments)
-
-
-def measure(ranks: int, steps: int, steps_with_spans: int) -> Measurement:
+@contextmanager
+def simulated_run(ranks: int, steps: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
+        needed = ranks * (steps * BYTES_PER_STEP_LINE + STEPS_WITH_SPANS * 200 * 32)
+        if shutil.disk_usage(folder).free < 1.2 * needed:
+            raise SystemExit(
+                f"this needs {needed / 1e9:.0f} GB free in {folder}; set TMPDIR, or lower --scale"
+            )
         # In a process of its own: a child's peak memory starts from its parent's.
-        writer = multiprocessing.Process(target=write_job, args=(folder, ranks, steps, steps_with_spans))
-        writer.start()
-        writer.join()
-        if writer.exitcode:
-            raise SystemExit("the job could not be simulated")
-        seconds, peak_gb = time_report(folder, ranks, steps)
-        step_files = list(Path(folder).glob("*/*.steps.jsonl"))
-        return Measurement(
-            seconds,
-            peak_gb,
-            spans=sum(map(count_spans, step_files)),
-            span_bytes=sum(path.stat().st_size for path in Path(folder).glob("*/*.spans")),
-            step_file_bytes=sum(path.stat().st_size for path in step_files),
-        )
+        with ProcessPoolExecutor(1) as writer:
+            writer.submit(write_job, folder, ranks, steps).result()
+        yield folder
+
+
+def measure(*words: str) -> tuple[Cost, bytes]:
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        began_s = time.perf_counter()
+        command = [sys.executable, "-m", "mindspeed_perf", *words]
+        process = subprocess.Popen(command, stdout=output, stderr=errors, cwd=ROOT)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        wall_s = time.perf_counter() - began_s
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise SystemExit(f"{words[0]} failed: {errors.read().decode()}")
+        peak_gb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        return Cost(wall_s, usage.ru_utime + usage.ru_stime, peak_gb), output.read()
+
+
+def measure_report(folder: str, ranks: int, steps: int, *options: str) -> Cost:
+    cost, output = measure("report", folder, "--json", *options)
+    report = json.loads(output)
+    first = report["findings"][0]
+    if (report["ranks"], report["steps"], first["cause"], first["ranks"]) != (
+        ranks,
+        steps,
+        "slow_rank",
+        [ranks // 2],
+    ):
+        raise SystemExit("the report did not cover the whole job, or missed its slow rank")
+    print(f"report {' '.join(options)}".strip() + f", {ranks:,} ranks x {steps:,} steps: {cost}", flush=True)
+    return cost
+
+
+def meets(title: str, value: float, most: float) -> bool:
+    print(f"  {title:<28}{value:8.2f}   at most {most:<4} {'met' if value <= most else 'MISSED'}", flush=True)
+    return value <= most
+
+
+def ten_times_the_steps(scale: float) -> list[bool]:
+    costs = []
+    for steps in (int(20_000 * scale), int(200_000 * scale)):
+        with simulated_run(64, steps) as folder:
+            costs.append(measure_report(folder, 64, steps))
+    short, long = costs
+    return [
+        meets("Time ratio", long.wall_s / short.wall_s, 2),
+        meets("Memory ratio", long.peak_gb / short.peak_gb, 1.5),
+    ]
+
+
+def large_run(scale: float) -> list[bool]:
+    ranks, steps = 1024, max(100, int(10_000 * scale))
+    with simulated_run(ranks, steps) as folder:
+        whole = measure_report(folder, ranks, steps)
+        met = [meets("Seconds", whole.wall_s, 30), meets("GB", whole.peak_gb, 2)]
+        window = measure_report(folder, ranks, steps, "--steps", f"{steps - 99}:{steps}")
+        met.append(meets("Seconds", window.wall_s, 10))
+        trace, _ = measure("trace", folder, "-o", os.path.join(folder, "trace.json"))
+        print(f"trace over three steps: {trace}")
+        met.append(meets("Seconds", trace.wall_s, 10))
+    with simulated_run(ranks, steps // 5) as folder:
+        short = measure_report(folder, ranks, steps // 5)
+    # Only the indexes and the events grow with the steps, and they do so in proportion.
+    reach = (200_000 - steps) / (steps - steps // 5)
+    cpu_s = whole.cpu_s + max(0.0, whole.cpu_s - short.cpu_s) * reach
+    peak_gb = whole.peak_gb + max(0.0, whole.peak_gb - short.peak_gb) * reach
+    print(f"200,000 steps, estimated by a line through those two: {cpu_s:.0f} s of CPU, {peak_gb:.1f} GB")
+    return met
+
+
+def wide_run(scale: float) -> list[bool]:
+    ranks = max(2, int(16_384 * scale) // STAGES) * STAGES
+    with simulated_run(ranks, 10) as folder:
+        cost = measure_report(folder, ranks, 10)
+    return [meets("Seconds", cost.wall_s, 60), meets("GB", cost.peak_gb, 4)]
 
 
 def main() -> int:
+    cases = {"steps": ten_times_the_steps, "large": large_run, "wide": wide_run}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--ranks", type=int, default=1024, help=f"a multiple of {STAGES} (default: 1024)")
-    parser.add_argument("--steps", type=int, default=100, help="in the shorter job (default: 100)")
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)} (default: all)")
+    parser.add_argument("--scale", type=float, default=1, help="shrinks the runs; the targets are for 1")
     options = parser.parse_args()
-    ranks, steps = options.ranks, options.steps
-    if ranks < 1 or ranks % STAGES or steps < 1:
-        parser.error(f"--ranks takes a positive multiple of {STAGES}, and --steps a positive number")
-
-    short, long = (measure(ranks, count, steps) for count in (steps, 10 * steps))
-    print(f"{ranks:,} ranks x {steps:,} steps x {short.spans / ranks / steps:.0f} spans")
-    print(
-        f"{10 * steps:,} steps, with span detail for the newest {steps:,}: "
-        f"{long.seconds:.1f} s, {long.peak_gb:.2f} GB"
-    )
-    with_step_files = (short.span_bytes + short.step_file_bytes) / short.spans
-    results = (
-        ("Report time (s)", short.seconds, MOST_SECONDS),
-        ("Peak memory (GB)", short.peak_gb, MOST_GB),
-        ("Time ratio for ten times the steps", long.seconds / short.seconds, MOST_RATIO),
-        ("Bytes per span", short.span_bytes / short.spans, MOST_BYTES_PER_SPAN),
-        ("Bytes per span, step files included", with_step_files, MOST_BYTES_PER_SPAN),
-    )
-    for title, value, most in results:
-        print(f"{title:<37}{value:8.2f}   at most {most:<3} {'met' if value <= most else 'MISSED'}")
-    return int(any(value > most for _, value, most in results))
+    if not set(options.cases) <= set(cases) or options.scale < 0.01:
+        parser.error(f"the cases are {', '.join(cases)}, and --scale is at least 0.01")
+    met = [each for name in options.cases or cases for each in cases[name](options.scale)]
+    return int(not all(met))
 
 
 if __name__ == "__main__":

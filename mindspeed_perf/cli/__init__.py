@@ -16,6 +16,7 @@ _COMMANDS = {
     "report": "show where a run's time went",
     "trace": "write a window of steps as a Perfetto trace",
     "compare": "show what changed between two runs",
+    "export": "write a run as a Parquet data set, for DuckDB, Spark or ClickHouse",
     "doctor": "say what is installed, what would be patched and what to fix",
     "verify": "run your launch command with the package off and on, and compare",
     "demo": "train a small GPT through Megatron's pretrain()",

@@ -48,19 +48,19 @@ class Run:
         self._folders, self._launch = folders, launch
         self.title = ", ".join(os.fspath(folder) for folder in folders)
         self._check_every_block = False
-        self._checked(self._open, reopen=False)
+        self.checked(self._open, reopen=False)
 
     def window(self, first: float, last: float) -> StepTable:
         """Every step from `first` to `last`."""
-        return self._checked(lambda: self._table(self.steps[self._inside((first, last))]))
+        return self.checked(lambda: self._table(self.steps[self._inside((first, last))]))
 
     def latest(self, count: int, window: Window = EVERY_STEP) -> StepTable:
         """The steps of the window that were done last."""
-        return self._checked(lambda: self._table(np.sort(self._as_done(self._inside(window))[-count:])))
+        return self.checked(lambda: self._table(np.sort(self._as_done(self._inside(window))[-count:])))
 
     def overview(self, window: Window = EVERY_STEP) -> StepTable:
         """A table of bounded size for the window: a small run whole, or the window, or a sample of it."""
-        return self._checked(lambda: self._overview(window))
+        return self.checked(lambda: self._overview(window))
 
     def since(self, cursor: Cursor) -> tuple[StepTable, Cursor]:
         """Looks at the folders again. A step comes once more when a rank that was late adds its line."""
@@ -76,13 +76,13 @@ class Run:
                     moved[launch.name, rank] = log.step_count
             return self._table(np.intersect1d(new, self.steps)), moved
 
-        return self._checked(read, reopen=False)
+        return self.checked(read, reopen=False)
 
     @property
     def most_steps(self) -> int:
         return max(FEWEST_STEPS, MOST_LINES // len(self.ranks))
 
-    def _checked(self, read: Callable[[], Result], reopen: bool = True) -> Result:
+    def checked(self, read: Callable[[], Result], reopen: bool = True) -> Result:
         """If an index turns out to be wrong, all are checked against their files and the work is redone."""
         try:
             try:

@@ -116,13 +116,6 @@ class StepFile:
                     file, self.blocks[number], steps[begins[number] : ends[number]].tolist()
                 )
 
-    def all_lines(self) -> Iterator[Json]:
-        with open(self.path, "rb") as file:
-            for block, last in zip(self.blocks, self.last_steps):
-                yield from _block_lines(
-                    file, block, list(range(block["first_step"], last + 1, block["stride"]))
-                )
-
 
 def _block_lines(file: BinaryIO, block: Any, steps: list[int]) -> Iterator[Json]:
     offset, first_step, stride = int(block["offset"]), int(block["first_step"]), int(block["stride"])

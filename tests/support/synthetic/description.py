@@ -116,6 +116,7 @@ class Job:
     first_step: int = 1
     launch: str = "20250615-150640.000-0000"
     state: str = "finished"
+    format: int = 2
     segment_steps: int = 1000
     #: Span detail is kept for this many of the newest steps, as rotation would leave it.
     steps_with_spans: int | None = None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mindspeed_perf.schema.files import FORMAT_VERSION, HEARTBEAT_SUFFIX, STEPS_SUFFIX, segment_name
+from mindspeed_perf.schema.files import HEARTBEAT_SUFFIX, STEPS_SUFFIX, segment_name
 from mindspeed_perf.schema.spans import KIND_KEYS, SPAN_FIELDS, SpanKind
 from tests.support.synthetic.simulation import MICRO_BATCH_SIZE, SEQ_LENGTH
 
@@ -151,7 +151,7 @@ def _header(job, rank):
     arguments = _arguments(job)
     return {
         "type": "run",
-        "format": FORMAT_VERSION,
+        "format": job.format,
         "launch": job.launch,
         "agreed": True,
         "start_s": job.start_s + job.clock_error_s(rank),
