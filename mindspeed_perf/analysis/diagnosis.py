@@ -11,8 +11,12 @@ from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import float_or_none, ratio
-from mindspeed_perf.analysis.simulation import recorded, traced
-from mindspeed_perf.analysis.simulation.graph import Unreplayable
+from mindspeed_perf.analysis.simulation.builder import build_graph
+from mindspeed_perf.analysis.simulation.engine import Unreplayable
+from mindspeed_perf.analysis.simulation.operations import Operations
+from mindspeed_perf.analysis.simulation.recorded import recorded_operations
+from mindspeed_perf.analysis.simulation.traced import traced_operations
+from mindspeed_perf.analysis.sources.export_columns import has_recorded_operations
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
@@ -43,7 +47,7 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
         return diagnosis
     with np.errstate(all="ignore"):
         try:
-            graph = recorded.build(run, rows) if run.trace is None else traced.build(run, rows, run.trace)
+            graph = build_graph(_operations(run, rows))
         except Unreplayable as error:
             graph = None
             diagnosis.notes.append(error.note)
@@ -62,6 +66,12 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
     if len(rows) < _FEWEST_STEPS and run.trace is None:
         diagnosis.findings = [finding for finding in diagnosis.findings if not finding.evidence.is_fault]
     return diagnosis
+
+
+def _operations(run: StepTable, rows: Array) -> Operations:
+    if run.trace is None or has_recorded_operations(run.trace):
+        return recorded_operations(run, rows)
+    return traced_operations(run, rows, run.trace)
 
 
 def _order(finding: Finding[Evidence]) -> tuple[bool, float]:

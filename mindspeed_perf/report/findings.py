@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.numbers import float_or_none
-from mindspeed_perf.analysis.simulation.graph import NoReplay, Obstacle
+from mindspeed_perf.analysis.simulation.engine import NoReplay, Obstacle
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.report.causes import describe
 from mindspeed_perf.report.notes import note_text

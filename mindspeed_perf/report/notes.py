@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 
 from mindspeed_perf.analysis import comparison, gaps
+from mindspeed_perf.analysis.sources import trace_run
+from mindspeed_perf.analysis.sources.trace_checks import quoted
 from mindspeed_perf.report import run_notes
 from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.wording import ranks_text
@@ -54,6 +56,17 @@ def _missing_device_times(note: gaps.MissingDeviceTimes) -> str:
 @note_text.register
 def _missing_data_wait(note: gaps.MissingDataWait) -> str:
     return "Data wait is not measured: the loader is read where no hook sees it."
+
+
+@note_text.register
+def _incomplete_steps(note: trace_run.IncompleteSteps) -> str:
+    return f"The trace lacks {ranks_text(note.ranks)} in {note.steps} of its steps."
+
+
+@note_text.register
+def _unknown_optypes(note: trace_run.UnknownOptypes) -> str:
+    listed = ", ".join(map(quoted, note.names[:4])) + (", ..." if len(note.names) > 4 else "")
+    return f"Unknown optypes are kept, but count as neither compute nor communication: {listed}."
 
 
 @note_text.register

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from dataclasses import dataclass, field
@@ -12,11 +13,12 @@ import numpy as np
 from mindspeed_perf.analysis.job_facts import schedule_of
 from mindspeed_perf.analysis.numbers import largest
 from mindspeed_perf.analysis.progress import Work, tracked
+from mindspeed_perf.analysis.sources.export_facts import job_facts
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_parquet import load_pyarrow
 from mindspeed_perf.analysis.sources.trace_rows import StepRows
-from mindspeed_perf.analysis.sources.trace_table import TraceTable
+from mindspeed_perf.analysis.sources.trace_table import JOB_KEY, TraceTable
 from mindspeed_perf.analysis.timeline import load_timeline
 from mindspeed_perf.report.files import replacing
 from mindspeed_perf.schema.errors import UserError
@@ -44,14 +46,19 @@ def write(
     wanted = np.flatnonzero((run.steps >= window[0]) & (run.steps <= window[1]))
     exported = Exported()
     if run.trace is None:
-        parts: Iterable[Any] = (_as_arrow(arrow, table) for table in _steps(run, wanted, exported))
+        converter = StepRows(run)
+        job = job_facts(run, converter.columns)
+        tables = _steps(run, converter, wanted, exported)
+        parts: Iterable[Any] = (_as_arrow(arrow, table) for table in tables)
     else:
         chosen = np.isin(run.trace.step, run.steps[wanted])
         exported.steps, exported.ranks = run.steps[wanted].tolist(), len(np.unique(run.trace.rank[chosen]))
+        job = run.trace.job
         parts = [_as_arrow(arrow, run.trace, chosen)]
     groups = _grouped(arrow, parts)
     group = next(groups)
-    with replacing(path) as file, arrow.parquet.ParquetWriter(file, group.schema) as writer:
+    schema = group.schema.with_metadata({JOB_KEY: json.dumps(job)})
+    with replacing(path) as file, arrow.parquet.ParquetWriter(file, schema) as writer:
         while group is not None:
             writer.write_table(group, row_group_size=2 * _ROWS_IN_A_GROUP)
             exported.rows += len(group)
@@ -59,13 +66,12 @@ def write(
     return exported
 
 
-def _steps(run: StepTable, wanted: Array, exported: Exported) -> Iterator[TraceTable]:
+def _steps(run: StepTable, converter: StepRows, wanted: Array, exported: Exported) -> Iterator[TraceTable]:
     if schedule_of(run) is None:
         raise UserError(
             f"the Parquet format needs each span's chunk and microbatch, which are unknown for the schedule "
             f"{run.schedule!r}; write a Perfetto trace instead"
         )
-    converter = StepRows(run)
     exported.ranks = len(converter.columns)
     rows = wanted[~(run.table["failed"][wanted] > 0).any(axis=1)]
     rows = rows[np.isfinite(run.table["span_count"][rows][:, converter.columns]).all(axis=1)]
@@ -100,7 +106,7 @@ def _steps(run: StepTable, wanted: Array, exported: Exported) -> Iterator[TraceT
     }
     exported.notes += [f"{what}: {count}." for what, count in gaps.items() if count]
     if run.warm_up[np.isin(run.steps, exported.steps)].any():
-        exported.notes.append("Warm-up steps are included, and the format cannot mark them; see --steps.")
+        exported.notes.append("Warm-up steps are included, and other programs will count them; see --steps.")
 
 
 def _as_arrow(arrow: Any, table: TraceTable, chosen: Array | None = None) -> Any:

@@ -11,7 +11,7 @@ from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.groups import by_group
 from mindspeed_perf.analysis.job_facts import compute_groups, launch_options, rank_attribute, schedule_of
 from mindspeed_perf.analysis.numbers import mean, median
-from mindspeed_perf.analysis.simulation.model import StepGraph
+from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import step_times_ms

@@ -11,7 +11,7 @@ from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.groups import by_group, group_ids, members_of
 from mindspeed_perf.analysis.job_facts import rank_attribute
-from mindspeed_perf.analysis.simulation.model import StepGraph
+from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import SpanKind
@@ -77,11 +77,9 @@ def _pipeline_pairs(context: Context, graph: StepGraph) -> Iterator[_Path]:
     low, high = np.minimum(links.sender, links.receiver), np.maximum(links.sender, links.receiver)
     for members in members_of(group_ids(low, high)):
         columns, events = np.array([low[members[0]], high[members[0]]]), links.event[members]
-        seen = links.seen[members]
-        if seen.sum() >= _FEWEST_TRANSFERS:
+        if links.seen[members].sum() >= _FEWEST_TRANSFERS:
             # Transfers that nobody was seen waiting for still count in a link's favour.
-            times_ms = graph.delays[events][seen] if context.run.trace else graph.delays[events].ravel()
-            yield _Path(columns, events, times_ms, _crosses_hosts(context, columns))
+            yield _Path(columns, events, graph.delays[events].ravel(), _crosses_hosts(context, columns))
 
 
 def _replica_groups(context: Context, graph: StepGraph, by_stage: bool) -> Iterator[_Path]:

@@ -1,4 +1,4 @@
-"""Builds the replay from a public trace, whose transfers each have a stream of their own.
+"""Operations from a public trace, whose transfers each have a stream of their own.
 
 The dependencies are those of the format's authors, so that `slowdown` means what it means to them.
 """
@@ -7,38 +7,31 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, Iterator
+from typing import Iterator, NamedTuple
 
 import numpy as np
 
-from mindspeed_perf.analysis.groups import group_ids
+from mindspeed_perf.analysis.groups import group_ids, members_of
 from mindspeed_perf.analysis.job_facts import rank_attribute
 from mindspeed_perf.analysis.numbers import sample_evenly
-from mindspeed_perf.analysis.simulation.graph import Obstacle, Unreplayable
-from mindspeed_perf.analysis.simulation.model import GAP, Builder, Links, StepGraph
+from mindspeed_perf.analysis.recorded_step import Pause
+from mindspeed_perf.analysis.simulation.engine import Obstacle, Unreplayable
+from mindspeed_perf.analysis.simulation.operations import Collectives, Operations, Order
+from mindspeed_perf.analysis.sources.optypes import CLIP, EMBEDDING, GATHER, OPTYPES, TRANSFERS
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
-from mindspeed_perf.schema.spans import SpanKind
+from mindspeed_perf.analysis.timeline import Messages
+from mindspeed_perf.schema.spans import SpanKind, Trait
 
-_P2P = ("forward-send", "forward-recv", "backward-send", "backward-recv")
-_KINDS = {
-    "forward-compute": SpanKind.FORWARD,
-    "backward-compute": SpanKind.BACKWARD,
-    "gc": SpanKind.GC,
-    "optimizer": SpanKind.OPTIMIZER,
-    "params-all-gather": SpanKind.PARAM_GATHER,
-    "grads-reduce-scatter": SpanKind.GRAD_SYNC,
-    **dict.fromkeys(_P2P, SpanKind.P2P),
-}
-_ACROSS_REPLICAS = ("params-all-gather", "grads-reduce-scatter", "separate-grads-all-reduce")
-_ACROSS_THE_JOB, _ACROSS_THE_ENDS = "optimizer-clip-main-grad", "embedding-grads-all-reduce"
+_COMPUTES = SpanKind.having(Trait.COMPUTE)
+_ACROSS_REPLICAS = (GATHER, "grads-reduce-scatter", "separate-grads-all-reduce")
 _ROW_BUDGET = 4_000_000
 _SLACK_MS = 0.05
 
 
 @dataclass
-class _Operations:
+class _Rows:
     """An entry for each operation of a step, rank after rank, in order of their starts."""
 
     name: Array
@@ -52,62 +45,87 @@ class _Operations:
     end: Array
 
 
-def build(run: StepTable, rows: Array, trace: TraceTable) -> StepGraph:
-    ops, rows = _operations(run, rows, trace)
-    names, sort = np.unique(ops.name, return_inverse=True)
-    for name in names:
-        if name not in _P2P and ("-send" in name or "-recv" in name):
-            raise Unreplayable(Obstacle.UNKNOWN_OPERATION, str(name))
-    kind = np.array(
-        [_KINDS.get(name, SpanKind.SHARED_GRAD_SYNC if _is_sync(name) else SpanKind.OTHER) for name in names]
-    )[sort]
+class _Message(NamedTuple):
+    dp_rank: int
+    tp_rank: int
+    direction: str
+    sending_stage: int
+    nth: int
+
+
+def traced_operations(run: StepTable, rows: Array, trace: TraceTable) -> Operations:
+    ops, rows = _sample(run, rows, trace)
+    names, type_of = np.unique(ops.name, return_inverse=True)
+    kind = np.array([_kind(str(name)) for name in names])[type_of]
     if not (kind == SpanKind.FORWARD).any():
         raise Unreplayable(Obstacle.NO_FORWARDS)
-    builder = Builder(len(rows))
-    starts = builder.add(ops.start, kind=GAP, column=ops.column)
-    is_transfer = np.isin(
-        kind, (SpanKind.P2P, SpanKind.PARAM_GATHER, SpanKind.GRAD_SYNC, SpanKind.SHARED_GRAD_SYNC)
-    )
-    labels = {"column": ops.column, "chunk": ops.chunk, "microbatch": ops.microbatch}
-    ends = builder.add(ops.end, kind=kind, sort=sort, is_transfer=is_transfer, **labels)
-    builder.wait(ends, starts)
 
     order: list[tuple[int, int]] = []
-    messages: dict[tuple[Any, ...], list[int]] = {}
-    for own in np.split(np.arange(len(kind)), np.flatnonzero(np.diff(ops.column)) + 1):
+    messages: dict[_Message, dict[str, int]] = {}
+    for own in members_of(group_ids(ops.column)):
         order += _collective_order(ops, own, kind)
         order += _transfer_order(run, ops, own, kind, messages)
-    later, earlier = np.array(order, dtype=int).reshape(-1, 2).T
-    builder.wait(starts[later], ends[earlier])
+    # A send and a receive that were one call are one operation, which waits for both.
+    call_of = _calls(ops, kind)
+    later, earlier = call_of[np.array(order, dtype=int).reshape(-1, 2).T]
+    matched = {message: sides for message, sides in messages.items() if len(sides) == 2}
+    sends, receives = (call_of[[sides[side] for sides in matched.values()]] for side in ("send", "recv"))
+    forward = np.array([message.direction == "forward" for message in matched], dtype=bool)
 
-    pairs = np.array([pair for pair in messages.values() if len(pair) == 2], dtype=int).reshape(-1, 2)
-    builder.join(np.repeat(np.arange(len(pairs)), 2), starts[pairs.ravel()], ends[pairs.ravel()])
-    stage, replica, shard = (
-        rank_attribute(run, name)[ops.column] for name in ("stage", "dp_rank", "tp_rank")
+    end_ms = np.where((call_of == np.arange(len(kind)))[:, None], ops.end, ops.start)
+    gc_ms = np.where((kind == SpanKind.GC)[:, None], ops.end - ops.start, 0)
+    return Operations(
+        rows,
+        measured_ms=ops.end.max(axis=0),
+        kind=kind,
+        type=type_of,
+        is_transfer=np.isin(kind, SpanKind.having(Trait.COMMUNICATION)),
+        column=ops.column,
+        chunk=ops.chunk,
+        microbatch=ops.microbatch,
+        start_ms=ops.start,
+        end_ms=end_ms,
+        pauses={SpanKind.GC: Pause(gc_ms, np.zeros_like(gc_ms))},
+        order=Order(later, earlier),
+        collectives=list(_collectives(run, ops, type_of)),
+        messages=Messages(sends, receives, sends, receives, forward),
+        lead_in=None,
     )
-    for chosen, keys in (
-        (np.isin(ops.name, _ACROSS_REPLICAS), (stage, shard)),
-        (ops.name == _ACROSS_THE_ENDS, (replica, shard)),
-        (ops.name == _ACROSS_THE_JOB, ()),
+
+
+def _kind(name: str) -> SpanKind:
+    if name not in TRANSFERS and ("-send" in name or "-recv" in name):
+        raise Unreplayable(Obstacle.UNKNOWN_OPERATION, name)
+    # These sum little, so they must not be compared with the sync of all gradients.
+    if name == CLIP or name.endswith("all-reduce"):
+        return SpanKind.SHARED_GRAD_SYNC
+    return OPTYPES[name][0] if name in OPTYPES else SpanKind.OTHER
+
+
+def _calls(ops: _Rows, kind: Array) -> Array:
+    """For each row itself, or for a transfer the first on its rank with the same times in every step."""
+    same_as_previous = np.zeros(len(kind), dtype=bool)
+    transfers = np.flatnonzero((kind == SpanKind.P2P) & (ops.end > ops.start).all(axis=1))
+    previous, current = transfers[:-1], transfers[1:]
+    same_times = (ops.start[previous] == ops.start[current]) & (ops.end[previous] == ops.end[current])
+    same_as_previous[current] = same_times.all(axis=1) & (ops.column[previous] == ops.column[current])
+    call_of = np.arange(len(kind))
+    call_of[transfers] = np.maximum.accumulate(np.where(same_as_previous[transfers], 0, transfers))
+    return call_of
+
+
+def _collectives(run: StepTable, ops: _Rows, type_of: Array) -> Iterator[Collectives]:
+    for chosen, shared in (
+        (np.isin(ops.name, _ACROSS_REPLICAS), ("stage", "tp_rank")),
+        (ops.name == EMBEDDING, ("dp_rank", "tp_rank")),
+        (ops.name == CLIP, ()),
     ):
-        groups = group_ids(*(key[chosen] for key in (sort, ops.seq_id, *keys)))
-        builder.join(groups, starts[chosen], ends[chosen])
-
-    # Each side of a transfer has its own time, and a sender's may be over before the transfer is.
-    receives = np.repeat(np.char.endswith(ops.name[pairs.ravel()], "recv")[:, None], len(rows), axis=1)
-    first, second = (np.repeat(ops.column[side], 2) for side in pairs.T)
-    model = builder.build(rows, ops.end.max(axis=0), Links(ends[pairs.ravel()], first, second, receives))
-    # These dependencies are looser than the job's own, so a gap may hide a wait, and must not be kept.
-    model.delays[starts] = 0
-    model.pauses[SpanKind.GC] = np.where((model.kind == SpanKind.GC)[:, None], model.delays, 0)
-    return model
+        members = np.flatnonzero(chosen)
+        keys = (rank_attribute(run, name)[ops.column[members]] for name in shared)
+        yield Collectives(members, group_ids(type_of[members], ops.seq_id[members], *keys))
 
 
-def _is_sync(name: str) -> bool:
-    return name == _ACROSS_THE_JOB or name.endswith("all-reduce")
-
-
-def _operations(run: StepTable, rows: Array, trace: TraceTable) -> tuple[_Operations, Array]:
+def _sample(run: StepTable, rows: Array, trace: TraceTable) -> tuple[_Rows, Array]:
     """Those of the steps that have the commonest set of operations."""
     rows = sample_evenly(rows, max(6, _ROW_BUDGET * len(run.steps) // len(trace.step)))
     kept = np.flatnonzero(np.isin(trace.step, run.steps[rows]))
@@ -131,17 +149,17 @@ def _operations(run: StepTable, rows: Array, trace: TraceTable) -> tuple[_Operat
     column = np.searchsorted(rank_attribute(run, "rank"), trace.rank[first])
     name = np.array(trace.optypes)[trace.optype[first]]
     labels = (trace.seq_id[first], trace.mc[first], trace.gmc[first], trace.mb_id[first])
-    return _Operations(name, column, *labels, start, start + trace.duration_ms[place]), rows
+    return _Rows(name, column, *labels, start, start + trace.duration_ms[place]), rows
 
 
 def _chain(ops: Array | list[int]) -> Iterator[tuple[int, int]]:
     return zip(ops[1:], ops[:-1])
 
 
-def _collective_order(ops: _Operations, own: Array, kind: Array) -> list[tuple[int, int]]:
+def _collective_order(ops: _Rows, own: Array, kind: Array) -> list[tuple[int, int]]:
     """(later, earlier) pairs for everything on one rank but its sends and receives."""
-    computes = own[np.isin(kind[own], (SpanKind.FORWARD, SpanKind.BACKWARD))]
-    others = own[~np.isin(kind[own], (SpanKind.FORWARD, SpanKind.BACKWARD, SpanKind.P2P))]
+    computes = own[np.isin(kind[own], _COMPUTES)]
+    others = own[~np.isin(kind[own], (*_COMPUTES, SpanKind.P2P))]
     if not len(computes):
         return list(_chain(others))
     start, end = ops.start[:, 0], ops.end[:, 0]
@@ -163,16 +181,16 @@ def _collective_order(ops: _Operations, own: Array, kind: Array) -> list[tuple[i
 
 
 def _transfer_order(
-    run: StepTable, ops: _Operations, own: Array, kind: Array, messages: dict[tuple[Any, ...], list[int]]
+    run: StepTable, ops: _Rows, own: Array, kind: Array, messages: dict[_Message, dict[str, int]]
 ) -> list[tuple[int, int]]:
     """(later, earlier) pairs for one rank's sends and receives, which are also entered in `messages`."""
     place = run.ranks[ops.column[own[0]]]
     deepest = place.stages * run.chunks - 1
     start, end = ops.start[:, 0], ops.end[:, 0]
     order: list[tuple[int, int]] = []
-    computes = own[np.isin(kind[own], (SpanKind.FORWARD, SpanKind.BACKWARD))]
+    computes = own[np.isin(kind[own], _COMPUTES)]
     warm_up = int(np.argmax(kind[computes] == SpanKind.BACKWARD)) if len(computes) else 0
-    for name in _P2P:
+    for name in TRANSFERS:
         direction, _, side = name.partition("-")
         transfers, served = own[ops.name[own] == name], own[ops.name[own] == f"{direction}-compute"]
         order += _chain(transfers)
@@ -200,7 +218,6 @@ def _transfer_order(
                 order += [(transfer, served[at - 1])] if at else []
             if real[at]:
                 sender = place.stage if side == "send" else peer[at] % place.stages
-                messages.setdefault((place.dp_rank, place.tp_rank, direction, sender, nth[at]), []).append(
-                    transfer
-                )
+                message = _Message(place.dp_rank, place.tp_rank, direction, sender, nth[at])
+                messages.setdefault(message, {})[side] = transfer
     return order

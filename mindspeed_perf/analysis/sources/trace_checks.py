@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Callable, Sequence
 
 import numpy as np
 
 from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
 
@@ -17,7 +18,7 @@ from mindspeed_perf.schema.errors import UserError
 MOST_BYTES = 256 * 2**20
 MOST_ROWS = 20_000_000
 TOO_LARGE = f"it holds more than {MOST_BYTES >> 20} MiB or {MOST_ROWS:,} rows; save fewer steps to a file"
-_MOST_EXTRA_COLUMNS = 32
+_MOST_EXTRA_COLUMNS = 48
 _LARGEST_WORLD = 2**20
 #: The least and the most that each column may hold. Where the least is -1, an empty cell means that.
 COUNT_RANGES = {
@@ -56,6 +57,7 @@ class RawColumns:
     numbers: dict[str, Array]
     #: Names a row as the user can find it, such as "line 12".
     where: Callable[[int], str]
+    job: Json = field(default_factory=dict)
 
     @classmethod
     def from_arrow(cls, optype: Any, numbers: dict[str, Any], where: Callable[[int], str]) -> RawColumns:
@@ -102,6 +104,7 @@ def checked_table(raw: RawColumns) -> TraceTable:
         start_ms=_seconds(raw, "start_ts", -_LONGEST_S, _LATEST_START_S) * 1e3,
         duration_ms=_seconds(raw, "duration", 0, _LONGEST_S) * 1e3,
         extra={title: values for title, values in raw.numbers.items() if title not in NUMBER_COLUMNS},
+        job=raw.job,
         **counts,
     )
     _refuse_moving_ranks(table, raw)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from mindspeed_perf.analysis.sources.trace_checks import (
@@ -13,6 +14,7 @@ from mindspeed_perf.analysis.sources.trace_checks import (
     find_columns,
     quoted,
 )
+from mindspeed_perf.analysis.sources.trace_table import JOB_KEY
 from mindspeed_perf.schema.errors import UserError
 
 _TEXT_TYPES = ("string", "large_string", "string_view", "binary", "large_binary")
@@ -49,8 +51,11 @@ def read_parquet(content: bytes) -> RawColumns:
         table.validate(full=True)
         numbers = {name: table[field.name].cast("float64", safe=False) for name, field in fields.items()}
         names = table[optype.name].cast(arrow.dictionary(arrow.int32(), arrow.string()))
-        return RawColumns.from_arrow(names, numbers, lambda row: f"row {row + 1}")
-    except (arrow.ArrowException, OSError, UnicodeError, KeyError) as error:
+        columns = RawColumns.from_arrow(names, numbers, lambda row: f"row {row + 1}")
+        job = json.loads((file.schema_arrow.metadata or {}).get(JOB_KEY, "{}"))
+        columns.job = job if isinstance(job, dict) else {}
+        return columns
+    except (arrow.ArrowException, OSError, UnicodeError, KeyError, json.JSONDecodeError) as error:
         raise UserError("the Parquet data is cut short or damaged; copy or export the file again") from error
 
 

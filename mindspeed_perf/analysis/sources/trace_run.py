@@ -8,43 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from mindspeed_perf.analysis.health import ranks_text
+from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.simulation.schedules import default_schedule
+from mindspeed_perf.analysis.sources.export_facts import exported_figures, exported_header, exported_place
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
+from mindspeed_perf.analysis.sources.optypes import OPTYPES, TRANSFERS, has_peer, kinds_and_flags
 from mindspeed_perf.analysis.sources.rank_log import COLUMNS, SPAN_DTYPE, Array, RankLog
-from mindspeed_perf.analysis.sources.records import Header
 from mindspeed_perf.analysis.sources.step_table import StepTable
-from mindspeed_perf.analysis.sources.trace_checks import quoted
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.layout import Rank
-from mindspeed_perf.schema.spans import KIND_KEYS, RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV, SpanKind
+from mindspeed_perf.schema.spans import KIND_KEYS, SpanKind
 
-#: The span kind and flags of each optype. Any other is of the kind `other`.
-OPTYPES = {
-    "forward-compute": (SpanKind.FORWARD, 0),
-    "backward-compute": (SpanKind.BACKWARD, 0),
-    "forward-send": (SpanKind.P2P, SEND_NEXT),
-    "forward-recv": (SpanKind.P2P, RECV_PREV),
-    "backward-send": (SpanKind.P2P, SEND_PREV),
-    "backward-recv": (SpanKind.P2P, RECV_NEXT),
-    "grads-reduce-scatter": (SpanKind.GRAD_SYNC, 0),
-    "grads-all-reduce": (SpanKind.GRAD_SYNC, 0),
-    "separate-grads-all-reduce": (SpanKind.GRAD_SYNC, 0),
-    "all-grads-sync": (SpanKind.GRAD_SYNC, 0),
-    "layernorm-grads-all-reduce": (SpanKind.SHARED_GRAD_SYNC, 0),
-    "embedding-grads-all-reduce": (SpanKind.SHARED_GRAD_SYNC, 0),
-    "params-all-gather": (SpanKind.PARAM_GATHER, 0),
-    "optimizer-clip-main-grad": (SpanKind.OPTIMIZER, 0),
-    "optimizer": (SpanKind.OPTIMIZER, 0),
-    "gc": (SpanKind.GC, 0),
-}
-#: For each transfer, the kind of compute that it serves, and which way in the model its peer lies.
-TRANSFERS = {
-    "forward-send": (SpanKind.FORWARD, 1),
-    "forward-recv": (SpanKind.FORWARD, -1),
-    "backward-send": (SpanKind.BACKWARD, -1),
-    "backward-recv": (SpanKind.BACKWARD, 1),
-}
 # A moment in several kinds counts for the first, so a transfer counts only where nothing hides it.
 _PRECEDENCE = (
     SpanKind.FORWARD,
@@ -57,13 +32,17 @@ _PRECEDENCE = (
 )
 _SMALL_TABLE = 100_000
 _ROUNDING_MS = 0.05
-_MOST_NAMES = 4
 
 
-def has_peer(transfer: str, place: Rank, chunk: Array, chunks: int) -> Array:
-    """False for the chunks at which the model ends in that transfer's direction."""
-    peer = chunk.astype(int) * place.stages + place.stage + TRANSFERS[transfer][1]
-    return np.asarray((peer >= 0) & (peer < chunks * place.stages))
+@dataclass(frozen=True)
+class IncompleteSteps(Note):
+    ranks: list[int]
+    steps: int
+
+
+@dataclass(frozen=True)
+class UnknownOptypes(Note):
+    names: list[str]
 
 
 @dataclass
@@ -84,7 +63,7 @@ class _Spans:
 
     def __init__(self, table: TraceTable, order: Array, start_ms: Array, chunks: int) -> None:
         self._table, self._order, self._start_ms, self._chunks = table, order, start_ms, chunks
-        self._kinds, self._flags = _kinds_and_flags(table)
+        self._kinds, self._flags = kinds_and_flags(table)
 
     def records(self, place: Rank, first: int, count: int) -> Array:
         table, rows = self._table, self._order[first : first + count]
@@ -136,10 +115,11 @@ def as_run(table: TraceTable, title: str) -> StepTable:
             f"{title}: {len(row)} rows are too few for {len(steps)} steps on {len(numbers)} ranks; "
             "check the columns step and rank"
         )
-    kind = _kinds_and_flags(table)[0][table.optype]
+    kind = kinds_and_flags(table)[0][table.optype]
     computes = (kind == SpanKind.FORWARD) | (kind == SpanKind.BACKWARD)
     chunks = int(table.mc[computes].max(initial=0)) + 1
     ranks, absent = _places(numbers, table.dp_rank[first], table.stage[first], chunks)
+    ranks = [exported_place(table, place) for place in ranks]
 
     began_ms = np.full(len(steps), math.inf)
     np.minimum.at(began_ms, row, table.start_ms)
@@ -150,36 +130,36 @@ def as_run(table: TraceTable, title: str) -> StepTable:
     figures = _figures(shape, cell[order], kind[order], start_ms[order], table.duration_ms[order])
     figures["step"] = np.broadcast_to(steps[:, None], shape)
     figures["microbatches"] = figures["microbatches"] / chunks
+    figures.update(exported_figures(table, cell, shape))
+    warm_up = (figures.get("warm_up", np.zeros(shape)) > 0).any(axis=1)
     present = figures["span_count"] > 0
     cube = np.array([np.where(present, figures.get(name, math.nan), math.nan) for name in COLUMNS])
 
-    schedule = "none" if ranks[0].stages == 1 else "1f1b" if chunks == 1 else "interleaved"
-    layout = ranks[0].layout(chunks, schedule)
+    layout = ranks[0].layout(chunks, default_schedule(ranks[0].stages, chunks).name)
     source = _Spans(table, order, start_ms, chunks)
     launch = RecordedLaunch("trace")
     for index, place in enumerate(ranks):
         own = cube[:, present[:, index], index].T
         launch.logs[place.rank] = _TracedLog(
-            Path(title), Header(place, layout, launch.name), table.optypes, own, [], None, source=source
+            Path(title),
+            exported_header(table, place, layout, launch.name),
+            table.optypes,
+            own,
+            [],
+            None,
+            source=source,
         )
-    notes = []
+    notes: list[Note] = []
     if not present.all():
-        partial = ranks_text(numbers[~present.all(axis=0)].tolist())
-        notes.append(f"The trace lacks {partial} in {(~present.all(axis=1)).sum()} of its steps.")
-    unknown = [quoted(name) for name in table.optypes if name not in OPTYPES]
-    if unknown:
-        listed = ", ".join(unknown[:_MOST_NAMES]) + ", ..." * (len(unknown) > _MOST_NAMES)
-        notes.append(f"Unknown optypes are kept, but count as neither compute nor communication: {listed}.")
+        lacking = numbers[~present.all(axis=0)].tolist()
+        notes.append(IncompleteSteps(lacking, int((~present.all(axis=1)).sum())))
+    if unknown := [name for name in table.optypes if name not in OPTYPES]:
+        notes.append(UnknownOptypes(unknown))
     zeros = np.zeros(len(steps), dtype=int)
     by_name = dict(zip(COLUMNS, cube))
     return _TracedRun(
-        title, [launch], ranks, steps, zeros, zeros > 0, by_name, launch.first.header, [*notes], table, absent
+        title, [launch], ranks, steps, zeros, warm_up, by_name, launch.first.header, [*notes], table, absent
     )
-
-
-def _kinds_and_flags(table: TraceTable) -> tuple[Array, Array]:
-    pairs = np.array([OPTYPES.get(name, (SpanKind.OTHER, 0)) for name in table.optypes])
-    return pairs[:, 0], pairs[:, 1]
 
 
 def _places(numbers: Array, dp_rank: Array, stage: Array, chunks: int) -> tuple[list[Rank], list[int]]:

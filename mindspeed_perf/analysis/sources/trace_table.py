@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.records import Json
+
+JOB_KEY = b"mindspeed_perf"
 
 
 @dataclass
@@ -28,3 +31,5 @@ class TraceTable:
     #: The file's other columns that hold only numbers, by title: floats, with NaN for an empty cell.
     #: Our own export says in them what the format cannot. A trace from elsewhere may have none.
     extra: dict[str, Array] = field(default_factory=dict)
+    #: What our own Parquet export says about its job, under JOB_KEY in the metadata. Not yet checked.
+    job: Json = field(default_factory=dict)

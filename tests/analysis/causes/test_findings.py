@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from mindspeed_perf.analysis.simulation.graph import Graph, Unreplayable
+from mindspeed_perf.analysis.simulation.engine import EventGraph, Unreplayable
 from mindspeed_perf.analysis.sources.rank_log import SPAN_DTYPE
 from mindspeed_perf.schema.files import SPANS_SUFFIX, STEPS_SUFFIX
 from mindspeed_perf.schema.spans import LAUNCH_ONLY, SpanKind
@@ -71,12 +71,12 @@ def edit_lines(change):
 
 
 def test_a_graph_takes_the_longest_path_and_refuses_a_circle():
-    graph = Graph(4, np.array([1, 2, 3, 3]), np.array([0, 0, 1, 2]))
+    graph = EventGraph(4, np.array([1, 2, 3, 3]), np.array([0, 0, 1, 2]))
     delays = np.array([[1.0, 1], [5, 1], [2, 7], [1, 1]])
     assert graph.run(delays)[3].tolist() == [7, 9]
     assert graph.delays(graph.run(delays)).tolist() == delays.tolist()
     with pytest.raises(Unreplayable, match="CYCLE"):
-        Graph(2, np.array([0, 1]), np.array([1, 0]))
+        EventGraph(2, np.array([0, 1]), np.array([1, 0]))
 
 
 @pytest.mark.parametrize(

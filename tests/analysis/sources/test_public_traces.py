@@ -15,12 +15,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from mindspeed_perf.analysis.sources.opening import open_run
+from mindspeed_perf.analysis.sources.trace_checks import TRACE_COLUMNS
 from mindspeed_perf.analysis.sources.trace_reader import read_trace
 from mindspeed_perf.analysis.sources.trace_rows import StepRows
 from mindspeed_perf.analysis.summary import summarize
 from mindspeed_perf.analysis.timeline import load_timeline
 from mindspeed_perf.cli import main
 from mindspeed_perf.report import trace_export
+from mindspeed_perf.report.notes import note_text
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.spans import SpanKind
 from tests.support.runs import report_json, report_text
@@ -57,7 +59,8 @@ def small(tmp_path_factory):
 
 @pytest.fixture
 def rows(small):
-    return rows_of(small)
+    """With the format's own columns alone, as a trace from elsewhere has them."""
+    return [{name: row[name] for name in row if name in TRACE_COLUMNS} for row in rows_of(small)]
 
 
 def as_csv(rows, cell=str, title=str, **dialect):
@@ -168,7 +171,10 @@ def test_a_collection_moves_out_of_the_compute_that_it_held_up(tmp_path):
     run, back = exported(tmp_path, job)
     assert run.table["host_gc_ms"].max() > 100
     assert back.table["host_gc_ms"] == pytest.approx(run.table["host_gc_ms"], abs=0.01)
-    assert np.ptp(back.table["forward_ms"] + back.table["backward_ms"], axis=0).max() < 1
+    compute_ms = Counter()
+    for row in rows_of(tmp_path / "run.parquet"):
+        compute_ms[row["rank"], row["step"]] += row["duration"] * 1e3 * row["optype"].endswith("compute")
+    assert np.ptp(np.reshape([ms for _, ms in sorted(compute_ms.items())], (2, -1)), axis=1).max() < 1
 
 
 def test_the_gather_at_a_steps_end_opens_it_in_the_export(small):
@@ -217,8 +223,10 @@ def test_an_unknown_schedule_is_not_exported(small, tmp_path):
 
 
 def test_every_command_takes_a_trace_file(small, rows, tmp_path, capsys):
-    path = str(saved(tmp_path, as_csv(rows)))
-    assert report_json(path)["stages"] == report_json(small)["stages"]
+    path = str(saved(tmp_path, as_csv(rows_of(small))))
+    # A device's size is in the Parquet file's metadata, which a CSV lacks.
+    stages = [{**stage, "total_memory_bytes": None} for stage in report_json(small)["stages"]]
+    assert report_json(path)["stages"] == stages
     assert "PP 2, DP 2" in report_text(path, "--html", tmp_path / "page.html")
     assert "forward-compute" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert main(["trace", path, "-o", str(tmp_path / "out.json")]) == 0
@@ -243,7 +251,7 @@ def test_no_moment_counts_twice(tmp_path):
     expected_s = {"forward": 1, "backward": 3, "p2p": 2, "grad_sync": 1, "step": 8, "pipeline": 6}
     assert {name: run.table[f"{name}_ms"][0, 0] / 1e3 for name in expected_s} == expected_s
     assert np.isnan([run.table[name] for name in ("optimizer_ms", "host_gc_ms", "data_ms")]).all()
-    assert "checksum" in run.trace.optypes and "'checksum'" in run.notes[0]
+    assert "checksum" in run.trace.optypes and "'checksum'" in note_text(run.notes[0])
 
 
 def test_ranks_of_one_group_are_told_apart_and_only_whole_groups_are_missing(rows, tmp_path):

@@ -39,7 +39,7 @@ class Unreplayable(Exception):
         self.note = NoReplay(obstacle, name)
 
 
-class Graph:
+class EventGraph:
     def __init__(self, size: int, later: Array, earlier: Array) -> None:
         """Each event in `later` waits for the one at the same place in `earlier`."""
         depth = _depths(size, later, earlier)

@@ -1,0 +1,99 @@
+"""A sample of steps as events that can be replayed with some of their delays changed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from mindspeed_perf.analysis.groups import members_of
+from mindspeed_perf.analysis.numbers import dense_ids, ratio
+from mindspeed_perf.analysis.simulation.engine import EventGraph
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.schema.spans import SpanKind, Trait
+
+#: An event's `kind` where it is none of a span: an operation starts, or a collective's last member arrives.
+GAP, MEETING = -1, -2
+
+
+@dataclass
+class Links:
+    """An entry for each transfer between two ranks."""
+
+    #: The event whose delay is the transfer's own time, from the moment both ranks had posted it.
+    event: Array
+    sender: Array
+    receiver: Array
+    #: By transfer and step: someone was waiting for it, so that its time is measured and not a bound.
+    seen: Array
+
+
+@dataclass
+class StepGraph:
+    """Each event happens its delay after the latest of those that it waits for."""
+
+    events: EventGraph
+    #: By step: its row in the step table, and how long it took.
+    rows: Array
+    measured_ms: Array
+    #: By event: what its delay is spent on. See `Operations`.
+    kind: Array
+    type: Array
+    is_transfer: Array
+    column: Array
+    chunk: Array
+    microbatch: Array
+    #: By event and step, as measured.
+    delays: Array
+    #: The parts of `delays` that went to each kind of pause.
+    pauses: dict[SpanKind, Array]
+    links: Links
+
+    def step_ms(self, delays: Array) -> Array:
+        return np.asarray(self.events.run(delays).max(axis=0), dtype=float)
+
+    @cached_property
+    def baseline(self) -> Array:
+        """The delays with each gap at its median over the steps.
+
+        With the measured gaps a replay would equal the measurement by construction. This way its error
+        shows how much of the time the recorded operations do not explain.
+        """
+        gaps, delays = self.kind == GAP, self.delays.copy()
+        paused_ms = self._paused_ms(gaps)
+        unexplained_ms = np.maximum(delays[gaps] - paused_ms, 0)
+        delays[gaps] = np.median(unexplained_ms, axis=1, keepdims=True) + paused_ms
+        return delays
+
+    @cached_property
+    def baseline_ms(self) -> Array:
+        return self.step_ms(self.baseline)
+
+    @cached_property
+    def compute(self) -> tuple[Array, Array]:
+        """The events that end forwards and backwards, and their delays without pauses."""
+        events = np.flatnonzero(np.isin(self.kind, SpanKind.having(Trait.COMPUTE)))
+        return events, np.maximum(self.delays[events] - self._paused_ms(events), 0)
+
+    def gain(self, events: Array | slice, saved_ms: Array, since_row: int = 0) -> float:
+        """The share of step time that is saved if those events take that much less."""
+        delays = self.baseline.copy()
+        delays[events] = np.maximum(delays[events] - saved_ms, 0)
+        counted = self.rows >= since_row
+        before_ms = self.baseline_ms[counted].sum()
+        return float(1 - self.step_ms(delays)[counted].sum() / before_ms) if before_ms > 0 else 0.0
+
+    def slowdown(self) -> float:
+        """Operations as recorded, over the same with compute at its mean and transfers at their median."""
+        recorded = np.where((self.kind == GAP)[:, None], 0, self.delays)
+        ideal = recorded.copy()
+        timed = np.flatnonzero(~np.isin(self.kind, (GAP, MEETING)))
+        for members in members_of(dense_ids(self.type[timed])):
+            events = timed[members]
+            average = np.median if self.is_transfer[events[0]] else np.mean
+            ideal[events] = average(recorded[events])
+        return ratio(self.step_ms(recorded).mean(), self.step_ms(ideal).mean())
+
+    def _paused_ms(self, events: Array) -> Array | int:
+        return sum(pause[events] for pause in self.pauses.values())
