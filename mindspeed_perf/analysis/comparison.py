@@ -78,7 +78,7 @@ class Comparison:
 class NoteOnRun(Note):
     #: "A" or "B".
     label: str
-    note: Note | str
+    note: Note
 
 
 @dataclass(frozen=True)

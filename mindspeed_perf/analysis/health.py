@@ -6,13 +6,11 @@ import os
 import socket
 import time
 from dataclasses import dataclass, replace
-from typing import Iterable
 
 from mindspeed_perf.analysis.numbers import int_or_none, largest
 from mindspeed_perf.analysis.sources.rank_log import RankLog
 from mindspeed_perf.analysis.sources.records import Event, Heartbeat, OpenSpan
 from mindspeed_perf.analysis.sources.step_table import StepTable
-from mindspeed_perf.schema.core_list import format_core_list
 from mindspeed_perf.schema.spans import COMMUNICATION_KEYS, SpanKind, Trait
 from mindspeed_perf.stacks import timer_names
 
@@ -22,14 +20,6 @@ _TROUBLE = ("failed", "stalled", "stopped")
 _STATES_WORST_FIRST = (*_TROUBLE, "running", "finished", "unknown")
 _COMPUTE_KEYS = tuple(kind.key for kind in SpanKind.having(Trait.COMPUTE))
 _STACK_FRAMES = 6
-
-
-def ranks_text(ranks: Iterable[int]) -> str:
-    """For the causes and the trace reader, until their sentences are in report/."""
-    ranks = set(ranks)
-    ranges = format_core_list(ranks).split(",")
-    more = f", ... ({len(ranks)} in all)" if len(ranges) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(ranges[:8])}{more}"
 
 
 @dataclass(frozen=True)

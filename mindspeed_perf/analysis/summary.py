@@ -77,7 +77,7 @@ class Summary:
     job: JobHistory
     health: Health
     cannot_tell: gaps.CannotTell | None
-    notes: list[Note | str]
+    notes: list[Note]
 
 
 def summarize(run: StepTable, rows: Array) -> Summary:

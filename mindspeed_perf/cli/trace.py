@@ -43,10 +43,11 @@ def execute(options: argparse.Namespace) -> int:
     run = open_steps(
         options.paths, options.steps, options.launch, None if chosen == "parquet" else _latest(options)
     )
-    notes, contents = (_write_parquet if chosen == "parquet" else _write_perfetto)(run, options)
+    write = _write_parquet if chosen == "parquet" else _write_perfetto
+    sentences, contents = write(run, options)
     missing = [MissingRanks(run.missing_ranks)] if run.missing_ranks else []
-    for note in (*run.notes, *missing, *notes):
-        print(printable(f"Note: {note_text(note)}"), file=sys.stderr)
+    for sentence in (*map(note_text, run.notes + missing), *sentences):
+        print(printable(f"Note: {sentence}"), file=sys.stderr)
     # Not on stdout, which may be where the trace went.
     print(printable(f"Wrote {options.output}: {contents}"), file=sys.stderr)
     return 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from mindspeed_perf.analysis import comparison, gaps
+from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources import trace_run
 from mindspeed_perf.analysis.sources.trace_checks import quoted
 from mindspeed_perf.report import run_notes
@@ -13,8 +14,8 @@ from mindspeed_perf.report.wording import ranks_text
 
 
 @functools.singledispatch
-def note_text(note: object) -> str:
-    return str(note)
+def note_text(note: Note) -> str:
+    raise NotImplementedError(f"no sentence is registered for {type(note).__name__}")
 
 
 for sentence in run_notes.SENTENCES:

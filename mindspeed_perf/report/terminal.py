@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mindspeed_perf.analysis.diagnosis import Diagnosis
+from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.summary import Summary
 from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.health import trouble
@@ -40,7 +41,7 @@ def show(summary: Summary, diagnosis: Diagnosis) -> None:
     show_notes(screen, (*summary.notes, *diagnosis.notes))
 
 
-def show_notes(screen: Console, notes: Iterable[object]) -> None:
+def show_notes(screen: Console, notes: Iterable[Note]) -> None:
     for note in notes:
         screen.print(printable(f"Note: {note_text(note)}"), style="yellow", soft_wrap=True)
 

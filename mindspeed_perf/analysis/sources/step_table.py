@@ -51,7 +51,7 @@ class StepTable:
     table: dict[str, Array]
     header: Header
     #: What is missing or was left out.
-    notes: list[Note | str]
+    notes: list[Note]
     #: The table behind a run that was read from a public trace.
     trace: TraceTable | None = None
     coverage: Coverage = field(init=False)
