@@ -41,11 +41,9 @@ _AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 def read_csv(content: bytes) -> RawColumns:
     if max(content.count(b"\n"), content.count(b"\r")) > MOST_ROWS:
         raise UserError(TOO_LARGE)
-    # A table looks little like a language, so the default threshold would reject some.
-    text = io.StringIO(str(charset_normalizer.from_bytes(content, threshold=0.8).best()), newline=None)
-    header_line, separator = _find_header(itertools.islice(text, _MOST_TITLE_LINES))
-    text.seek(0)
-    records = _records(itertools.islice(text, header_line - 1, None), separator, header_line)
+    # From the start alone, so that a large file of another kind is refused at once.
+    header_line, separator = _find_header(itertools.islice(_text(content[: 2**20]), _MOST_TITLE_LINES))
+    records = _records(itertools.islice(_text(content), header_line - 1, None), separator, header_line)
     _, titles = next(records)
     places = find_columns(titles)
 
@@ -53,13 +51,19 @@ def read_csv(content: bytes) -> RawColumns:
     parts: dict[str, list[Any]] = {name: [] for name in places}
     rows = _rows(records, titles, places)
     while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        lines += [line for line, _ in batch]
+        batch_lines, batch_rows = zip(*batch)
+        lines += batch_lines
+        cells = list(zip(*batch_rows))
         for name, place in places.items():
-            cells = [row[place].strip() if place < len(row) else "" for _, row in batch]
-            parts[name].append(pa.array(cells, pa.string()))
+            parts[name].append(pa.array(cells[place], pa.string()))
     columns = {name: _normalized(pa.chunked_array(part, pa.string())) for name, part in parts.items()}
     optype = columns.pop("optype").dictionary_encode()
     return RawColumns.from_arrow(optype, _numbers(columns, lines), lambda row: f"line {lines[row]}")
+
+
+def _text(content: bytes) -> io.StringIO:
+    # A table looks little like a language, so the default threshold would reject some.
+    return io.StringIO(str(charset_normalizer.from_bytes(content, threshold=0.8).best()), newline=None)
 
 
 def _find_header(lines: Iterable[str]) -> tuple[int, str]:
@@ -103,11 +107,12 @@ def _rows(
                 f"line {line}, which starts with {quoted(cells[0])}, ends at cell {len(cells)} "
                 f"where the header has {len(titles)}; {fix}"
             )
-        yield line, cells
+        yield line, cells + [""] * (len(titles) - len(cells))
 
 
 def _normalized(cells: Any) -> Any:
-    cells = pc.utf8_normalize(cells, "NFKC")  # Chinese and Japanese keyboards type full-width digits.
+    # Chinese and Japanese keyboards type full-width digits.
+    cells = pc.utf8_trim_whitespace(pc.utf8_normalize(cells, "NFKC"))
     return pc.if_else(pc.match_substring_regex(cells, _EMPTY), None, cells)
 
 

@@ -283,6 +283,7 @@ FORMS = {
     "floats": lambda rows: as_csv(rows, lambda value: float(value) if isinstance(value, int) else value),
     "a first cell like a remark": lambda rows: as_csv([{"note": "#N/A", **row} for row in rows]),
     "full-width digits": lambda rows: as_csv(rows).replace("1", "\uff11"),
+    "a last column left out": lambda rows: as_csv(rows).replace("\n", ",remark\n", 1),
     "bars": lambda rows: as_csv(rows, delimiter="|"),
     "aligned with spaces": lambda rows: as_csv(rows).replace(",", "   "),
     "empty": lambda rows: as_csv(rows, lambda value: "" if value == -1 else value),
