@@ -63,6 +63,8 @@ class Signals:
         self.step_began = Signal()
         #: With the step's microbatches, inside a step that ran as one CUDA graph.
         self.graph_replayed = Signal()
+        #: With a `recording.step.Detail` whose span has just started, to have it recorded with the step.
+        self.detail_began = Signal()
         #: With the iteration, and the step's loss if it has one: a number, or a tensor not yet read.
         self.step_ended = Signal()
         #: With "evaluate" or "checkpoint".

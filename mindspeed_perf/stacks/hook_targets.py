@@ -16,6 +16,7 @@ def _in_each(modules: tuple[str, ...], *paths: str) -> tuple[Target, ...]:
 
 
 GLOBAL_VARS_MODULES = ("megatron.training.global_vars", "megatron.global_vars")
+_ARGUMENT_MODULES = ("megatron.training.arguments", "megatron.arguments")
 _TIMER_MODULES = ("megatron.core.timers", "megatron.timers")
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 _GRAPHS = "megatron.core.full_cuda_graph"
@@ -32,6 +33,7 @@ _TRAINING_MODULES = (
 EARLY_MODULES = (
     *_TIMER_MODULES,
     *GLOBAL_VARS_MODULES,
+    *_ARGUMENT_MODULES,
     "megatron.microbatches",
     "megatron.training.microbatches",
     "megatron.core.num_microbatches_calculator",
@@ -43,6 +45,8 @@ TIMER_CLASS = _in_each(_TIMER_MODULES, "Timer")
 TIMER_LOOKUP = _in_each(_TIMER_MODULES, "Timers.__call__")
 TIMERS_WRITE = _in_each(_TIMER_MODULES, "Timers.write")
 SET_TIMERS = _in_each(GLOBAL_VARS_MODULES, "_set_timers")
+#: It returns the parser, to which MindSpeed and the script then add their own arguments.
+ADDING_ARGUMENTS = _in_each(_ARGUMENT_MODULES, "_add_network_size_args")
 
 TRAIN_STEP = _in_each(_TRAINING_MODULES, "train_step")
 EVALUATE = _in_each(_TRAINING_MODULES, "evaluate")

@@ -10,14 +10,13 @@ import types
 import mindspeed_perf
 from mindspeed_perf.runtime import guard, hooks, session
 from mindspeed_perf.runtime.device import Device
-from mindspeed_perf.runtime.recording import figures, files, heartbeat
+from mindspeed_perf.runtime.recording import figures, heartbeat
 from tests.jobs import pretrain_job
 
 # Guarded by a try of their own, and not through Guard.attempt.
 OTHER_POINTS = (
     (hooks.Hook, "install"),
     (figures.Encoder, "encode"),
-    (files.RankFiles, "write_metrics"),
     (heartbeat.Heartbeat, "read"),
 )
 injected = []

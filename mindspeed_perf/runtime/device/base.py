@@ -55,6 +55,10 @@ class Device:
     def name(self, index: int | None = None) -> str:
         return "CPU"
 
+    def uuid(self) -> str | None:
+        """The current device's, as the vendor's tools print it."""
+        return None
+
     def synchronize(self) -> None:
         pass
 
@@ -125,6 +129,10 @@ class Accelerator(Device):
 
     def name(self, index: int | None = None) -> str:
         return str(self._properties(index).name)
+
+    def uuid(self) -> str | None:
+        uuid = getattr(self._properties(None), "uuid", None)  # Older releases have none.
+        return None if uuid is None else str(uuid)
 
     @device_call
     def synchronize(self) -> None:

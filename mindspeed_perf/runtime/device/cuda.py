@@ -19,6 +19,10 @@ class Cuda(Accelerator):
         if self.is_initialized():
             self.api.ipc_collect()
 
+    def uuid(self) -> str | None:
+        uuid = super().uuid()
+        return uuid if uuid is None or uuid.startswith(("GPU-", "MIG-")) else "GPU-" + uuid
+
     def ranges(self) -> Any:
         return self.api.nvtx
 

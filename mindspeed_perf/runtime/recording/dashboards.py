@@ -1,43 +1,66 @@
-"""Sends a step's figures to Megatron's own TensorBoard and W&B writers."""
+"""The sinks for Megatron's own TensorBoard and W&B writers."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import ClassVar, Sequence
 
 from mindspeed_perf.runtime import job
+from mindspeed_perf.runtime.recording.sink import FinishedStep
 from mindspeed_perf.schema.spans import COMMUNICATION_KEYS
+from mindspeed_perf.schema.step_figures import StepFigures
+from mindspeed_perf.stacks import arguments
 
 _PREFIX = "mindspeed_perf/"
 
 
-class Dashboards:
-    def __init__(self) -> None:
-        self._for_wandb: dict[str, float] | None = None
+class TensorBoardSink:
+    name: ClassVar[str] = "TensorBoard output"
 
-    def log_to_wandb(self, iteration: int) -> None:
-        """From the training thread and at its iteration, because W&B drops whatever arrives out of order."""
-        figures, self._for_wandb = self._for_wandb, None
-        wandb = job.megatron_global("_GLOBAL_WANDB_WRITER") if figures else None
-        if wandb is not None:
-            wandb.log(figures, iteration)
-
-    def publish(self, line: dict[str, Any]) -> None:
-        """On the writer's thread, so that a slow TensorBoard folder cannot hold up a step."""
+    def write(self, steps: Sequence[FinishedStep]) -> None:
         board = job.megatron_global("_GLOBAL_TENSORBOARD_WRITER")
-        if board is None and job.megatron_global("_GLOBAL_WANDB_WRITER") is None:
+        if board is None:
             return
-        if line["step"] % job.option("tensorboard_log_interval", 1):
-            return
-        sums = line["device_ms"]
-        figures = {f"{kind}_ms": sums.get(kind) for kind in ("forward", "backward", "data", "optimizer")}
-        transfers_ms = [sums[kind] for kind in COMMUNICATION_KEYS if kind in sums]
-        figures["communication_ms"] = sum(transfers_ms) if transfers_ms and None not in transfers_ms else None
-        figures.update(step_ms=line["step_ms"], gc_ms=line["host_ms"].get("gc"), tokens=line["tokens"])
-        figures["peak_allocated_bytes"] = (line.get("memory") or {}).get("peak_allocated_bytes")
-        named = {_PREFIX + name: value for name, value in figures.items() if value is not None}
-        self._for_wandb = {**named, _PREFIX + "step": line["step"]}
+        for figures in _due(steps):
+            for name, value in _scalars(figures).items():
+                board.add_scalar(name, value, figures.step)
+
+    def close(self) -> None:
+        board = job.megatron_global("_GLOBAL_TENSORBOARD_WRITER")
         if board is not None:
-            for name, value in named.items():
-                board.add_scalar(name, value, line["step"])
-            if line.get("last"):
-                board.flush()
+            board.flush()
+
+
+class WandbSink:
+    name: ClassVar[str] = "W&B output"
+
+    def __init__(self) -> None:
+        self._unsent: dict[str, float] | None = None
+
+    def write(self, steps: Sequence[FinishedStep]) -> None:
+        if job.megatron_global("_GLOBAL_WANDB_WRITER") is not None:
+            for figures in _due(steps)[-1:]:
+                self._unsent = {**_scalars(figures), _PREFIX + "step": figures.step}
+
+    def send(self, iteration: int) -> None:
+        """From the training thread and at its iteration, because W&B drops whatever arrives out of order."""
+        scalars, self._unsent = self._unsent, None
+        wandb = job.megatron_global("_GLOBAL_WANDB_WRITER") if scalars else None
+        if wandb is not None:
+            wandb.log(scalars, iteration)
+
+    def close(self) -> None:
+        self._unsent = None
+
+
+def _due(steps: Sequence[FinishedStep]) -> list[StepFigures]:
+    interval = job.option(arguments.DASHBOARD_INTERVAL) or 1
+    return [step.figures for step in steps if step.figures.step % interval == 0]
+
+
+def _scalars(figures: StepFigures) -> dict[str, float]:
+    sums = figures.device_ms
+    scalars = {f"{kind}_ms": sums.get(kind) for kind in ("forward", "backward", "data", "optimizer")}
+    scalars["communication_ms"] = figures.device_total_ms(COMMUNICATION_KEYS)
+    scalars.update(step_ms=figures.step_ms, gc_ms=figures.host_ms.get("gc"), tokens=figures.tokens)
+    scalars["peak_allocated_bytes"] = figures.memory.peak_allocated_bytes if figures.memory else None
+    return {_PREFIX + name: value for name, value in scalars.items() if value is not None}

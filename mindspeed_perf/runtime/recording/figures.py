@@ -1,98 +1,53 @@
-"""Turns a finished step into its line of figures and its packed spans. Runs on the writer's thread."""
+"""Turns a finished step into its figures and its packed spans. Runs on the writer's thread."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any
 
-from mindspeed_perf.runtime.timing.span import Span, Totals
+from mindspeed_perf.runtime.recording.records import Numbering, pack_details
+from mindspeed_perf.runtime.recording.sink import FinishedStep
+from mindspeed_perf.runtime.recording.step import Step, number_microbatches
+from mindspeed_perf.schema.details import Group
 from mindspeed_perf.schema.spans import KIND_KEYS, SPAN, SpanKind, Trait
+from mindspeed_perf.schema.step_figures import TimerSum
 
 # Looking a member up on its enum takes as long as the rest of a comparison.
-FORWARD, BACKWARD, LOSS = SpanKind.FORWARD, SpanKind.BACKWARD, SpanKind.LOSS
+FORWARD, LOSS, USER = SpanKind.FORWARD, SpanKind.LOSS, SpanKind.USER
 _EXCLUSIVE, _COMPUTE, _PHASES = (
     frozenset(SpanKind.having(trait)) for trait in (Trait.EXCLUSIVE, Trait.COMPUTE, Trait.PHASE)
 )
 _INSIDE_A_GRAPH = sorted({LOSS, *_EXCLUSIVE} - {SpanKind.DATA, SpanKind.OPTIMIZER, SpanKind.PARAM_GATHER})
 # How far two crystals may disagree.
 _DRIFT = 1e-4
-_MOST_NAMES = 4096
-
-
-class Step:
-    """What the training thread knows of one step. It lasts until the next one begins."""
-
-    span: Span
-    #: The last of its spans to be read, which is its own if that got events.
-    last_span: Span
-
-    def __init__(self, number: int, chunks: int, reads_no_data: bool, asynchronous: bool) -> None:
-        self.number = number
-        #: The number of model chunks; zero if the schedule's order of backwards is not known.
-        self.chunks = chunks
-        #: If true, a step with no data span waited 0 ms. If false, its wait is unknown.
-        self.reads_no_data = reads_no_data
-        #: Whether the device runs behind the host, so that the host's clock says nothing about it.
-        self.asynchronous = asynchronous
-        self.spans: list[Span] = []
-        #: Written as they are.
-        self.facts: dict[str, Any] = {}
-        self.loss: Any = None
-        self.own_cost_s = 0.0
-
-
-def number_microbatches(spans: list[Span], chunks: int) -> tuple[list[int], list[int]]:
-    """Each span's chunk and microbatch, or -1. The timers tell neither; their order does."""
-    span_chunks, microbatches = [-1] * len(spans), [-1] * len(spans)
-    forward_chunks: list[int] = []
-    backwards = 0
-    forwards_of: dict[int, int] = defaultdict(int)
-    backwards_of: dict[int, int] = defaultdict(int)
-    for index, span in enumerate(spans):
-        kind, chunk = span.watch.kind, span.chunk
-        if kind is FORWARD:
-            chunk = 0 if chunks == 1 else chunk
-            forward_chunks.append(chunk)
-            counts = forwards_of
-        elif kind is BACKWARD:
-            # The backwards follow the forwards' table, with the chunks reversed.
-            known = chunks and backwards < len(forward_chunks) and forward_chunks[backwards] >= 0
-            chunk = chunks - 1 - forward_chunks[backwards] if known else -1
-            backwards += 1
-            counts = backwards_of
-        else:
-            if chunk >= 0:  # Inside a forward, which has yet to end.
-                span_chunks[index], microbatches[index] = chunk, forwards_of[chunk]
-            continue
-        if chunk >= 0:
-            span_chunks[index] = chunk
-            microbatches[index] = count = counts[chunk]
-            counts[chunk] = count + 1
-    return span_chunks, microbatches
+# A line is never deleted, and a job may make a timer for each of its samples.
+MOST_TIMERS_PER_STEP = 32
+_LONGEST_TIMER_NAME = 100
 
 
 class Encoder:
     def __init__(self, epoch_s: float) -> None:
         self._epoch_s = epoch_s
-        self.names = ["(other)"]
-        self._name_ids: dict[str, int] = {}
+        self._names = Numbering(["(other)"], beyond_limit=0)
+        self._groups: Numbering[Group] = Numbering([], beyond_limit=-1)
         # How far behind the host the device was, at the least, when the next step began.
         self._carried: tuple[int, float] = (-1, 0.0)
 
-    def encode(self, step: Step) -> tuple[dict[str, Any], bytes]:
+    def encode(self, step: Step) -> FinishedStep:
         origin_s = step.span.host_start_s
         lag_ms = self._device_lag_ms(step)
         device_sums: dict[int, float] = defaultdict(float)
         host_sums: dict[int, float] = defaultdict(float)
         inner: list[tuple[int, float]] = []
         tokens: dict[int, float] = defaultdict(float)
+        timers: dict[str, list[tuple[float, float]]] = defaultdict(list)
         first_ms, last_ms = math.inf, -math.inf
         packed = []
         forwards = 0
-        pack, name_ids, nan = SPAN.pack, self._name_ids, math.nan
+        pack, name_ids, nan = SPAN.pack, self._names.numbers, math.nan
         number = step.number & 0xFFFFFFFF
-        for span, chunk, microbatch in zip(step.spans, *number_microbatches(step.spans, step.chunks)):
+        places = number_microbatches(step.spans, step.chunks)
+        for span, chunk, microbatch in zip(step.spans, *places):
             if span.captured:
                 continue
             watch = span.watch
@@ -106,7 +61,7 @@ class Encoder:
             else:
                 length_ms = span.device_ms
                 start_ms = nan if span.device_end_ms is None else lag_ms + span.device_end_ms - length_ms
-            name = name_ids.get(watch.name) or self._new_name(watch)
+            name = name_ids.get(watch.name) or self._names.number_of(str(watch.name))
             packed.append(
                 pack(
                     number,
@@ -143,44 +98,27 @@ class Encoder:
                 device_sums[kind] += length_ms
             elif kind in _PHASES:
                 device_sums[kind] += length_ms if length_ms >= 0 else host_ms
+            elif kind is USER:
+                timers[watch.name].append((host_ms, length_ms))
         _blank_what_was_not_seen(step, device_sums)
-        if step.facts.get("graph") and step.chunks == 1:
-            tokens[0] = sum(
-                s.detail if s.detail >= 0 else nan for s in step.spans if s.watch.kind == SpanKind.DATA
-            )
-            tokens[0] = tokens[0] or nan
-        paused_ms = device_sums.get(SpanKind.EVALUATE, 0.0) + device_sums.get(SpanKind.CHECKPOINT, 0.0)
-        step_ms = step.span.elapsed_ms - paused_ms
-        if step.facts.get("last"):  # No next step marks its end, and the job's teardown is no part of it.
-            if step.facts.get("graph"):  # Its replay has no forwards or backwards to end with.
-                last_ms = lag_ms + max((span.device_end_ms or 0.0 for span in step.spans), default=0.0)
-            step_ms = max(step.facts.get("train_ms", step_ms), last_ms if last_ms > 0 else 0.0)
-        counted = [int(count) for count in tokens.values() if count >= 0]
-        line = {
-            "type": "step",
-            "step": step.number,
-            "start_s": round(self._epoch_s + origin_s, 6),
-            "step_ms": _rounded(step_ms),
-            "pipeline_ms": _rounded(last_ms - first_ms),
-            "loss": step.loss if step.loss is None or math.isfinite(step.loss) else repr(step.loss),
-            "microbatches": forwards // step.chunks if forwards and step.chunks else None,
-            "tokens": max(counted, default=None),
-            **step.facts,
-            "device_ms": {KIND_KEYS[kind]: _rounded(ms) for kind, ms in device_sums.items()},
-            "host_ms": {
-                KIND_KEYS[kind]: round(ms, 3) for kind, ms in host_sums.items() if kind != SpanKind.OTHER
-            },
-        }
-        if step.facts.get("truncated"):
-            line.update(pipeline_ms=None, microbatches=None, tokens=None, host_ms={})
-        return line, b"".join(packed)
-
-    def _new_name(self, watch: Totals) -> int:
-        if len(self.names) >= _MOST_NAMES:
-            return 0
-        self._name_ids[watch.name] = len(self.names)
-        self.names.append(str(watch.name))
-        return len(self.names) - 1
+        figures = step.figures
+        figures.start_s = round(self._epoch_s + origin_s, 6)
+        figures.step_ms = _rounded(_step_ms(step, device_sums, last_ms, lag_ms))
+        figures.loss = step.loss
+        figures.device_ms = {KIND_KEYS[kind]: _rounded(ms) for kind, ms in device_sums.items()}
+        if figures.truncated:
+            figures.microbatches = None
+        else:
+            figures.pipeline_ms = _rounded(last_ms - first_ms)
+            if figures.microbatches is None and forwards and step.chunks:
+                figures.microbatches = forwards // step.chunks
+            figures.tokens = _tokens(step, tokens)
+            host_sums.pop(SpanKind.OTHER, None)
+            figures.host_ms = {KIND_KEYS[kind]: round(ms, 3) for kind, ms in host_sums.items()}
+            if timers:
+                figures.timers, figures.timers_left_out = _longest_timers(timers)
+        details = pack_details(step, lag_ms, places, self._names, self._groups) if step.details else b""
+        return FinishedStep(figures, b"".join(packed), details, self._names.items, self._groups.items)
 
     def _device_lag_ms(self, step: Step) -> float:
         """How long after the host the device began the step, found without ever synchronising.
@@ -203,13 +141,43 @@ class Encoder:
         return lag_ms
 
 
+def _step_ms(step: Step, device_sums: dict[int, float], compute_end_ms: float, lag_ms: float) -> float:
+    figures = step.figures
+    step_ms = step.span.elapsed_ms - sum(device_sums.get(kind, 0.0) for kind in _PHASES)
+    if not figures.last:
+        return step_ms
+    # No next step marks its end, and the job's teardown is no part of it.
+    if figures.graph:  # Its replay has no forwards or backwards to end with.
+        compute_end_ms = lag_ms + max((span.device_end_ms or 0.0 for span in step.spans), default=0.0)
+    return max(step_ms if figures.train_ms is None else figures.train_ms, compute_end_ms, 0.0)
+
+
+def _tokens(step: Step, by_chunk: dict[int, float]) -> int | None:
+    if step.figures.graph and step.chunks == 1:  # A replay has no forwards, but its batches are still read.
+        batches = [span.detail for span in step.spans if span.watch.kind is SpanKind.DATA]
+        return (sum(batches) or None) if all(count >= 0 for count in batches) else None
+    return max((int(count) for count in by_chunk.values() if count >= 0), default=None)
+
+
+def _longest_timers(lengths_ms: dict[str, list[tuple[float, float]]]) -> tuple[dict[str, TimerSum], int]:
+    """From each span's length on the host and on the device. Also says how many timers are left out."""
+    sums = {}
+    for name, lengths in lengths_ms.items():
+        if len(str(name)) <= _LONGEST_TIMER_NAME:
+            host_ms, device_ms = map(sum, zip(*lengths))
+            sums[str(name)] = TimerSum(len(lengths), round(host_ms, 3), _rounded(device_ms))
+    by_length = sorted(sums, key=lambda name: -max(sums[name].host_ms, sums[name].device_ms or 0.0))
+    kept = {name: sums[name] for name in by_length[:MOST_TIMERS_PER_STEP]}
+    return kept, len(lengths_ms) - len(kept)
+
+
 def _blank_what_was_not_seen(step: Step, device_sums: dict[int, float]) -> None:
     """A kind that is absent reads as zero, so one that may have happened unseen is written as null."""
     if not step.reads_no_data:
         device_sums.setdefault(SpanKind.DATA, math.nan)
-    if step.facts.get("graph"):
+    if step.figures.graph:
         device_sums.update(dict.fromkeys(_INSIDE_A_GRAPH, math.nan))
-    if step.facts.get("truncated"):
+    if step.figures.truncated:
         device_sums.update(dict.fromkeys(_EXCLUSIVE, math.nan))
 
 

@@ -1,4 +1,4 @@
-"""What a run's header says: the host, this rank's place, the versions and the arguments."""
+"""What a run's header says: the host, this rank's place, the model, the versions and the arguments."""
 
 from __future__ import annotations
 
@@ -6,48 +6,15 @@ import os
 import platform
 import socket
 import sys
-from typing import Any, Sequence
+from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 from mindspeed_perf import __version__
 from mindspeed_perf.runtime import device, job, notices
+from mindspeed_perf.runtime.recording import process
 from mindspeed_perf.runtime.recording.settings import DIR
 from mindspeed_perf.runtime.settings import Setting
-from mindspeed_perf.stacks import installation, releases
+from mindspeed_perf.stacks import arguments, checkout, installation, releases
 
-# An allow-list, so that no key, token or private path is ever stored.
-_ARGUMENTS = """
-    num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups seq_length padded_vocab_size
-    swiglu untie_embeddings_and_output_weights multi_latent_attention mtp_num_layers transformer_impl
-    num_experts moe_router_topk moe_layer_freq first_k_dense_replace moe_token_dispatcher_type
-    is_hybrid_model hybrid_override_pattern hybrid_layer_pattern window_size
-    micro_batch_size global_batch_size rampup_batch_size step_batch_size_schedule train_iters train_samples
-    fp16 bf16 fp8 optimizer use_distributed_optimizer use_flash_attn use_legacy_models use_mcore_models
-    tensor_model_parallel_size pipeline_model_parallel_size data_parallel_size context_parallel_size
-    expert_model_parallel_size expert_tensor_parallel_size sequence_parallel
-    virtual_pipeline_model_parallel_size num_layers_per_virtual_pipeline_stage
-    num_virtual_stages_per_pipeline_rank microbatch_group_size_per_vp_stage
-    decoder_first_pipeline_num_layers decoder_last_pipeline_num_layers pipeline_model_parallel_layout
-    account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split standalone_embedding_stage
-    num_layer_list noop_layers pipeline_num_transformer_layers
-    schedules_method dualpipev_dw_detach use_multiparameter_pipeline_model_parallel tp_2d
-    recompute_granularity recompute_method recompute_num_layers
-    overlap_grad_reduce overlap_param_gather overlap_p2p_comm variable_seq_lengths no_pad_to_seq_lengths
-    num_workers dataloader_type stage lora_r ckpt_format async_save save_interval eval_interval log_interval
-    manual_gc manual_gc_interval empty_unused_memory_level timing_log_level
-""".split()  # noqa: SIM905
-# Each of these brings a schedule other than Megatron's 1F1B.
-_OTHER_SCHEDULES = (
-    "overlap_moe_expert_parallel_comm",
-    "moe_fb_overlap",
-    "recompute_in_bubble",
-    "recompute_in_advance",
-    "optimize_send_recv_comm",
-    "optimize_vpp_send_recv_comm",
-    "use_nanopipe",
-    "dist_train",
-)
-# Kept as well, since `schedule` names one and DualPipeV can run with the MoE overlap.
-_ARGUMENTS += _OTHER_SCHEDULES
 _AXES = {
     "tp": "tensor_model_parallel",
     "pp": "pipeline_model_parallel",
@@ -55,31 +22,49 @@ _AXES = {
     "cp": "context_parallel",
     "ep": "expert_model_parallel",
 }
+_STACK_PACKAGES = {"mindspeed": "mindspeed", "mindspeed_llm": "mindspeed_llm", "modellink": "mindspeed_llm"}
 
 
-def describe(settings: Sequence[Setting], chunks: int | None = None) -> dict[str, Any]:
+class Options(NamedTuple):
+    """All that the job was told, secrets included. `arguments.recorded` chooses what may be stored."""
+
+    values: Mapping[str, Any]
+    choices: Mapping[str, Collection[Any]]
+
+
+def read_options(parser: Any, config: Any) -> Options:
+    """Megatron's arguments, or in a loop on megatron.core alone the model's config."""
+    if job.arguments() is None and config is not None:
+        return Options(arguments.config_values(config), arguments.config_choices(config))
+    names = [*arguments.MAIN_ARGUMENTS, *getattr(job.arguments(), "__dict__", ())]
+    return Options({name: job.option(name) for name in names}, arguments.parser_choices(parser))
+
+
+def describe(settings: Sequence[Setting], options: Options, chunks: int | None = None) -> dict[str, Any]:
     backend, megatron = device.current(), releases.installed()
     distributed = sys.modules["torch"].distributed
     met = distributed.is_available() and distributed.is_initialized()
     layout = _layout()
-    chunks = chunks or job.option("virtual_pipeline_model_parallel_size") or 1
-    options = {name: job.option(name) for name in _ARGUMENTS}
+    chunks = chunks or options.values.get(arguments.CHUNKS) or 1
     return {
         "rank": notices.rank(),
         "world_size": distributed.get_world_size() if met else int(os.environ.get("WORLD_SIZE") or 1),
         "host": socket.gethostname(),
         "node": os.environ.get("GROUP_RANK"),
         "pid": os.getpid(),
+        "process_start_s": process.start_time_s(os.getpid()),
         "model_name": os.path.splitext(os.path.basename(sys.argv[0] if sys.argv else ""))[0] or "model",
         "device": {
             "kind": backend.kind,
             "index": backend.index(),
             "name": backend.name() if backend.is_initialized() else None,
             "total_bytes": backend.total_bytes() if backend.is_initialized() else None,
+            "uuid": backend.uuid() if backend.is_initialized() else None,
         },
         "layout": layout,
         "chunks": chunks,
-        "schedule": _schedule(layout.get("pp_size") or 1, chunks),
+        "schedule": arguments.schedule_name(options.values, layout.get("pp_size") or 1, chunks),
+        "model": arguments.model_shape(options.values).to_json(),
         "versions": {
             "mindspeed_perf": __version__,
             "python": platform.python_version(),
@@ -89,9 +74,10 @@ def describe(settings: Sequence[Setting], chunks: int | None = None) -> dict[str
             "mindspeed_llm": _loaded_version("mindspeed_llm") or _loaded_version("modellink"),
             **backend.toolkit(),
         },
-        "arguments": {name: _plain(value) for name, value in options.items() if value is not None},
+        "commits": _commits(megatron),
+        "arguments": arguments.recorded(options.values, options.choices),
         # What the stack could be told, whether or not it was.
-        "accepts": [name for name in _ARGUMENTS if hasattr(job.arguments(), name)],
+        "accepts": [name for name in arguments.MAIN_ARGUMENTS if hasattr(job.arguments(), name)],
         "settings": {
             setting.variable: os.environ[setting.variable]
             for setting in settings
@@ -117,18 +103,19 @@ def _layout() -> dict[str, int | None]:
     return {key: layout.get(key) for key in getters}
 
 
-def _schedule(stages: int, chunks: int) -> str:
-    other = job.option("schedules_method") or next(
-        (name for name in _OTHER_SCHEDULES if job.option(name)), None
-    )
-    return str(other or ("none" if stages == 1 else "1f1b" if chunks == 1 else "interleaved"))
-
-
 def _loaded_version(package: str) -> str | None:
     return installation.package_version(package) if package in sys.modules else None
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, (list, tuple, set)):
-        return [_plain(item) for item in value]
-    return value if isinstance(value, (bool, int, float, str)) else str(value)
+def _commits(megatron: releases.Installed | None) -> dict[str, str]:
+    folders = {
+        name: installation.package_folder(package)
+        for package, name in _STACK_PACKAGES.items()
+        if package in sys.modules
+    }
+    # A namespace package, of which Python takes the first folder that has a core.
+    for folder in () if megatron is None else megatron.folders:
+        if os.path.isdir(os.path.join(folder, "core")):
+            folders.setdefault("megatron", folder)
+    commits = {name: checkout.commit_of(folder) for name, folder in folders.items() if folder}
+    return {name: commit for name, commit in commits.items() if commit}

@@ -9,7 +9,7 @@ import traceback
 from typing import Any
 
 from mindspeed_perf.runtime import settings
-from mindspeed_perf.runtime.recording.figures import Step, number_microbatches
+from mindspeed_perf.runtime.recording.step import Step, number_microbatches
 from mindspeed_perf.runtime.timing.stopwatch import TIMELINE
 from mindspeed_perf.schema.spans import SpanKind
 

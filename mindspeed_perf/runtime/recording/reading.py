@@ -16,7 +16,7 @@ from typing import Any, Callable
 from mindspeed_perf.runtime.device import Device
 from mindspeed_perf.runtime.device.errors import device_call
 from mindspeed_perf.runtime.guard import Guard
-from mindspeed_perf.runtime.recording.figures import Step
+from mindspeed_perf.runtime.recording.step import Step
 from mindspeed_perf.runtime.timing.pool import POOL
 from mindspeed_perf.runtime.timing.span import Span
 from mindspeed_perf.runtime.timing.stopwatch import TIMELINE

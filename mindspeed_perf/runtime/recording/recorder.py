@@ -10,15 +10,16 @@ import gc
 import os
 import threading
 import time
-from typing import Any, Callable
+from typing import Any
 
 from mindspeed_perf.runtime import device, notices
 from mindspeed_perf.runtime.device import errors as device_errors
 from mindspeed_perf.runtime.guard import Guard
 from mindspeed_perf.runtime.recording import naming
-from mindspeed_perf.runtime.recording.figures import Step
 from mindspeed_perf.runtime.recording.heartbeat import Heartbeat, position
+from mindspeed_perf.runtime.recording.memory import StepMemory
 from mindspeed_perf.runtime.recording.reading import StepReading
+from mindspeed_perf.runtime.recording.step import Detail, Step
 from mindspeed_perf.runtime.recording.writer import Writer
 from mindspeed_perf.runtime.timing.span import Span
 from mindspeed_perf.runtime.timing.stopwatch import MOST_SPANS_PER_STEP, TIMELINE, Stopwatch
@@ -32,19 +33,14 @@ _PHASE_KINDS = {kind.key: kind for kind in SpanKind.having(Trait.PHASE)}
 
 
 class Recorder:
-    def __init__(
-        self,
-        guard: Guard,
-        launch: naming.LaunchName,
-        header: dict[str, Any],
-        on_figures: Callable[[dict[str, Any]], None],
-    ) -> None:
+    def __init__(self, guard: Guard, launch: naming.LaunchName, header: dict[str, Any]) -> None:
         self._guard = guard
         self._device = device.current()
         self._heartbeat = Heartbeat()
-        self.writer = Writer(guard, launch, header, self._heartbeat, on_figures)
+        self.writer = Writer(guard, launch, header, self._heartbeat)
         self.step: Step | None = None
         self.reading = StepReading(guard, self._device, self.writer.put)
+        self._memory = StepMemory(self._device)
         self._step_watch = Stopwatch("step", essential=False)
         self._phase_watches = {
             name: Stopwatch(name, essential=False, kind=kind) for name, kind in _PHASE_KINDS.items()
@@ -56,6 +52,7 @@ class Recorder:
         self._gc_began_s = 0.0
         self._span_costs_s: collections.deque[float] = collections.deque(maxlen=9)
         self._warned_of_long_step = False
+        self._restarts = False
         self._pid = os.getpid()
         self._gc_callback = functools.partial(self._guard.attempt, self._on_collection)
         gc.callbacks.append(self._gc_callback)
@@ -75,25 +72,32 @@ class Recorder:
         self._span_costs_s.append(time.perf_counter() - began_s)
         self.step = self._heartbeat.step = step
         self._heartbeat.state, self._heartbeat.thread = "running", TIMELINE.thread
+        self._memory.begin_step()
         step.own_cost_s = time.perf_counter() - began_s
 
-    def end_step(self, loss: Any, facts: dict[str, Any]) -> None:
+    def end_step(self, loss: Any, batch_size: int | None) -> None:
         step = self.step
         if step is None:
             return
         began_s = time.perf_counter()
         if not self._device.is_capturing():
             step.loss = self.reading.start_loss(loss)
-            step.facts["memory"] = self._memory()
+            step.figures.memory = self._memory.read()
             self.reading.read()
-        step.facts = {**facts, **step.facts, "train_ms": round((began_s - step.span.host_start_s) * 1e3, 3)}
+        step.figures.batch_size = batch_size
+        step.figures.train_ms = round((began_s - step.span.host_start_s) * 1e3, 3)
         span_cost_s = sorted(self._span_costs_s)[len(self._span_costs_s) // 2]
         step.own_cost_s += self.reading.take_spent_s() + span_cost_s * len(step.spans)
         step.own_cost_s += time.perf_counter() - began_s
 
+    def attach(self, detail: Detail) -> None:
+        if self.step is not None and not self._phases:
+            self.step.attach(detail)
+
     def begin_phase(self, name: str) -> None:
         """Only the phase itself is kept: the spans inside it are no part of the step."""
         watch = self._phase_watches[name]
+        self._memory.note_phase()
         self._phases.append((watch, watch.start(), TIMELINE.spans))
         TIMELINE.spans = None
 
@@ -113,10 +117,9 @@ class Recorder:
             watch, span, TIMELINE.spans = self._phases.pop()
             watch.interrupt(span)
         failed = isinstance(error, Exception)
-        if self.step is not None and "train_ms" not in self.step.facts:
-            self.step.facts["train_ms"] = round((time.perf_counter() - self.step.span.host_start_s) * 1e3, 3)
-            if failed:
-                self.step.facts["failed"] = True
+        if self.step is not None and self.step.figures.train_ms is None:
+            self.step.figures.train_ms = round((time.perf_counter() - self.step.span.host_start_s) * 1e3, 3)
+            self.step.figures.failed = failed
         # A loop may end its epoch by running out of data in a step. That step is left out, and no more.
         if not failed or isinstance(error, StopIteration) or self._heartbeat.state == "failed":
             return
@@ -126,6 +129,12 @@ class Recorder:
             self.writer.flush(_OOM_WAIT_S)
         else:
             self._note("error", **where)  # Without the message, which could hold anything.
+
+    def close_for_restart(self) -> None:
+        """The job has not finished, so the heartbeat just stops, as that of a process that is replaced."""
+        self._restarts = True
+        self._note("restart", step=self.step.number if self.step else None)
+        self.close()
 
     def close(self, wait: bool = True) -> None:
         atexit.unregister(self._at_exit)
@@ -137,7 +146,7 @@ class Recorder:
             self._guard.attempt(self._finish)
         finally:
             self._guard.attempt(self.reading.pass_on, 0)
-            if self._heartbeat.state == "running":
+            if self._heartbeat.state == "running" and not self._restarts:
                 self._heartbeat.state = "finished" if self._guard.active else "off"
             self.writer.close(wait)
             TIMELINE.spans = TIMELINE.anchor = TIMELINE.reader = None
@@ -155,7 +164,7 @@ class Recorder:
 
     def _finish(self) -> None:
         if self.step is not None:
-            self.step.facts["last"] = True
+            self.step.figures.last = True
         try:
             self._end_period()
             # Polled, because waiting for an event of a hung device would keep the process from ending.
@@ -175,7 +184,7 @@ class Recorder:
             return
         TIMELINE.anchor = None  # Or another thread's span could claim a step that ends before it.
         if len(step.spans) >= MOST_SPANS_PER_STEP:
-            step.facts["truncated"] = True
+            step.figures.truncated = True
             if not self._warned_of_long_step:
                 self._warned_of_long_step = True
                 notices.warn(
@@ -187,15 +196,12 @@ class Recorder:
         finally:
             self.reading.add(step)
 
-    def _memory(self) -> dict[str, Any] | None:
-        stats = self._device.allocator_stats()
-        return None if stats is None else stats._asdict()
-
     def _memory_after_error(self) -> dict[str, Any] | None:
         try:
-            return self._memory()
+            stats = self._device.allocator_stats()
         except RuntimeError:
             return None  # The allocator's counters are on the host, so this is no new error of the device.
+        return None if stats is None else stats._asdict()
 
     def _note(self, kind: str, **facts: Any) -> None:
         self.writer.put({"type": kind, "time_s": round(time.time(), 3), **facts})

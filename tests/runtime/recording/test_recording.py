@@ -19,20 +19,6 @@ from tests.support.runs import lines, report_json, report_text, spans_of, timeli
 from tests.support.simulated_device import GIB
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
-def start(megatron, patch, monkeypatch, folder):
-    def start(sim, settings=None, **arguments):
-        patch(MINDSPEED_PERF_DIR=folder, **settings or {})
-        return Trainer(sim, megatron, monkeypatch, **arguments)
-
-    return start
-
-
 @pytest.mark.parametrize("level", [0, 2])
 def test_each_span_has_its_place_on_both_clocks(sim, start, folder, level):
     start(sim, level=level).run(4)
@@ -188,7 +174,7 @@ def test_the_csv_has_the_collectors_columns(sim, start, folder):
     assert row == ["2", "4.0", "0.4", "125.0", "125.0", "2.5"] and last[3] == ""
 
 
-def test_the_header_keeps_only_listed_arguments_and_memory_peaks_are_kept(sim, start, folder, monkeypatch):
+def test_the_header_keeps_no_secret_and_memory_peaks_are_kept(sim, start, folder, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "s3cret")
     trainer = start(sim, num_layers=24, wandb_api_key="s3cret", data_path=["s3cret"])
     trainer.run(1)

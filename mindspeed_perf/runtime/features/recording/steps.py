@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from typing import Any
+from typing import Any, Callable
 
 from mindspeed_perf.runtime import job, notices
 from mindspeed_perf.runtime.feature import Feature
@@ -12,12 +13,12 @@ from mindspeed_perf.runtime.features.recording.forward import ForwardStep
 from mindspeed_perf.runtime.features.recording.transfers import Transfers
 from mindspeed_perf.runtime.hooks import Hook, hooks_at
 from mindspeed_perf.runtime.recording import header, naming
-from mindspeed_perf.runtime.recording.dashboards import Dashboards
 from mindspeed_perf.runtime.recording.recorder import Recorder
+from mindspeed_perf.runtime.recording.step import Detail
 from mindspeed_perf.runtime.signals import Signals, StepCall
-from mindspeed_perf.stacks import hook_targets, timer_names
+from mindspeed_perf.runtime.store import default_store
+from mindspeed_perf.stacks import arguments, hook_targets, timer_names
 
-_KNOWN_SCHEDULES = ("none", "1f1b", "interleaved")
 _TORCH_LOADER = (hook_targets.Target("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__"),)
 
 
@@ -27,10 +28,15 @@ class StepRecording:
         self._data = DataWait(feature)
         self.forward_step = ForwardStep(feature, self._data)
         self._transfers = Transfers(feature)
-        self._dashboards = Dashboards()
         self._launch: naming.LaunchName | None = None
         self.recorder: Recorder | None = None
-        self._described_chunks: int | None = None
+        #: Where the launch before an in-process restart was recorded.
+        self._earlier_folder: str | None = None
+        self._parser: Any = None
+        #: The model's config, in a loop on megatron.core alone.
+        self._config: Any = None
+        #: What the header was made from: the number of chunks, and whether there was a config.
+        self._described: tuple[int, bool] | None = None
         self._ordered = True
         self._has_no_loader = False
         self._quiet_timers: Any = None
@@ -42,6 +48,9 @@ class StepRecording:
     def connect(self, signals: Signals) -> None:
         feature = self._feature
         signals.job_started.connect(feature, self._job_started)
+        signals.set_up_began.connect(feature, self._set_up_began)
+        signals.timer_found.connect(feature, self._timer_found)
+        signals.detail_began.connect(feature, self._detail_began)
         signals.step_called.connect(feature, self._step_called)
         signals.forward_only_called.connect(feature, self._data.pause)
         signals.step_began.connect(feature, self._step_began)
@@ -56,6 +65,7 @@ class StepRecording:
     def hooks(self) -> list[Hook]:
         owners = [self._feature]
         return [
+            *hooks_at(hook_targets.ADDING_ARGUMENTS, owners, self._wrap_adding_arguments),
             *hooks_at(hook_targets.PIPELINE_TRANSFER, owners, self._transfers.wrap_communicate, late=True),
             *hooks_at(hook_targets.PARAM_GATHER_WAIT, owners, self._transfers.wrap_param_wait, late=True),
             *hooks_at(_TORCH_LOADER, owners, self._data.wrap_loader_next, late=True),
@@ -66,16 +76,50 @@ class StepRecording:
         if recorder is not None:
             recorder.close(wait=self._feature.active)
 
+    def _wrap_adding_arguments(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        """Only the parser knows which arguments are enumerated choices, and Megatron does not keep it."""
+
+        @functools.wraps(original)
+        def add_arguments(*args: Any, **kwargs: Any) -> Any:
+            self._parser = original(*args, **kwargs)
+            return self._parser
+
+        return add_arguments
+
     def _job_started(self) -> None:
-        self._launch = naming.propose(job.option("save"))
-        if job.option("train_iters") or job.option("train_samples"):
+        self._name_launch()
+        if any(map(job.option, arguments.TRAINING_LENGTHS)):
             self._start()  # Now, so that a hang in the set-up leaves a heartbeat too.
+
+    def _set_up_began(self) -> None:
+        """A second set-up is an in-process restart, after which this process may have another rank."""
+        recorder, self.recorder = self.recorder, None
+        if recorder is not None:
+            self._launch = self._described = None
+            try:
+                recorder.close_for_restart()
+            finally:
+                self._earlier_folder = recorder.writer.launch.folder
+
+    def _timer_found(self, timer: object, level: object) -> None:
+        if self._launch is None and self._earlier_folder is not None and default_store() is not None:
+            self._job_started()  # The ranks have met again.
+
+    def _name_launch(self) -> naming.LaunchName:
+        if self._launch is None:
+            self._launch = naming.propose(job.option(arguments.SAVE_FOLDER), self._earlier_folder)
+            if notices.rank() == 0:
+                model = arguments.model_shape(self._options().values)
+                self._launch = naming.apart_from_other_models(self._launch, model)
+        return self._launch
+
+    def _options(self) -> header.Options:
+        return header.read_options(self._parser, self._config)
 
     def _start(self) -> Recorder:
         if self.recorder is None:
-            self._launch = self._launch or naming.propose(job.option("save"))
-            facts = header.describe(self._feature.session.settings)
-            self.recorder = Recorder(self._feature, self._launch, facts, self._dashboards.publish)
+            described = header.describe(self._feature.session.settings, self._options())
+            self.recorder = Recorder(self._feature, self._name_launch(), described)
         return self.recorder
 
     def _step_called(self, call: StepCall) -> None:
@@ -92,22 +136,34 @@ class StepRecording:
         """A loop on megatron.core alone often has no timers, and the schedule's spans come from them."""
         first_chunk = model[0] if isinstance(model, list) else model
         config = sys.modules["megatron.core.utils"].get_model_config(first_chunk)
+        if self._config is None:
+            self._config = config
+            if self.recorder is not None:  # The job marks its own steps, and this one has begun.
+                self._describe(self.recorder)
         module = sys.modules.get("megatron.core.timers")
         if config.timers is None and module is not None:
             self._quiet_timers = config.timers = self._quiet_timers or module.Timers(0, "minmax")
             call.at_end.callback(setattr, config, "timers", None)
 
+    def _describe(self, recorder: Recorder) -> None:
+        chunks = self.forward_step.chunks
+        if self._described != (chunks, self._config is not None):
+            self._described = (chunks, self._config is not None)
+            recorder.writer.header = header.describe(self._feature.session.settings, self._options(), chunks)
+            self._ordered = recorder.writer.header["schedule"] in arguments.ORDERED_SCHEDULES
+
     def _step_began(self, iteration: int) -> None:
         recorder, chunks = self._start(), self.forward_step.chunks
-        if chunks != self._described_chunks:
-            self._described_chunks = chunks
-            recorder.writer.header = header.describe(self._feature.session.settings, chunks)
-            self._ordered = recorder.writer.header["schedule"] in _KNOWN_SCHEDULES
+        self._describe(recorder)
         self._transfers.posted.clear()
         # The first rank must get its data from somewhere, though `train_step` was given none.
         layout = recorder.writer.header["layout"]
         reads_no_data = self._has_no_loader and bool(layout["pp_rank"] or layout["tp_rank"])
         recorder.begin_step(iteration, chunks if self._ordered else 0, reads_no_data)
+
+    def _detail_began(self, detail: Detail) -> None:
+        if self.recorder is not None:
+            self.recorder.attach(detail)
 
     def _host_will_wait(self, span: object) -> None:
         if self.recorder is not None:
@@ -115,20 +171,21 @@ class StepRecording:
 
     def _graph_replayed(self, microbatches: int | None) -> None:
         if self.recorder is not None and self.recorder.step is not None:
-            self.recorder.step.facts.update(graph=True, microbatches=microbatches)
+            figures = self.recorder.step.figures
+            figures.graph, figures.microbatches = True, microbatches
             notices.advise(
                 "steps replay as one CUDA graph, which hides their forwards, backwards and transfers; "
                 "step time, data wait, memory and what runs outside the graph are still recorded"
             )
 
     def _step_ended(self, iteration: int, loss: Any) -> None:
-        sizes = job.calculator()
+        recorder, sizes = self._start(), job.calculator()
         batch_size = getattr(sizes, "current_running_global_batch_size", None)
-        facts = {"batch_size": batch_size or getattr(sizes, "current_global_batch_size", None)}
-        if not self._ordered:  # The recorder counts microbatches only in a schedule whose order it knows.
-            facts["microbatches"] = getattr(sizes, "num_micro_batches", None)
-        self._start().end_step(loss, facts)
-        self._dashboards.log_to_wandb(iteration)
+        # The recorder counts microbatches only in a schedule whose order it knows.
+        if not self._ordered and recorder.step is not None and not recorder.step.figures.graph:
+            recorder.step.figures.microbatches = getattr(sizes, "num_micro_batches", None)
+        recorder.end_step(loss, batch_size or getattr(sizes, "current_global_batch_size", None))
+        recorder.writer.send_to_wandb(iteration)
 
     def _phase_began(self, phase: str) -> None:
         if self.recorder is not None:
