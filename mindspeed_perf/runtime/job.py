@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from mindspeed_perf.stacks import releases
+from mindspeed_perf.stacks.arguments import RUN_CONFIG_PARTS
 from mindspeed_perf.stacks.hook_targets import GLOBAL_VARS_MODULES
 
 _CALCULATOR = "_GLOBAL_NUM_MICROBATCHES_CALCULATOR"
@@ -27,7 +28,7 @@ def arguments() -> Any:
 def option(name: str, default: Any = None) -> Any:
     """One setting, by its argument name. From 0.21 the run config overrules the arguments."""
     config = megatron_global("_GLOBAL_RUN_CONFIG")
-    for source in (*(getattr(config, part, None) for part in ("train", "logger", "checkpoint")), arguments()):
+    for source in (*(getattr(config, part, None) for part in RUN_CONFIG_PARTS), arguments()):
         value = getattr(source, name, None)
         if value is not None:
             return value

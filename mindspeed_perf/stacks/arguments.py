@@ -26,6 +26,8 @@ _OTHER_SCHEDULES = (
 )
 #: The schedules whose order of backwards follows from their order of forwards.
 ORDERED_SCHEDULES = ("none", "1f1b", "interleaved")
+#: From 0.21 these parts of the run config overrule the arguments. Only the last has the padded vocabulary.
+RUN_CONFIG_PARTS = ("train", "logger", "checkpoint", "tokenizer")
 CHUNKS = "virtual_pipeline_model_parallel_size"
 SAVE_FOLDER = "save"
 #: A job with none of these does not train.

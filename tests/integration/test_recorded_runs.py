@@ -96,6 +96,9 @@ def test_a_loop_on_megatron_core_alone_is_recorded(tmp_path):
     assert "the loss fell" in run.output and "warning on rank" not in run.output
     steps = [(line["step"], line["loss"]) for line in lines(tmp_path / "run", rank=1)]
     assert steps == [(1, None), (2, None), (3, None), (104, 1.5), (105, 1.5)]
+    header = lines(tmp_path / "run", "run")[-1]
+    assert [header["model"][name] for name in ("num_layers", "kv_channels", "num_experts")] == [2, 8, 0]
+    assert header["arguments"]["bias_dropout_fusion"] is False
     for number in (1, 105):
         step = timeline(tmp_path / "run", number)
         assert len(spans_of(step, SpanKind.BACKWARD, rank=1)) == 2 and len(step.messages.forward) == 4
