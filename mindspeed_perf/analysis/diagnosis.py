@@ -63,7 +63,7 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
                 context.findings += find(context)
     diagnosis.findings = sorted(context.findings, key=_order)
     # With a single step of our own there is no noise to measure against. A trace's steps are chosen ones.
-    if len(rows) < _FEWEST_STEPS and run.trace is None:
+    if len(rows) < _FEWEST_STEPS and not context.is_bare_trace:
         diagnosis.findings = [finding for finding in diagnosis.findings if not finding.evidence.is_fault]
     return diagnosis
 

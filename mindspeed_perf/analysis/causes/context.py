@@ -34,6 +34,8 @@ class Context:
         #: Those of the causes that have already looked.
         self.findings: list[Finding[Evidence]] = []
         self.options = launch_options(run)
+        #: A trace that does not say how its job was launched.
+        self.is_bare_trace = run.trace is not None and not run.trace.job
         self.schedule = schedule_of(run)
         self.step_ms = float(mean(step_times_ms(run, rows)))
         on_cpu = run.header.device_kind == "cpu"

@@ -37,9 +37,7 @@ def find(context: Context) -> list[Finding[GcPause]]:
     together = float(pause_ms.mean(axis=1).sum() / pause_ms.max(axis=1).sum())
     by_us = run.header.settings.get(GC_SETTING) not in (None, "0", "off")
     by_megatron = context.options.collects_garbage_manually
-    # A trace may not say how its job was launched.
-    may_be_scheduled = by_us or by_megatron or (run.trace is not None and not context.options.arguments)
-    aligned = together > _LEAST_TOGETHER and may_be_scheduled
+    aligned = together > _LEAST_TOGETHER and (by_us or by_megatron or context.is_bare_trace)
     evidence = GcPause(float(pause_ms.max()), together, aligned, by_megatron, by_us, len(run.ranks) == 1)
     remedy = Remedy() if aligned or by_megatron else Remedy(setting=(GC_SETTING, "auto"))
     # Where any rank may be next, none is to blame, and all that paused are listed.

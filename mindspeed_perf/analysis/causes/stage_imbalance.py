@@ -127,8 +127,7 @@ def _loss_work_ms(context: Context, stage: int) -> float:
 def _best_split(context: Context, compute_ms: Array) -> AdvisedSplit | NoSplit:
     layers = context.layers
     if layers is None:
-        bare_trace = context.run.trace is not None and not context.options.arguments
-        return NoSplit.TRACE_WITHOUT_LAYERS if bare_trace else NoSplit.LAYERS_UNKNOWN
+        return NoSplit.TRACE_WITHOUT_LAYERS if context.is_bare_trace else NoSplit.LAYERS_UNKNOWN
     per_layer = compute_ms / np.array(layers)
     layer_ms = float(np.median(per_layer[1:-1]) if len(layers) > 2 else per_layer.min())
     extra_ms = compute_ms - layer_ms * np.array(layers)

@@ -9,7 +9,6 @@ import numpy as np
 from mindspeed_perf.analysis.groups import over_groups
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.records import (
-    LARGEST_FIGURE,
     Header,
     Json,
     number,
@@ -19,6 +18,7 @@ from mindspeed_perf.analysis.sources.records import (
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.layout import Layout, Rank
+from mindspeed_perf.schema.rollups import LARGEST_FIGURE
 
 #: The figures that causes look at, and how a TP and CP group's make one. Its ranks wait for each other
 #: inside their compute, so there the least is the truest.

@@ -131,7 +131,7 @@ def as_run(table: TraceTable, title: str) -> StepTable:
     figures["step"] = np.broadcast_to(steps[:, None], shape)
     figures["microbatches"] = figures["microbatches"] / chunks
     figures.update(exported_figures(table, cell, shape))
-    warm_up = (figures.get("warm_up", np.zeros(shape)) > 0).any(axis=1)
+    warm_up = np.nan_to_num(figures.get("warm_up", np.zeros(shape))).max(axis=1) > 0
     present = figures["span_count"] > 0
     cube = np.array([np.where(present, figures.get(name, math.nan), math.nan) for name in COLUMNS])
 
