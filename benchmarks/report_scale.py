@@ -3,14 +3,12 @@
     python benchmarks/report_scale.py [steps] [large] [wide] [--scale 0.1]
 
 Each run is written to a temporary folder, and deleted. The largest needs about 9 GB of disk.
-Its files have just been written, so most of them are read from the page cache.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import multiprocessing
 import os
 import shutil
 import subprocess
@@ -26,7 +24,7 @@ from typing import Iterator
 ROOT = Path(__file__).resolve().parents[1]
 STAGES, MICROBATCHES = 8, 46  # About 200 spans for each rank and step.
 STEPS_WITH_SPANS = 24
-BYTES_PER_STEP_LINE = 700
+BYTES_PER_STEP_LINE, SPAN_BYTES = 700, 32
 
 
 @dataclass
@@ -41,31 +39,24 @@ class Cost:
 
 def write_job(folder: str, ranks: int, steps: int) -> None:
     sys.path.insert(0, str(ROOT))
-    from tests.support.synthetic.long_runs import lengthen
-    from tests.support.synthetic_job import Job, SlowRank, write_run
+    from tests.support.synthetic.long_runs import write_long_run
+    from tests.support.synthetic_job import Job, SlowRank
 
-    simulated = min(steps, STEPS_WITH_SPANS)
     job = Job(
         stages=STAGES,
         dp=ranks // STAGES,
         microbatches=MICROBATCHES,
-        steps=simulated,
-        first_step=steps - simulated + 1,
+        steps=min(steps, STEPS_WITH_SPANS),
         clock_skew_s=2,
         fault=SlowRank(rank=ranks // 2),
     )
-    write_run(folder, job)  # type: ignore[no-untyped-call]
-    if steps > simulated:
-        with multiprocessing.Pool() as pool:
-            pool.starmap(
-                lengthen, [(path, steps - simulated) for path in Path(folder).glob("*/*.steps.jsonl")]
-            )
+    write_long_run(folder, job, steps)  # type: ignore[no-untyped-call]
 
 
 @contextmanager
 def simulated_run(ranks: int, steps: int) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
-        needed = ranks * (steps * BYTES_PER_STEP_LINE + STEPS_WITH_SPANS * 200 * 32)
+        needed = ranks * (steps * BYTES_PER_STEP_LINE + STEPS_WITH_SPANS * 200 * SPAN_BYTES)
         if shutil.disk_usage(folder).free < 1.2 * needed:
             raise SystemExit(
                 f"this needs {needed / 1e9:.0f} GB free in {folder}; set TMPDIR, or lower --scale"
@@ -147,7 +138,13 @@ def wide_run(scale: float) -> list[bool]:
     ranks = max(2, int(16_384 * scale) // STAGES) * STAGES
     with simulated_run(ranks, 10) as folder:
         cost = measure_report(folder, ranks, 10)
-    return [meets("Seconds", cost.wall_s, 60), meets("GB", cost.peak_gb, 4)]
+        spans = sum(path.stat().st_size for path in Path(folder).glob("*/*.spans")) / SPAN_BYTES
+        size = sum(path.stat().st_size for path in Path(folder).glob("*/*"))
+    return [
+        meets("Seconds", cost.wall_s, 60),
+        meets("GB", cost.peak_gb, 4),
+        meets("Bytes a span, with all files", size / spans, 40),
+    ]
 
 
 def main() -> int:
