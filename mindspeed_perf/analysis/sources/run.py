@@ -31,7 +31,7 @@ from mindspeed_perf.analysis.sources.step_table import EVERY_STEP, Coverage, Ste
 from mindspeed_perf.schema.errors import UserError
 
 WARM_UP_STEPS = 3
-#: An overview reads about this many lines, ranks times steps, but never fewer steps than FEWEST_STEPS.
+#: Up to this many lines, ranks times steps, are read completely. A sample has half as many.
 MOST_LINES = 300_000
 FEWEST_STEPS = 64
 _MOST_FILE_NOTES = 6
@@ -166,7 +166,7 @@ class Run:
         peaks = peak_memory_steps(self._by_launch(self.steps <= window[1]))
         if steady.sum() <= self.most_steps:
             return self._table(self.steps[inside], extra=peaks)
-        sample = even_sample(self._as_done(steady), self.most_steps)
+        sample = even_sample(self._as_done(steady), max(FEWEST_STEPS, self.most_steps // 2))
         totals, outliers, stalls = totals_and_outliers(self._by_launch(steady))
         table = self._table(sample, extra=peaks + outliers)
         table.coverage.totals = totals

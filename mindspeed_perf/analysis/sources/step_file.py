@@ -29,6 +29,7 @@ MOST_LINES_WITHOUT_A_STEP = 10_000
 #: A smaller step file is indexed anew whenever it is opened, which is as quick as checking a stored index.
 SMALL_FILE_BYTES = 2**16
 _ENTRY = np.dtype([*((name, "<" + code) for name, code in ENTRY_FIELDS), ("checksum", "<I")])
+_BUFFER_BYTES = 4096
 _HEADER_START = b'{"type":"run",'
 
 
@@ -110,11 +111,35 @@ class StepFile:
         """Every line of those steps, which must be sorted, in the order of the file."""
         begins = np.searchsorted(steps, self.blocks["first_step"])
         ends = np.searchsorted(steps, self.last_steps, side="right")
-        with open(self.path, "rb") as file:
-            for number in np.flatnonzero(ends > begins):
-                yield from _block_lines(
-                    file, self.blocks[number], steps[begins[number] : ends[number]].tolist()
-                )
+        wanted = [
+            (self.blocks[number], steps[begins[number] : ends[number]].tolist())
+            for number in np.flatnonzero(ends > begins)
+        ]
+        with open(self.path, "rb", _BUFFER_BYTES) as file:
+            _read_ahead(file, [_byte_range(block, own[0], own[-1]) for block, own in wanted])
+            for block, own in wanted:
+                yield from _block_lines(file, block, own)
+
+
+def _byte_range(block: Any, first: int, last: int) -> tuple[int, int]:
+    """The offset and length of the pieces that hold those steps."""
+    first_piece, last_piece = (
+        (step - int(block["first_step"])) // int(block["stride"]) // PIECE_STEPS for step in (first, last)
+    )
+    is_final = (last_piece + 1) * PIECE_STEPS >= block["steps"]
+    begin, end = (
+        int(block[f"piece_{first_piece}"]),
+        int(block["length" if is_final else f"piece_{last_piece + 1}"]),
+    )
+    return int(block["offset"]) + begin, end - begin
+
+
+def _read_ahead(file: BinaryIO, ranges: list[tuple[int, int]]) -> None:
+    """Asks for scattered ranges all at once. Waiting for each in turn would take most of the time."""
+    if len(ranges) > 1 and hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            for offset, length in ranges:
+                os.posix_fadvise(file.fileno(), offset, length + _BUFFER_BYTES, os.POSIX_FADV_WILLNEED)
 
 
 def _block_lines(file: BinaryIO, block: Any, steps: list[int]) -> Iterator[Json]:
@@ -173,6 +198,8 @@ def _stored_index(file: BinaryIO, path: Path, check_every_block: bool) -> bytes:
     checked = (entries["steps"] == 0) | check_every_block | edited
     blocks = np.flatnonzero(entries["steps"] > 0)
     checked[blocks[:1]] = checked[blocks[-1:]] = True
+    if not (check_every_block or edited):
+        _read_ahead(file, entries[checked][["offset", "length"]].tolist())
     for offset, length, lines_crc in entries[checked][["offset", "length", "lines_crc"]].tolist():
         if _crc(file, offset, length) != lines_crc:
             return b""

@@ -34,7 +34,7 @@ def eventful(rank, line):
 
 @pytest.fixture(autouse=True)
 def small_budget(monkeypatch):
-    monkeypatch.setattr(run_module, "MOST_LINES", SAMPLE * JOB.world_size)
+    monkeypatch.setattr(run_module, "MOST_LINES", 2 * SAMPLE * JOB.world_size)
 
 
 @pytest.fixture(scope="module")
