@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import statistics
+
 import numpy as np
 
-from mindspeed_perf.analysis.numbers import median
+from mindspeed_perf.analysis.groups import by_group, group_ids, medians_by_group
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.layout import Rank
 
@@ -28,7 +30,7 @@ def shifts_ms(
     nodes = len(names)
     if nodes == 1:
         return np.zeros(len(ranks))
-    ends_ms = np.array([median(step_ends_ms[node_of == node]) for node in range(nodes)])
+    ends_ms = medians_by_group(node_of, step_ends_ms, nodes)
     rough_ms = -np.nan_to_num(ends_ms)
 
     quickest = _quickest(node_of[flights[0]], node_of[flights[1]], flights[2])
@@ -56,11 +58,12 @@ def shifts_ms(
 
 def _quickest(senders: Array, receivers: Array, flight_ms: Array) -> dict[tuple[int, int], float]:
     """The quickest message each way is assumed to take equally long, as NTP assumes."""
-    crossing = np.flatnonzero(senders != receivers)
-    crossing = crossing[np.argsort(-flight_ms[crossing])]
-    return dict(
-        zip(zip(senders[crossing].tolist(), receivers[crossing].tolist()), flight_ms[crossing].tolist())
+    crossing = senders != receivers
+    route = group_ids(senders[crossing], receivers[crossing])
+    sender, receiver, least_ms = (
+        by_group(np.minimum, route, values[crossing]).tolist() for values in (senders, receivers, flight_ms)
     )
+    return dict(zip(zip(sender, receiver), least_ms))
 
 
 def _sync_gaps(
@@ -74,4 +77,4 @@ def _sync_gaps(
         leader, leader_end_ms = leaders.setdefault((place.stage, place.tp_rank), (node, end_ms))
         if leader != node:
             gaps.setdefault((leader, node), []).append(leader_end_ms - end_ms)
-    return [(a, b, float(np.median(values))) for (a, b), values in gaps.items()]
+    return [(a, b, statistics.median(values)) for (a, b), values in gaps.items()]

@@ -41,3 +41,17 @@ def over_groups(reducer: np.ufunc, groups: Array, values: Array) -> Array:
 def group_means(groups: Array, values: Array) -> Array:
     sizes = np.bincount(groups)[groups]
     return np.asarray(over_groups(np.add, groups, values) / (sizes if values.ndim == 1 else sizes[:, None]))
+
+
+def medians_by_group(groups: Array, values: Array, count: int) -> Array:
+    """For each of `count` groups, the median of its finite values; NaN if it has none."""
+    finite = np.isfinite(values)
+    groups, values = groups[finite], values[finite]
+    ranked = values[np.lexsort((values, groups))]
+    sizes = np.bincount(groups, minlength=count)
+    firsts, filled = np.cumsum(sizes) - sizes, sizes > 0
+    medians = np.full(count, np.nan)
+    medians[filled] = (
+        ranked[(firsts + (sizes - 1) // 2)[filled]] + ranked[(firsts + sizes // 2)[filled]]
+    ) / 2
+    return medians

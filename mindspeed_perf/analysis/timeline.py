@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis import clocks
-from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.rank_log import SPAN_DTYPE, Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import LAUNCH_ONLY, RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV, SpanKind
@@ -67,7 +67,8 @@ def load_timeline(run: StepTable, row: int) -> Timeline | None:
     found = {column: spans for column, spans in parts.items() if spans is not None and len(spans)}
     if not found:
         return None
-    spans = np.concatenate(list(found.values()))
+    # As bytes, since numpy would compare the record types of thousands of arrays field by field.
+    spans = np.frombuffer(bytearray().join(part.tobytes() for part in found.values()), SPAN_DTYPE)
     column = np.repeat(list(found), [len(part) for part in found.values()])
     began_s = run.table["start_s"][row]
     origin_s = float(began_s[next(iter(found))])

@@ -21,7 +21,7 @@ from mindspeed_perf.analysis.timeline import load_timeline, match_messages, ordi
 from mindspeed_perf.schema.spans import FUSED, SpanKind, Trait
 
 _SPAN_BUDGET = 4_000_000
-_FEWEST_STEPS, _MOST_STEPS = 6, 64
+_FEWEST_STEPS, _MOST_STEPS = 4, 64
 _MOST_EARLY_ENDS = 0.03
 _MOST_UNWAITED_LEAD = 0.1
 # The ranks that a collective spans, by the attributes in which they agree.
