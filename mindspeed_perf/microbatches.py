@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.runtime import job, session
+from mindspeed_perf.runtime import session
 from mindspeed_perf.runtime.features.calculator import ML_VERSION, Calculator, megatron
 from mindspeed_perf.runtime.features.calculator.batch_sizes import (
     BatchSizeError,
@@ -12,6 +12,7 @@ from mindspeed_perf.runtime.features.calculator.batch_sizes import (
     BuiltInCalculator,
 )
 from mindspeed_perf.schema.errors import UserError
+from mindspeed_perf.stacks import job_state
 
 __all__ = [
     "build_num_microbatches_calculator",
@@ -36,7 +37,7 @@ def rebuild_num_microbatches_calculator(args: Any = None) -> Any:
         raise UserError("Megatron has no arguments yet: pass args to rebuild_num_microbatches_calculator")
     position = _position(args)
     calculator = _build(BatchSizes.of(args), position)
-    _state().rebuilt = None if job.install_calculator(calculator) else calculator
+    _state().rebuilt = None if job_state.install_calculator(calculator) else calculator
     _state().last_update = (calculator, position)
     return calculator
 
@@ -76,7 +77,7 @@ def _build(sizes: BatchSizes, position: int | None) -> Any:
 
 
 def _in_use() -> Any:
-    return job.calculator() or _state().rebuilt or _state().last_built
+    return job_state.calculator() or _state().rebuilt or _state().last_built
 
 
 def _required() -> Any:
@@ -90,7 +91,7 @@ def _required() -> Any:
 
 
 def _position(args: Any) -> int:
-    if counted := getattr(args, "consumed_train_samples", None) or job.consumed_samples():
+    if counted := getattr(args, "consumed_train_samples", None) or job_state.consumed_samples():
         return int(counted)
     old = _in_use()
     updated, consumed = _state().last_update

@@ -169,9 +169,9 @@ def _examine_settings() -> tuple[dict[str, SettingValue], list[Problem]]:
             releases.check_ml_version(str(label), releases.installed())
         except SettingError as error:
             problems.append(Problem(str(error), "Correct or unset ML_VERSION."))
-    known = {setting.variable for setting in session.SETTINGS}
+    variables = {setting.variable for setting in session.SETTINGS}
     for name in sorted(os.environ):
-        if name.startswith("MINDSPEED_PERF_") and name not in known:
+        if name.startswith("MINDSPEED_PERF_") and name not in variables:
             values[name] = SettingValue("(not a setting; ignored)", os.environ[name])
     return values, problems
 

@@ -15,7 +15,7 @@ import torch
 
 from mindspeed_perf.demo import train
 from mindspeed_perf.demo.faults import FAULTS
-from mindspeed_perf.runtime import job
+from mindspeed_perf.stacks import job_state
 
 _BACKWARD_COST = 2  # In forward passes.
 _STEPS_BETWEEN_PAUSES = 4
@@ -25,8 +25,8 @@ _MOST_HEAP_BLOCKS = 16
 
 def _planted_ms(cause: str, on_one_rank: bool = False) -> float:
     """The size of that fault here and now: zero unless it is planted."""
-    args = job.arguments()
-    if args.plant != cause or (job.finished_iterations() or 0) + 1 < args.plant_from:
+    args = job_state.arguments()
+    if args.plant != cause or (job_state.finished_iterations() or 0) + 1 < args.plant_from:
         return 0.0
     if on_one_rank and torch.distributed.get_rank() != args.plant_rank:
         return 0.0
@@ -34,7 +34,7 @@ def _planted_ms(cause: str, on_one_rank: bool = False) -> float:
 
 
 def _size_ms() -> float:
-    args = job.arguments()
+    args = job_state.arguments()
     return float(FAULTS[args.plant].ms if args.plant_ms is None else args.plant_ms)
 
 
@@ -57,7 +57,7 @@ class SlowWindows:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         if microbatch_ms := _planted_ms("data_wait", on_one_rank=True):
-            time.sleep(microbatch_ms / job.arguments().micro_batch_size / 1e3)
+            time.sleep(microbatch_ms / job_state.arguments().micro_batch_size / 1e3)
         return self._windows[index]
 
 
@@ -75,7 +75,7 @@ class Litter:
             self._heap.append([self] * _HEAP_BLOCK_REFERENCES)
         # CPython collects in full once its old objects have grown by a quarter.
         cycles_per_pause = len(gc.get_objects()) // 4
-        args = job.arguments()
+        args = job_state.arguments()
         microbatches = args.global_batch_size // (args.micro_batch_size * args.data_parallel_size)
         forwards = microbatches * (args.virtual_pipeline_model_parallel_size or 1)
         self._cycles_per_microbatch = cycles_per_pause // (_STEPS_BETWEEN_PAUSES * forwards)
@@ -118,7 +118,7 @@ def forward_step(data_iterator: Iterator[dict[str, Any]], model: Any) -> tuple[A
         batches.append(next(data_iterator))
         yield batches[0]
 
-    if job.arguments().plant == "gc_pause" and not _LITTER.prepared:
+    if job_state.arguments().plant == "gc_pause" and not _LITTER.prepared:
         _LITTER.prepare(_size_ms())
     if _planted_ms("gc_pause"):
         _LITTER.drop()
@@ -137,7 +137,7 @@ def model_provider(
     pg_collection: Any = None,
 ) -> Any:
     model = train.model_provider(pre_process, post_process, vp_stage, config, pg_collection)
-    layer_ms = job.arguments().plant_layer_ms
+    layer_ms = job_state.arguments().plant_layer_ms
     for layer in model.decoder.layers:
         layer.register_forward_hook(lambda module, inputs, outputs: _spend(outputs[0], layer_ms))
     if post_process:

@@ -40,10 +40,7 @@ def write(
     path: str | os.PathLike[str], run: StepTable, window: tuple[float, float] = (-math.inf, math.inf)
 ) -> Exported:
     arrow = load_pyarrow()
-    if not len(run.coverage.job_steps):
-        raise UserError("no step has finished yet")
-    run.rows(window)  # Refuses a window that lies outside the run.
-    wanted = np.flatnonzero((run.steps >= window[0]) & (run.steps <= window[1]))
+    wanted = run.every_row(window)
     exported = Exported()
     if run.trace is None:
         converter = StepRows(run)

@@ -46,5 +46,9 @@ class Guard:
         if is_job_error(error):
             raise error
         if self.state != FAILED:
-            self.set(FAILED, f"{type(error).__name__}: {error}")
-            notices.warn(f"{self.name} turned off after an error ({self.reason}); training goes on")
+            reason = f"{type(error).__name__}: {error}"
+            notices.warn(f"{self.name} turned off after an error ({reason}); training goes on")
+            try:
+                self.set(FAILED, reason)
+            except Exception as while_releasing:
+                self.fail(while_releasing)  # Only a device error gets past this.

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import TextIO
+from typing import Any, TextIO
 
 _said: set[str] = set()
 
 
+def initialized_distributed() -> Any:
+    """`torch.distributed` once the ranks have met, and None before."""
+    module = sys.modules.get("torch.distributed")
+    return module if module is not None and module.is_available() and module.is_initialized() else None
+
+
 def rank() -> int:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+    if distributed := initialized_distributed():
         return int(distributed.get_rank())
     text = os.environ.get("RANK", "")
     return int(text) if text.isdecimal() else 0

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import importlib
 import os
-import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 import wrapt
 
 from mindspeed_perf import __version__
-from mindspeed_perf.runtime import device, job, notices, settings
+from mindspeed_perf.runtime import device, notices, settings
 from mindspeed_perf.runtime.feature import Feature
 from mindspeed_perf.runtime.features import FEATURES
 from mindspeed_perf.runtime.guard import APPLIED, DISPLACED, PENDING, SKIPPED, Guard
@@ -19,7 +18,7 @@ from mindspeed_perf.runtime.hooks import HookSet
 from mindspeed_perf.runtime.signals import Signals
 from mindspeed_perf.runtime.timing import pool, registry, stopwatch
 from mindspeed_perf.schema.errors import SettingError
-from mindspeed_perf.stacks import hook_targets, releases
+from mindspeed_perf.stacks import hook_targets, job_state, releases
 
 if TYPE_CHECKING:
     from mindspeed_perf.runtime.loop.steps import Steps
@@ -66,7 +65,7 @@ class Session:
                 feature.set(SKIPPED, reasons[feature.name])
             else:
                 feature.set(PENDING, "Megatron has not been imported yet")
-                feature.start()
+                _start_up(feature, feature.start)
         self.applied = settings.ENABLED.read()
         for name in hook_targets.EARLY_MODULES if self.applied else ():
             wrapt.register_post_import_hook(self._megatron_loaded, name)
@@ -106,9 +105,8 @@ class Session:
             importlib.import_module("mindspeed_perf.microbatches")
             loop = LoopHooks(self.signals, self.features, self._hooks, self._upkeep)
             for feature in self.features:
-                if feature.active:
-                    feature.connect(self.signals)
-                    self._hooks.add(feature.hooks())
+                _start_up(feature, feature.connect, self.signals)
+                self._hooks.add(feature.attempt(feature.hooks) or ())
             self._steps = loop.connect(at_rare_lookup=self._at_rare_lookup, before_step=self._before_step)
         return self._steps
 
@@ -175,11 +173,21 @@ class Session:
         return " | ".join(filter(None, parts))
 
 
+def _start_up(feature: Feature, action: Callable[..., None], *arguments: Any) -> None:
+    """As `attempt`, but a bad setting stops the job."""
+    try:
+        if feature.active:
+            action(*arguments)
+    except SettingError:
+        raise
+    except Exception as error:
+        feature.fail(error)
+
+
 def _ranks_have_met() -> bool:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+    if notices.initialized_distributed():
         return True
-    return "WORLD_SIZE" not in os.environ and job.arguments() is None
+    return "WORLD_SIZE" not in os.environ and job_state.arguments() is None
 
 
 _current = Session()

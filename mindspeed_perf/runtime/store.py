@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from typing import Any
+
+from mindspeed_perf.runtime.notices import initialized_distributed
 
 _FIRST_POLL_S, _LONGEST_POLL_S = 0.02, 2.0
 
 
 def default_store() -> Any:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
-        return None
-    return distributed.distributed_c10d._get_default_store()
+    distributed = initialized_distributed()
+    return distributed and distributed.distributed_c10d._get_default_store()
 
 
 def from_rank_0(

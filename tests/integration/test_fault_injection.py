@@ -13,7 +13,15 @@ FLAGS = (
 )
 SETTINGS = {"MINDSPEED_PERF_CLEAN": "always", "MINDSPEED_PERF_GC": "2", "MINDSPEED_PERF_MARKERS": "1"}
 # They need an exception of the job's own, another release, a loop on megatron.core, a graph or a device.
-OUT_OF_REACH = {"_raised", "interrupt_shadows", "check", "listener", "pause", "_has_graph", "_graph_replayed"}
+OUT_OF_REACH = {
+    "_raised",
+    "interrupt_shadows",
+    "check",
+    "listener",
+    "pause",
+    "has_training_graph",
+    "_graph_replayed",
+}
 OUT_OF_REACH |= {"_read_while_busy", "_steps_stopped"}
 # They need an in-process restart, a detail step or a checkpoint.
 OUT_OF_REACH |= {"_set_up_began", "_detail_began", "write_events"}
@@ -43,4 +51,4 @@ def test_training_outlives_a_fault_at_every_hook_point(tmp_path):
     assert sorted(warned) == sorted(points) and "warning on rank 0" not in run.output
     reached = {point.rpartition(":")[2] for point in points}
     assert guarded_names() - OUT_OF_REACH - reached == set()
-    assert {"install", "_meet", "encode", "write", "read", "_on_collection"} <= reached
+    assert {"install", "_at_first_lookup", "encode", "write", "read", "_on_collection"} <= reached

@@ -12,7 +12,7 @@ from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.overview import Totals
 from mindspeed_perf.analysis.sources.rank_log import Array
-from mindspeed_perf.analysis.sources.records import Header, Json
+from mindspeed_perf.analysis.sources.records import Header
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.layout import Layout, Rank
@@ -66,10 +66,6 @@ class StepTable:
         return sorted(set(range(self.ranks[0].world_size)) - {place.rank for place in self.ranks})
 
     @property
-    def arguments(self) -> Json:
-        return self.header.arguments
-
-    @property
     def layout(self) -> Layout:
         return self.header.layout
 
@@ -92,6 +88,13 @@ class StepTable:
         inside &= ~(self.table["failed"] > 0).any(axis=1)
         steady = inside & ~self.warm_up
         return np.flatnonzero(steady if steady.any() else inside)
+
+    def every_row(self, window: Window) -> Array:
+        """For a trace, which also shows warm-up and failed steps."""
+        if not len(self.coverage.job_steps):
+            raise UserError("no step has finished yet")
+        self.rows(window)  # Refuses a window that lies outside the run.
+        return np.flatnonzero((self.steps >= window[0]) & (self.steps <= window[1]))
 
     def with_outliers(self, rows: Array) -> Array:
         """For what shows extremes."""

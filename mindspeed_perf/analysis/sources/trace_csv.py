@@ -68,14 +68,14 @@ def _text(content: bytes) -> io.StringIO:
 
 def _find_header(lines: Iterable[str]) -> tuple[int, str]:
     """The line number and separator that give the most known titles."""
-    known = {
+    title_counts = {
         (number, separator): len(set(map(column_name, line[:10_000].split(separator))) - {""})
         for number, line in enumerate(lines, 1)
         for separator in _SEPARATORS
     }
-    if max(known.values(), default=0) < _FEWEST_KNOWN_TITLES:
+    if max(title_counts.values(), default=0) < _FEWEST_KNOWN_TITLES:
         raise NotATrace(f"it is neither Parquet nor CSV with the columns {', '.join(TRACE_COLUMNS)}")
-    return max(known, key=lambda candidate: known[candidate])
+    return max(title_counts, key=lambda candidate: title_counts[candidate])
 
 
 def _records(lines: Iterator[str], separator: str, first_line: int) -> Iterator[tuple[int, list[str]]]:

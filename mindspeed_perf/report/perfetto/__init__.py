@@ -37,11 +37,8 @@ def write(
     latest: int | None = None,
 ) -> Written:
     """Writes the steps in the window, warm-up and failed ones too, or only the `latest` few of them."""
-    if not len(run.coverage.job_steps):
-        raise UserError("no step has finished yet")
-    run.rows(window)  # Refuses a window that lies outside the run.
-    wanted = np.flatnonzero((run.steps >= window[0]) & (run.steps <= window[1]))
-    # RecordedLaunch by launch, since after a restart a lower step can be the later one.
+    wanted = run.every_row(window)
+    # Launch by launch, since after a restart a lower step can be the later one.
     launch_of = run.launch_of[wanted]
     rows = np.concatenate([rows_with_spans(run, wanted[launch_of == each]) for each in np.unique(launch_of)])
     if latest is not None:

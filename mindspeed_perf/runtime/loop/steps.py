@@ -7,12 +7,12 @@ import functools
 import threading
 from typing import Any, Callable, Iterator
 
-from mindspeed_perf.runtime import job
 from mindspeed_perf.runtime.guard import Guard
 from mindspeed_perf.runtime.loop.timer_lookup import TimerLookup
 from mindspeed_perf.runtime.signals import Signals, StepCall
 from mindspeed_perf.runtime.timing.stopwatch import Stopwatch
 from mindspeed_perf.schema.spans import SpanKind
+from mindspeed_perf.stacks import job_state
 
 Function = Callable[..., Any]
 
@@ -39,7 +39,7 @@ class Steps:
         with self._announcing_errors():
             self._upkeep.attempt(self._before_step)
             if iteration is None:
-                finished = self._upkeep.attempt(job.finished_iterations)
+                finished = self._upkeep.attempt(job_state.finished_iterations)
                 iteration = (self._iteration if finished is None else finished) + 1
             self._iteration = iteration
             self._signals.step_began.emit(iteration)
@@ -115,7 +115,7 @@ class Steps:
     def _run_graph(self, original: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         watch = self._graph_watch
         result = watch.stop_after(watch.start(), original, wrapper, *args, **kwargs)
-        if self._upkeep.attempt(_has_graph, wrapper):
+        if self._upkeep.attempt(job_state.has_training_graph, wrapper):
             self._signals.graph_replayed.emit(kwargs.get("num_microbatches"))
         return result
 
@@ -132,7 +132,7 @@ class Steps:
             except BaseException as error:
                 self.end(error=error)
                 raise
-            self.end(self._upkeep.attempt(_loss_of, result))
+            self.end(self._upkeep.attempt(job_state.loss_of, result))
             return result
 
     @contextlib.contextmanager
@@ -146,18 +146,3 @@ class Steps:
     def _announce(self, error: BaseException) -> None:
         self._signals.raised.emit(error)
         self._upkeep.attempt(self._lookup.interrupt_shadows)  # Listeners first note which spans were open.
-
-
-def _has_graph(wrapper: Any) -> bool:
-    """Until it has one, the wrapper warms up through the schedule."""
-    return wrapper.cuda_graph["training"] is not None
-
-
-def _loss_of(result: Any) -> Any:
-    """`train_step` returns its losses first, on the last stage."""
-    losses = result[0] if isinstance(result, tuple) and result else None
-    if not isinstance(losses, dict):
-        return None
-    if "lm loss" in losses:
-        return losses["lm loss"]
-    return next((value for key, value in losses.items() if "loss" in str(key)), None)

@@ -116,11 +116,13 @@ class TimerLookup:
                     return timer
             except (AttributeError, KeyError):
                 pass
-            return self._upkeep.attempt(self._meet, timers, timer, name, log_level) or timer
+            return self._upkeep.attempt(self._at_first_lookup, timers, timer, name, log_level) or timer
 
         return lookup
 
-    def _meet(self, timers: Any, timer: Any, name: str, log_level: int | None) -> ShadowTimer | None:
+    def _at_first_lookup(
+        self, timers: Any, timer: Any, name: str, log_level: int | None
+    ) -> ShadowTimer | None:
         if isinstance(timer, ShadowTimer):
             return None
         self._at_rare_lookup()

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import ClassVar, Sequence
 
-from mindspeed_perf.runtime import job
 from mindspeed_perf.runtime.recording.sink import FinishedStep
 from mindspeed_perf.schema.spans import COMMUNICATION_KEYS
 from mindspeed_perf.schema.step_figures import StepFigures
-from mindspeed_perf.stacks import arguments
+from mindspeed_perf.stacks import arguments, job_state
 
 _PREFIX = "mindspeed_perf/"
 
@@ -17,7 +16,7 @@ class TensorBoardSink:
     name: ClassVar[str] = "TensorBoard output"
 
     def write(self, steps: Sequence[FinishedStep]) -> None:
-        board = job.megatron_global("_GLOBAL_TENSORBOARD_WRITER")
+        board = job_state.megatron_global("_GLOBAL_TENSORBOARD_WRITER")
         if board is None:
             return
         for figures in _due(steps):
@@ -25,7 +24,7 @@ class TensorBoardSink:
                 board.add_scalar(name, value, figures.step)
 
     def close(self) -> None:
-        board = job.megatron_global("_GLOBAL_TENSORBOARD_WRITER")
+        board = job_state.megatron_global("_GLOBAL_TENSORBOARD_WRITER")
         if board is not None:
             board.flush()
 
@@ -37,14 +36,14 @@ class WandbSink:
         self._unsent: dict[str, float] | None = None
 
     def write(self, steps: Sequence[FinishedStep]) -> None:
-        if job.megatron_global("_GLOBAL_WANDB_WRITER") is not None:
+        if job_state.megatron_global("_GLOBAL_WANDB_WRITER") is not None:
             for figures in _due(steps)[-1:]:
                 self._unsent = {**_scalars(figures), _PREFIX + "step": figures.step}
 
     def send(self, iteration: int) -> None:
         """From the training thread and at its iteration, because W&B drops whatever arrives out of order."""
         scalars, self._unsent = self._unsent, None
-        wandb = job.megatron_global("_GLOBAL_WANDB_WRITER") if scalars else None
+        wandb = job_state.megatron_global("_GLOBAL_WANDB_WRITER") if scalars else None
         if wandb is not None:
             wandb.log(scalars, iteration)
 
@@ -53,7 +52,7 @@ class WandbSink:
 
 
 def _due(steps: Sequence[FinishedStep]) -> list[StepFigures]:
-    interval = job.option(arguments.DASHBOARD_INTERVAL) or 1
+    interval = job_state.option(arguments.DASHBOARD_INTERVAL) or 1
     return [step.figures for step in steps if step.figures.step % interval == 0]
 
 

@@ -9,11 +9,11 @@ import sys
 from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 from mindspeed_perf import __version__
-from mindspeed_perf.runtime import device, job, notices
+from mindspeed_perf.runtime import device, notices
 from mindspeed_perf.runtime.recording import process
 from mindspeed_perf.runtime.recording.settings import DIR
 from mindspeed_perf.runtime.settings import Setting
-from mindspeed_perf.stacks import arguments, checkout, installation, releases
+from mindspeed_perf.stacks import arguments, checkout, installation, job_state, releases
 
 _AXES = {
     "tp": "tensor_model_parallel",
@@ -34,10 +34,10 @@ class Options(NamedTuple):
 
 def read_options(parser: Any, config: Any) -> Options:
     """Megatron's arguments, or in a loop on megatron.core alone the model's config."""
-    if job.arguments() is None and config is not None:
+    if job_state.arguments() is None and config is not None:
         return Options(arguments.config_values(config), arguments.config_choices(config))
-    names = [*arguments.MAIN_ARGUMENTS, *getattr(job.arguments(), "__dict__", ())]
-    return Options({name: job.option(name) for name in names}, arguments.parser_choices(parser))
+    names = [*arguments.MAIN_ARGUMENTS, *getattr(job_state.arguments(), "__dict__", ())]
+    return Options({name: job_state.option(name) for name in names}, arguments.parser_choices(parser))
 
 
 def describe(settings: Sequence[Setting], options: Options, chunks: int | None = None) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def describe(settings: Sequence[Setting], options: Options, chunks: int | None =
         "commits": _commits(megatron),
         "arguments": arguments.recorded(options.values, options.choices),
         # What the stack could be told, whether or not it was.
-        "accepts": [name for name in arguments.MAIN_ARGUMENTS if hasattr(job.arguments(), name)],
+        "accepts": [name for name in arguments.MAIN_ARGUMENTS if hasattr(job_state.arguments(), name)],
         "settings": {
             setting.variable: os.environ[setting.variable]
             for setting in settings

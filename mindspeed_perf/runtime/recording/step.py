@@ -82,8 +82,8 @@ def number_microbatches(spans: list[Span], chunks: int) -> tuple[list[int], list
             counts = forwards_of
         elif kind is BACKWARD:
             # The backwards follow the forwards' table, with the chunks reversed.
-            known = chunks and backwards < len(forward_chunks) and forward_chunks[backwards] >= 0
-            chunk = chunks - 1 - forward_chunks[backwards] if known else -1
+            ordered = chunks and backwards < len(forward_chunks) and forward_chunks[backwards] >= 0
+            chunk = chunks - 1 - forward_chunks[backwards] if ordered else -1
             backwards += 1
             counts = backwards_of
         else:

@@ -52,7 +52,7 @@ class Writer:
         # One counter for each thread, so that neither needs a lock.
         self._spans_in = self._spans_out = 0
         self._cost_s = 0.0
-        self._closing = threading.Event()
+        self._closing, self._wake = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="mindspeed_perf-writer", daemon=True)
         self._thread.start()
 
@@ -70,12 +70,14 @@ class Writer:
 
     def flush(self, timeout_s: float) -> None:
         """For a process that is about to die."""
+        self._wake.set()
         deadline_s = time.monotonic() + timeout_s
         while self._queue and self._thread.is_alive() and time.monotonic() < deadline_s:
             time.sleep(0.01)
 
     def close(self, wait: bool) -> None:
         self._closing.set()
+        self._wake.set()
         if not wait:
             return
         self._thread.join(CLOSE_TIMEOUT_S)
@@ -116,6 +118,7 @@ class Writer:
         next_beat_s = 0.0
         spent_s = time.thread_time()
         while True:
+            self._wake.clear()
             closing = self._closing.is_set()
             batch = list(self._queue)
             directory.header = {**first_keys, **self.header}
@@ -133,7 +136,7 @@ class Writer:
                 return
             self._cost_s += time.thread_time() - spent_s
             spent_s = time.thread_time()
-            self._closing.wait(min(_BATCH_S, self._heartbeat.interval_s))
+            self._wake.wait(min(_BATCH_S, self._heartbeat.interval_s))
 
     def _beat(self, directory: RunDirectory) -> None:
         beat = self._heartbeat.read()

@@ -11,7 +11,7 @@ from typing import Any
 from mindspeed_perf.runtime import device, notices, settings
 from mindspeed_perf.runtime.device import errors as device_errors
 from mindspeed_perf.runtime.guard import Guard
-from mindspeed_perf.runtime.timing.span import EventPair, KnownStream, Span, Totals
+from mindspeed_perf.runtime.timing.span import EventPair, KnownStream, Span, TimerTotals
 
 EVENTS = settings.number("MINDSPEED_PERF_EVENTS", 16384, int, 4, 32768, "events")
 _NO_STREAM = KnownStream(None, None, [])
@@ -71,19 +71,19 @@ class EventPool:
 
     def switch_stream(self, key: object) -> KnownStream:
         """The current stream, whose key is not that of the latest one."""
-        known = self._streams.get(key)
-        if known is None:  # torch hands out streams from a pool of its own, so there are few.
+        current = self._streams.get(key)
+        if current is None:  # torch hands out streams from a pool of its own, so there are few.
             stream = self.api.current_stream()
-            known = KnownStream(key, stream, self._free.setdefault(stream.device_index, []))
-            known = self._streams.setdefault(key, known)
-        self.latest_stream = known
-        return known
+            current = KnownStream(key, stream, self._free.setdefault(stream.device_index, []))
+            current = self._streams.setdefault(key, current)
+        self.latest_stream = current
+        return current
 
     def find_pair(self, free: list[EventPair], essential: bool) -> EventPair | None:
         """For a device that has no spare pair."""
+        if len(self._pairs) >= self._pair_limit:
+            self._make_room(may_wait=essential)
         with self._lock:
-            if len(self._pairs) >= self._pair_limit:
-                self._make_room(may_wait=essential)
             with contextlib.suppress(IndexError):  # Other threads take pairs without the lock.
                 return free.pop()
             if self.api is None:  # Reading has just failed.
@@ -134,7 +134,7 @@ class EventPool:
                 break
         return count - len(self.unread)
 
-    def wait_for(self, watch: Totals) -> None:
+    def wait_for(self, watch: TimerTotals) -> None:
         """Read one timer's spans, waiting for their events and no others."""
         if self.unread and not self._is_capturing_now():
             self._read([span for span in list(self.unread) if span.watch is watch], wait=True)
@@ -222,7 +222,7 @@ class EventPool:
             oldest = next(iter(self.unread), None)
         except RuntimeError:  # Another thread has just added a span.
             return
-        if oldest is None or any(self._free.values()):
+        if oldest is None or any(list(self._free.values())):
             return
         if self.is_pending(oldest):
             if not may_wait:

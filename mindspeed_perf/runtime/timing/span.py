@@ -31,7 +31,7 @@ class KnownStream:
         self.free = free
 
 
-class Totals:
+class TimerTotals:
     """What a timer's spans add up to."""
 
     name: str
@@ -56,7 +56,7 @@ class Span:
         *("watch", "order", "host_start_s", "host_end_s", "pair", "stream", "device_ms", "captured"),
         *("anchor", "device_end_ms", "marker", "chunk", "flags", "detail"),
     )
-    watch: Totals
+    watch: TimerTotals
     #: Counts starts, and so tells what lies inside what where the clock is too coarse to.
     order: int
     host_start_s: float

@@ -7,7 +7,7 @@ import time
 from typing import Any, Callable
 
 from mindspeed_perf.runtime.timing.pool import POOL
-from mindspeed_perf.runtime.timing.span import OPEN, Span, Totals
+from mindspeed_perf.runtime.timing.span import OPEN, Span, TimerTotals
 from mindspeed_perf.schema.spans import UNFINISHED, SpanKind
 
 # A step that never ends must not fill the memory.
@@ -15,7 +15,7 @@ MOST_SPANS_PER_STEP = 100_000
 _starts = itertools.count()
 
 
-class Timeline:
+class LiveTimeline:
     """Where spans go while a step is being recorded."""
 
     def __init__(self) -> None:
@@ -38,10 +38,10 @@ class Timeline:
         return span if span is not None and span.host_end_s == OPEN else None
 
 
-TIMELINE = Timeline()
+TIMELINE = LiveTimeline()
 
 
-class Stopwatch(Totals):
+class Stopwatch(TimerTotals):
     """Sums spans. Each kind of timer adds its own rules through `before_begin` and `before_end`.
 
     `begin` and `end` run for every span of a job. A call costs as much as several of their lines, so
@@ -132,10 +132,11 @@ class Stopwatch(Totals):
         if recorded is not None and self.kind and len(recorded) < MOST_SPANS_PER_STEP:
             span.anchor = TIMELINE.anchor
             recorded.append(span)
+        reader = TIMELINE.reader  # Read once, since the training thread may clear it.
         if pair is None:
             self._end_on_host(span)
-        elif TIMELINE.reader is not None:
-            TIMELINE.reader(span)
+        elif reader is not None:
+            reader(span)
         if self.on_end:
             self.on_end.emit(span)
 

@@ -7,7 +7,6 @@ import inspect
 from types import SimpleNamespace
 from typing import Any, Callable
 
-from mindspeed_perf.runtime import job
 from mindspeed_perf.runtime.feature import Feature, FeatureHost
 from mindspeed_perf.runtime.features.calculator import megatron
 from mindspeed_perf.runtime.features.calculator.batch_sizes import BatchSizes
@@ -15,7 +14,7 @@ from mindspeed_perf.runtime.guard import SKIPPED
 from mindspeed_perf.runtime.hooks import Hook, hooks_at
 from mindspeed_perf.runtime.settings import Setting
 from mindspeed_perf.runtime.signals import Signals
-from mindspeed_perf.stacks import releases
+from mindspeed_perf.stacks import job_state, releases
 
 NO_CALCULATOR = "this Megatron has no calculator; the built-in one is used"
 ML_VERSION = Setting(
@@ -85,11 +84,11 @@ class Calculator(Feature):
 
     def _after_build(self, found: releases.Installed | None) -> None:
         self.count("builds")
-        arguments = job.arguments()
-        if arguments is None or job.calculator() is not None:
+        arguments = job_state.arguments()
+        if arguments is None or job_state.calculator() is not None:
             return
         self.start_up_arguments = {name: getattr(arguments, name, None) for name in BatchSizes._fields}
-        if found is not None and found.layout.ignores_rampup and job.option("rampup_batch_size"):
+        if found is not None and found.layout.ignores_rampup and job_state.option("rampup_batch_size"):
             megatron.warn_of_ignored_rampup(
                 BatchSizes.of(megatron.current_arguments(self.start_up_arguments))
             )

@@ -7,9 +7,9 @@ import sys
 from types import SimpleNamespace
 from typing import Any, Callable
 
-from mindspeed_perf.runtime import job, notices
+from mindspeed_perf.runtime import notices
 from mindspeed_perf.runtime.features.calculator.batch_sizes import BatchSizes
-from mindspeed_perf.stacks import releases
+from mindspeed_perf.stacks import job_state, releases
 
 # A failed import leaves modules half loaded for the life of the process, and is not tried again.
 _unimportable: set[str] = set()
@@ -18,7 +18,7 @@ _unimportable: set[str] = set()
 def warn_of_ignored_rampup(sizes: BatchSizes) -> None:
     if sizes.rampup_batch_size is None or sizes.step_batch_size_schedule is not None:
         return
-    seq_length = sizes.seq_length or job.option("seq_length")
+    seq_length = sizes.seq_length or job_state.option("seq_length")
     steps = sizes.rampup_steps()
     schedule = " ".join(f"{samples * (seq_length or 1)}:{batch_size}" for samples, batch_size in steps)
     remedy = (
@@ -35,12 +35,12 @@ def warn_of_ignored_rampup(sizes: BatchSizes) -> None:
 
 def current_arguments(at_start_up: dict[str, Any]) -> Any:
     """Megatron's arguments as its calculator would read them, or None."""
-    arguments = job.arguments()
-    config = job.megatron_global("_GLOBAL_RUN_CONFIG")
+    arguments = job_state.arguments()
+    config = job_state.megatron_global("_GLOBAL_RUN_CONFIG")
     if arguments is None or not hasattr(config, "get_batch_parallel_size"):
         return arguments
     # From 0.21 the run config rules, but an argument edited since start-up is what its editor means.
-    merged = SimpleNamespace(**{**vars(arguments), "consumed_train_samples": job.consumed_samples()})
+    merged = SimpleNamespace(**{**vars(arguments), "consumed_train_samples": job_state.consumed_samples()})
     for name in BatchSizes._fields:
         value = getattr(arguments, name, None)
         if value != at_start_up.get(name, getattr(config.train, name, value)):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.runtime import device, job
+from mindspeed_perf.runtime import device
 from mindspeed_perf.runtime.feature import Feature, FeatureHost
 from mindspeed_perf.runtime.features.cleaning import cache, policy
 from mindspeed_perf.runtime.guard import SKIPPED
 from mindspeed_perf.runtime.signals import Signals
-from mindspeed_perf.stacks import memory_options, timer_names
+from mindspeed_perf.stacks import job_state, memory_options, timer_names
+from mindspeed_perf.stacks.launch_options import flag_of
 
 # Communicators, library handles and optimizer state come into being during these.
 _FIRST_STEPS = 3
@@ -43,9 +44,9 @@ class MemoryCleaning(Feature):
         signals.phase_ended.connect(self, self._phase_changed)
 
     def _stand_aside(self) -> bool:
-        chosen = [name for name in memory_options.OWN_ALLOCATOR if job.option(name)]
+        chosen = [name for name in memory_options.OWN_ALLOCATOR if job_state.option(name)]
         if chosen or device.current().has_pluggable_allocator():
-            flag = f" (--{chosen[0].replace('_', '-')})" if chosen else ""
+            flag = f" ({flag_of(chosen[0])})" if chosen else ""
             self.set(SKIPPED, f"a pluggable allocator is in use{flag}")
         return not self.active
 
@@ -72,7 +73,7 @@ class MemoryCleaning(Feature):
     def _step_ended(self, iteration: int, loss: Any) -> None:
         """Just before Megatron logs."""
         self._steps += 1
-        first_logs = [name for name in self._awaited_logs if iteration % (job.option(name) or 1) == 0]
+        first_logs = [name for name in self._awaited_logs if iteration % (job_state.option(name) or 1) == 0]
         for name in first_logs:
             self._awaited_logs.remove(name)
         if self._steps <= _FIRST_STEPS or first_logs:
@@ -87,7 +88,7 @@ class MemoryCleaning(Feature):
             return
         if phase_change:
             # A collection of our own would undo a schedule that keeps the ranks' collections together.
-            scheduled = job.option(memory_options.MANUAL_GC) or self.session.is_on("gc")
+            scheduled = job_state.option(memory_options.MANUAL_GC) or self.session.is_on("gc")
             cleaning.at_phase_change(collect and not scheduled)
         else:
             cleaning.at_boundary()

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any
 
-from mindspeed_perf.runtime import device, job
+from mindspeed_perf.runtime import device
 from mindspeed_perf.runtime.feature import Feature, FeatureHost
 from mindspeed_perf.runtime.features.garbage.collector import Collector
 from mindspeed_perf.runtime.features.garbage.interval import AutoInterval
@@ -16,7 +16,7 @@ from mindspeed_perf.runtime.features.garbage.watchdog import StepWatchdog
 from mindspeed_perf.runtime.guard import SKIPPED
 from mindspeed_perf.runtime.settings import Setting
 from mindspeed_perf.runtime.signals import Signals
-from mindspeed_perf.stacks import memory_options
+from mindspeed_perf.stacks import job_state, memory_options
 
 _LONGEST_INTERVAL = 10**9
 
@@ -86,7 +86,7 @@ class GarbageCollection(Feature):
             self._collector = self.auto = self._watchdog = None
 
     def _stand_aside(self) -> bool:
-        if job.option(memory_options.MANUAL_GC):
+        if job_state.option(memory_options.MANUAL_GC):
             self.set(SKIPPED, "--manual-gc already schedules collection")
         return not self.active
 

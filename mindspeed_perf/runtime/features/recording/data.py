@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import math
 import threading
 from collections.abc import Mapping
 from typing import Any, Callable, Iterator
@@ -22,12 +21,10 @@ from mindspeed_perf.runtime.signals import StepCall
 from mindspeed_perf.runtime.timing.span import Span
 from mindspeed_perf.runtime.timing.stopwatch import TIMELINE, Stopwatch
 from mindspeed_perf.schema.spans import SpanKind
+from mindspeed_perf.stacks.step_internals import HYBRID_CP_WRAPPER, tokens_in
 
-_TOKEN_KEYS = ("tokens", "input_ids", "labels")
 _MOST_TOKENS = 2**31 - 1
 _IN_MEMORY: tuple[type, ...] = (type(iter([])), type(iter(())))
-# It also moves samples between ranks, and waiting for a slow peer there is no wait for data.
-_HYBRID_CP_WRAPPER = "HybridCPDataLoaderWrapper"
 
 
 class _WatchedIterator(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -54,7 +51,7 @@ class _WatchedIterator(wrapt.ObjectProxy):  # type: ignore[type-arg]
         return self.__wrapped__.__reduce_ex__(protocol)
 
 
-class DataWait:
+class LoaderTiming:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._watch = Stopwatch("data-wait", essential=False, kind=SpanKind.DATA)
@@ -68,7 +65,7 @@ class DataWait:
         """With `must_last`, an iterator that is new in each step is taken to hold batches read earlier."""
         if type(iterator) is _WatchedIterator or not hasattr(iterator, "__next__"):
             return iterator
-        if type(iterator).__name__ == _HYBRID_CP_WRAPPER:
+        if type(iterator).__name__ == HYBRID_CP_WRAPPER:
             return iterator
         proxy = self._proxies.get(place)
         if proxy is None or proxy.__wrapped__ is not iterator:
@@ -81,7 +78,7 @@ class DataWait:
     def watch_step(self, call: StepCall) -> None:
         """A step gets one iterator, or a list with one for each model chunk."""
         loaders, must_last = call.get("data_iterator"), not call.is_train_step
-        if type(loaders).__name__ == _HYBRID_CP_WRAPPER:
+        if type(loaders).__name__ == HYBRID_CP_WRAPPER:
             call.at_end.callback(setattr, loaders, "data_iterator", loaders.data_iterator)
             loaders.data_iterator = self.watched(loaders.data_iterator, "step")
         elif isinstance(loaders, list):
@@ -142,18 +139,9 @@ def _count_tokens(span: Span | None, batch: Any) -> None:
     """From shapes alone, so padding is included."""
     forward = TIMELINE.open_span(SpanKind.FORWARD)
     # dict first, since the abstract class is slow to ask.
-    tokens = _tokens_in(batch) if isinstance(batch, (dict, Mapping)) else None
+    tokens = tokens_in(batch) if isinstance(batch, (dict, Mapping)) else None
     if span is not None:
         span.chunk = -1 if forward is None else forward.chunk
         span.detail = -1 if tokens is None else min(tokens, _MOST_TOKENS)
     if forward is not None and tokens is not None:
         forward.detail = min(max(forward.detail, 0) + tokens, _MOST_TOKENS)
-
-
-def _tokens_in(batch: Mapping[str, Any]) -> int | None:
-    for key in _TOKEN_KEYS:
-        shape = getattr(batch.get(key), "shape", None)
-        if shape is not None:
-            return int(math.prod(shape))
-    shape = getattr(batch.get("text"), "shape", None)  # Old releases: inputs and labels in one.
-    return int(math.prod(shape[:-1]) * (shape[-1] - 1)) if shape and shape[-1] else None

@@ -7,13 +7,11 @@ from typing import Any, Callable
 
 import wrapt
 
-from mindspeed_perf.runtime.features.recording.data import DataWait
+from mindspeed_perf.runtime.features.recording.data import LoaderTiming
 from mindspeed_perf.runtime.guard import Guard
 from mindspeed_perf.runtime.timing.stopwatch import TIMELINE, Stopwatch
 from mindspeed_perf.schema.spans import FUSED, SpanKind
-
-# With either, the call also carries another microbatch's backward.
-_FUSING_KEYWORDS = ("extra_block_kwargs", "return_schedule_plan")
+from mindspeed_perf.stacks.step_internals import FUSING_KEYWORDS
 
 
 class _TimedLoss(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -31,7 +29,7 @@ class _TimedLoss(wrapt.ObjectProxy):  # type: ignore[type-arg]
 class ForwardStep:
     """Wraps a script's `forward_step`, which every schedule calls, whoever wrote the schedule."""
 
-    def __init__(self, guard: Guard, data: DataWait) -> None:
+    def __init__(self, guard: Guard, data: LoaderTiming) -> None:
         self._guard = guard
         self._data = data
         # Apart from the rest of the forward, since many scripts wait here for their data-parallel peers.
@@ -69,7 +67,7 @@ class ForwardStep:
         span = TIMELINE.open_span(SpanKind.FORWARD)
         if span is not None:
             span.chunk = chunk
-            if kwargs and any(kwargs.get(keyword) for keyword in _FUSING_KEYWORDS):
+            if kwargs and any(kwargs.get(keyword) for keyword in FUSING_KEYWORDS):
                 span.flags |= FUSED
         return (self._data.watched(args[0], chunk), *args[1:])
 

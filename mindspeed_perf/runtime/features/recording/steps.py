@@ -6,18 +6,18 @@ import functools
 import sys
 from typing import Any, Callable
 
-from mindspeed_perf.runtime import job, notices
+from mindspeed_perf.runtime import notices
 from mindspeed_perf.runtime.feature import Feature
-from mindspeed_perf.runtime.features.recording.data import DataWait
+from mindspeed_perf.runtime.features.recording.data import LoaderTiming
 from mindspeed_perf.runtime.features.recording.forward import ForwardStep
-from mindspeed_perf.runtime.features.recording.transfers import Transfers
+from mindspeed_perf.runtime.features.recording.transfers import TransferTiming
 from mindspeed_perf.runtime.hooks import Hook, hooks_at
 from mindspeed_perf.runtime.recording import header, naming
 from mindspeed_perf.runtime.recording.recorder import Recorder
 from mindspeed_perf.runtime.recording.step import Detail
 from mindspeed_perf.runtime.signals import Signals, StepCall
 from mindspeed_perf.runtime.store import default_store
-from mindspeed_perf.stacks import arguments, hook_targets, timer_names
+from mindspeed_perf.stacks import arguments, hook_targets, job_state, timer_names
 
 _TORCH_LOADER = (hook_targets.Target("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__"),)
 
@@ -25,9 +25,9 @@ _TORCH_LOADER = (hook_targets.Target("torch.utils.data.dataloader", "_BaseDataLo
 class StepRecording:
     def __init__(self, feature: Feature) -> None:
         self._feature = feature
-        self._data = DataWait(feature)
+        self._data = LoaderTiming(feature)
         self.forward_step = ForwardStep(feature, self._data)
-        self._transfers = Transfers(feature)
+        self._transfers = TransferTiming(feature)
         self._launch: naming.LaunchName | None = None
         self.recorder: Recorder | None = None
         #: Where the launch before an in-process restart was recorded.
@@ -88,7 +88,7 @@ class StepRecording:
 
     def _job_started(self) -> None:
         self._name_launch()
-        if any(map(job.option, arguments.TRAINING_LENGTHS)):
+        if any(map(job_state.option, arguments.TRAINING_LENGTHS)):
             self._start()  # Now, so that a hang in the set-up leaves a heartbeat too.
 
     def _set_up_began(self) -> None:
@@ -107,7 +107,7 @@ class StepRecording:
 
     def _name_launch(self) -> naming.LaunchName:
         if self._launch is None:
-            self._launch = naming.propose(job.option(arguments.SAVE_FOLDER), self._earlier_folder)
+            self._launch = naming.propose(job_state.option(arguments.SAVE_FOLDER), self._earlier_folder)
             if notices.rank() == 0:
                 model = arguments.model_shape(self._options().values)
                 self._launch = naming.apart_from_other_models(self._launch, model)
@@ -179,7 +179,7 @@ class StepRecording:
             )
 
     def _step_ended(self, iteration: int, loss: Any) -> None:
-        recorder, sizes = self._start(), job.calculator()
+        recorder, sizes = self._start(), job_state.calculator()
         batch_size = getattr(sizes, "current_running_global_batch_size", None)
         # The recorder counts microbatches only in a schedule whose order it knows.
         if not self._ordered and recorder.step is not None and not recorder.step.figures.graph:

@@ -11,19 +11,11 @@ from mindspeed_perf.runtime.timing.stopwatch import TIMELINE, Stopwatch
 from mindspeed_perf.schema.spans import (
     DIRECTIONS,
     LAUNCH_ONLY,
-    RECV_NEXT,
-    RECV_PREV,
-    SEND_NEXT,
-    SEND_PREV,
     SpanKind,
 )
+from mindspeed_perf.stacks.step_internals import REQUEST_ORDERS, is_gathering
 
 Function = Callable[..., Any]
-# Where the requests come as a list, their order depends on the stage's parity.
-_REQUEST_ORDERS = (
-    (SEND_NEXT, RECV_PREV, SEND_PREV, RECV_NEXT),
-    (RECV_PREV, SEND_NEXT, RECV_NEXT, SEND_PREV),
-)
 
 
 class _TimedRequest:
@@ -42,7 +34,7 @@ class _TimedRequest:
         return getattr(self._request, name)
 
 
-class Transfers:
+class TransferTiming:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         #: By direction, the transfers posted in this step. A wait names its transfer by that count.
@@ -82,7 +74,7 @@ class Transfers:
         @functools.wraps(original)
         def finish_param_sync(owner: Any, *args: Any, **kwargs: Any) -> Any:
             # Every module's forward comes here, and only the first of each bucket has anything to wait for.
-            if TIMELINE.spans is None or watch.span or not self._guard.attempt(_is_gathering, owner, args):
+            if TIMELINE.spans is None or watch.span or not self._guard.attempt(is_gathering, owner, args):
                 return original(owner, *args, **kwargs)
             return watch.stop_after(watch.start(), original, owner, *args, **kwargs)
 
@@ -104,7 +96,7 @@ class Transfers:
             timed: Any = {key: self._timed(item, DIRECTIONS.get(key, 0)) for key, item in requests.items()}
         elif isinstance(requests, list) and requests:
             stage = sys.modules["megatron.core.parallel_state"].get_pipeline_model_parallel_rank()
-            order = [direction for direction in _REQUEST_ORDERS[stage % 2] if direction & directions]
+            order = [direction for direction in REQUEST_ORDERS[stage % 2] if direction & directions]
             order = order if len(order) == len(requests) else [0] * len(requests)
             timed = [self._timed(item, direction) for item, direction in zip(requests, order)]
         else:
@@ -113,9 +105,3 @@ class Transfers:
 
     def _timed(self, request: Any, direction: int) -> _TimedRequest:
         return _TimedRequest(request, self._p2p_wait, direction, self.posted.get(direction, 0) - 1)
-
-
-def _is_gathering(owner: Any, args: tuple[Any, ...]) -> bool:
-    if hasattr(owner, "param_gather_handle"):
-        return owner.param_gather_handle is not None or not owner.param_gather_dispatched
-    return bool(args) and owner.all_gather_handles[args[0]] is not None

@@ -1,4 +1,4 @@
-"""What the running job says about itself, read without importing anything."""
+"""Where each release keeps a running job's arguments, progress and calculator. It imports none of them."""
 
 from __future__ import annotations
 
@@ -66,3 +66,18 @@ def _calculator_holder() -> Any:
         if layout.builder_module in sys.modules and layout.holder_module in sys.modules:
             return sys.modules[layout.holder_module]
     return None
+
+
+def has_training_graph(wrapper: Any) -> bool:
+    """Until `FullCudaGraphWrapper` has one, it warms up through the schedule."""
+    return wrapper.cuda_graph["training"] is not None
+
+
+def loss_of(result: Any) -> Any:
+    """`train_step` returns its losses first, on the last stage."""
+    losses = result[0] if isinstance(result, tuple) and result else None
+    if not isinstance(losses, dict):
+        return None
+    if "lm loss" in losses:
+        return losses["lm loss"]
+    return next((value for key, value in losses.items() if "loss" in str(key)), None)
