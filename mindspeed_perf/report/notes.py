@@ -86,7 +86,7 @@ def _too_few_steps(note: comparison.TooFewSteps) -> str:
 @note_text.register
 def _incomplete_arguments(note: comparison.IncompleteArguments) -> str:
     if note.is_trace:
-        return "A trace file holds no arguments, so the jobs may differ in more than their layout."
+        return "Of a trace file, only the layout is compared, so the jobs may differ in their arguments."
     return (
         "An older release recorded only some of its arguments (format 1), so the jobs may differ in others."
     )

@@ -87,4 +87,4 @@ def exported_place(table: TraceTable, place: Rank) -> Rank:
 
 def exported_header(table: TraceTable, place: Rank, layout: Layout, launch: str) -> Header:
     header = parse_header({**table.job, "rank": place.rank})
-    return replace(header, place=place, layout=layout, launch=launch)
+    return replace(header, place=place, layout=layout, launch=launch, format=0)

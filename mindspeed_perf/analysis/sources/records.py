@@ -29,7 +29,7 @@ class Header:
     device_uuid: str | None = None
     process_start_s: float | None = None
     model: ModelShape = field(default_factory=ModelShape)
-    #: 0 for a public trace, which has no header of its own.
+    #: 0 for a trace file, which has no header of its own.
     format: int = 0
     versions: Json = field(default_factory=dict)
     commits: Json = field(default_factory=dict)

@@ -109,3 +109,15 @@ def test_added_columns_that_are_damaged_give_no_estimate(tmp_path, value):
     )
     first = report_json(tmp_path / "b.parquet")["findings"][0]
     assert (first["cause"], first["gain_fraction"]) == ("slow_rank", None)
+
+
+@pytest.mark.parametrize("keeps_metadata", [True, False])
+def test_compare_finds_no_changed_setting_between_a_run_and_its_trace(tmp_path, capsys, keeps_metadata):
+    write_run(tmp_path / "run", JOB.but(settings={"MINDSPEED_PERF_DISK_MB": "64"}))
+    trace = export(tmp_path / "run", tmp_path / "run.parquet")
+    if not keeps_metadata:
+        pq.write_table(pq.read_table(trace).replace_schema_metadata(), trace)
+    assert main(["compare", str(tmp_path / "run"), str(trace), "--json"]) == 0
+    printed = capsys.readouterr().out
+    assert "MINDSPEED_PERF_DISK_MB" not in printed and "older release" not in printed
+    assert "B: Of a trace file, only the layout is compared" in printed
