@@ -32,6 +32,13 @@ def _unreachable_paths(note: notes.UnreachablePaths) -> str:
     return f"Cannot open {counted(note.count, 'path')}, such as {note.example}: {note.cause}."
 
 
+def _ranks_in_one_folder(note: notes.RanksInOneFolder) -> str:
+    return (
+        f"{note.folder} holds the files of several ranks. Their spans and heartbeats are ignored, because "
+        "these do not say whose they are. Give each rank a folder of its own."
+    )
+
+
 def _file_left_out(note: notes.FileLeftOut) -> str:
     return f"{_label(note.path)} is left out: {note.cause}."
 
@@ -98,5 +105,5 @@ def _only_latest_steps(note: notes.OnlyLatestSteps) -> str:
 SENTENCES = (
     *(_empty_folder, _stray_files, _packed_files, _unreachable_paths, _file_left_out, _damaged_records),
     *(_file_cut_off, _oversized_heartbeat, _more_damaged_files, _deleted_records, _other_layouts),
-    *(_other_models, _sampled_steps, _rare_stalls, _only_latest_steps),
+    *(_other_models, _sampled_steps, _rare_stalls, _only_latest_steps, _ranks_in_one_folder),
 )

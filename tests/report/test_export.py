@@ -103,6 +103,7 @@ def test_a_long_run_is_written_in_bounded_pieces(monkeypatch):
 def test_an_older_export_is_replaced_and_other_files_stay():
     assert export("--spans") == 0
     Path("DIR/notes.txt").write_text("mine")
+    Path("DIR/steps/.DS_Store").touch()
     assert export("--steps", "3:4") == 0
     assert sorted(os.listdir("DIR")) == ["notes.txt", "steps"]
     assert query("count(*), min(step), max(step)") == [(16, 3, 4)]

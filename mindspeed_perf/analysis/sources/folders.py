@@ -40,6 +40,10 @@ def original_name(name: str) -> str:
     return _COPY_MARK.sub("", name) if " " in name or "(" in name else name
 
 
+def is_clutter(name: str) -> bool:
+    return bool(_CLUTTER.fullmatch(original_name(name)))
+
+
 def _is_archive(name: str) -> bool:
     return bool(_ARCHIVE.search(original_name(name)))
 
@@ -81,6 +85,7 @@ class _Search:
     packed: list[Path] = field(default_factory=list)
     unreachable: list[tuple[Path, str]] = field(default_factory=list)
     visited: set[str] = field(default_factory=set)
+    has_run_files: bool = False
 
     def walk(self, top: Path) -> None:
         pending = [top]
@@ -104,7 +109,7 @@ class _Search:
         folders = []
         for entry in entries:
             name = original_name(entry.name)
-            if _CLUTTER.fullmatch(name):
+            if is_clutter(name):
                 continue
             if entry.is_symlink() and not os.path.exists(entry.path):
                 self.unreachable.append(
@@ -116,6 +121,7 @@ class _Search:
                     folders.append(folder / entry.name)
             elif entry.is_file() and name.endswith(_NOT_STRAY):
                 listing.setdefault(name, []).append(entry.path)
+                self.has_run_files = True
                 if name.endswith(STEPS_SUFFIX):
                     self.found.append(FoundStepFile(folder / entry.name, listing))
             elif _is_archive(name) or (_COMPRESSED.search(name) and _is_part_of_a_run(name)):
@@ -157,7 +163,11 @@ def _why_nothing_is_found(search: _Search) -> str:
         return f": its files are compressed, such as {search.packed[0]}; unpack them first, as with gunzip -r"
     if search.unreachable:
         return ": cannot open {}: {}".format(*search.unreachable[0])
-    return ""
+    for table in (path for path in search.strays if path.suffix.lower() == ".parquet"):
+        if table.parent.name.startswith("launch="):
+            return ": it is a Parquet data set, which is for query engines; name the run that it came from"
+        return f": to read a trace such as {table}, name the file itself"
+    return f": no file's name ends in {STEPS_SUFFIX}" if search.strays or search.has_run_files else ""
 
 
 def _refuse_non_folder(folder: Path) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources.rank_log import Array, RankLog, latest_heartbeat
-from mindspeed_perf.analysis.sources.run_notes import OtherModels
+from mindspeed_perf.analysis.sources.run_notes import OtherModels, RanksInOneFolder
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.model_shape import ModelShape
 
@@ -45,6 +46,20 @@ class RecordedLaunch:
     @property
     def model(self) -> ModelShape:
         return self.first.header.model
+
+
+def drop_files_of_unknown_rank(logs: list[RankLog]) -> list[Note]:
+    """Only its folder ties a segment or a heartbeat to a rank. Downloading ranks into one undoes that."""
+    neighbours: dict[tuple[Path, str], list[RankLog]] = {}
+    for log in logs:
+        neighbours.setdefault((log.path.parent, log.homes[0].launch), []).append(log)
+    notes: list[Note] = []
+    for (folder, _), together in neighbours.items():
+        if len({log.place.rank for log in together}) > 1:
+            notes = [RanksInOneFolder(folder)]
+            for log in together:
+                log.homes, log.heartbeat = [], None
+    return notes
 
 
 def group_into_launches(logs: list[RankLog]) -> list[RecordedLaunch]:

@@ -15,6 +15,7 @@ from mindspeed_perf.analysis.sources import run_notes
 from mindspeed_perf.analysis.sources.figures import COLUMNS, TIMER_FIGURES, Figures, read_figures
 from mindspeed_perf.analysis.sources.folders import find_step_files
 from mindspeed_perf.analysis.sources.launches import (
+    drop_files_of_unknown_rank,
     group_into_launches,
     latest_that_trained,
     launches_of_one_model,
@@ -131,6 +132,7 @@ class Run:
                 self._left_out.append(run_notes.FileLeftOut(file.path, str(error)))
         if not logs:
             raise UserError(f"{self._left_out[0].path} cannot be read: {self._left_out[0].cause}")
+        self._notes += drop_files_of_unknown_rank(logs)
         return logs
 
     def notes(self, damaged_steps: dict[tuple[int, int], int] | None = None) -> list[Note]:

@@ -37,6 +37,13 @@ class UnreachablePaths(Note):
 
 
 @dataclass(frozen=True)
+class RanksInOneFolder(Note):
+    """Their spans and heartbeats have the same names, and do not say whose they are."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
 class FileLeftOut(Note):
     path: Path
     cause: str

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mindspeed_perf import __version__
+from mindspeed_perf.analysis.sources.folders import is_clutter
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.files import safe_name
 
@@ -140,6 +141,8 @@ def _refuse_foreign_files(folder: Path) -> None:
 def _is_ours(path: Path) -> bool:
     if not path.is_file():
         return False
+    if is_clutter(path.name):  # Left by a file manager that showed our folder.
+        return True
     try:
         with open(path, "rb") as file:
             return path.name.startswith("part-") and _MARK in (pq.read_schema(file).metadata or {})

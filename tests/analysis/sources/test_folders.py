@@ -108,6 +108,29 @@ def test_the_report_is_that_of_the_clean_folder(clean, handle):
     assert report_json(RUN) == clean
 
 
+def test_ranks_downloaded_into_one_folder_do_not_get_each_others_spans(clean):
+    Path("downloads").mkdir()
+    for rank, folder in enumerate(sorted(RUN.iterdir())):
+        for path in folder.iterdir():
+            shutil.copy(path, f"downloads/{path.stem}{f' ({rank})' if rank else ''}{path.suffix}")
+    report = report_json("downloads")
+    assert report["steps"] == clean["steps"] and report["findings"][0]["ranks"] == [1]
+    assert "downloads holds the files of several ranks" in report["notes"][0]
+    assert any("no span detail" in note for note in report["notes"])
+
+
+def test_a_folder_without_step_files_says_what_it_holds(capsys):
+    assert main(["export", "run", "-o", "tables"]) == 0
+    for path in ("tables", "tables/steps"):
+        assert "it is a Parquet data set" in refusal(capsys, path)
+    assert main(["trace", "run", "-o", "tables/steps/run.parquet"]) == 0
+    shutil.rmtree(f"tables/steps/launch={JOB.launch}")
+    assert "name the file itself" in refusal(capsys, "tables")
+    for path in RUN.glob("*/*.jsonl"):
+        path.rename(f"{path}.txt")
+    assert "no file's name ends in .steps.jsonl" in refusal(capsys, "run")
+
+
 def test_broken_links_are_named(capsys):
     link_folders()
     shutil.rmtree("elsewhere/rank-00003")
