@@ -23,6 +23,8 @@ OLD, NEWEST = "2.1.0.post10", "2.14.0"
 RELEASES = ["2.1.0", "2.1.0.post6", OLD, "2.1.0.post17", NEWEST]
 STREAM_NUMBERS = {"Stream.device_index"}
 PROPERTIES = {"properties.name", "properties.total_memory"}
+# Read with a default, since only newer releases have it.
+OPTIONAL = {"properties.uuid"}
 
 release = functools.lru_cache(maxsize=None)(RealNpu)
 
@@ -91,7 +93,7 @@ def test_the_release_accepts_every_call_that_we_make(real, uses):
 def test_what_we_read_from_the_results_is_there(real, uses):
     called = {name for name, _, _ in uses.calls}
     # Anything new here needs a check below. Hashing or printing a stream would show too: both drain.
-    assert uses.names - called - lacking(real) - {"mstx"} == STREAM_NUMBERS | PROPERTIES
+    assert uses.names - called - lacking(real) - {"mstx"} - OPTIONAL == STREAM_NUMBERS | PROPERTIES
 
     (stream,) = real.returns("current_stream")
     assert ast.unparse(stream.func) == "torch_npu.npu.Stream"
@@ -149,6 +151,10 @@ def test_these_checks_reach_every_call_in_the_package(real, uses):
     in_source = {name for path in paths for name in names_asked_of_an_api(path)}
     assert "current_stream" in in_source
     assert in_source - {name for name, _, _ in uses.calls} <= {"mstx"}
+
+
+def test_the_newest_release_has_what_we_read_only_if_it_is_there():
+    assert all(release(NEWEST).has_native_string(name.partition(".")[2]) for name in OPTIONAL)
 
 
 def test_the_simulated_npu_has_nothing_that_the_newest_release_lacks():
