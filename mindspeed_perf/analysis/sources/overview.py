@@ -21,7 +21,7 @@ CountedSteps = List[Tuple[RecordedLaunch, Array]]
 # Findings compare a step with the one before, and the replay needs several of the latest.
 _STRETCH_STEPS = 8
 _SLOWEST_KEPT, _HIGHEST_LOSSES_KEPT = 24, 8
-_STALL_FACTOR = 3
+STALL_FACTOR = 3
 _ROLLUP = np.dtype([(name, "<" + code) for name, code in ROLLUP_FIELDS])
 
 
@@ -133,7 +133,7 @@ def _stalls(rollups: Array) -> list[Note]:
     # Without its slowest step, so that a stall in every block does not pass for the usual.
     rest = rollups[rollups["timed_steps"] > 1]
     usual_ms = float(median((rest["step_ms"] - rest["highest_step_ms"]) / (rest["timed_steps"] - 1)))
-    stalled = rollups[rollups["highest_step_ms"] > _STALL_FACTOR * usual_ms]
+    stalled = rollups[rollups["highest_step_ms"] > STALL_FACTOR * usual_ms]
     if not len(stalled):
         return []
     slowest = stalled[stalled["highest_step_ms"].argmax()]
