@@ -59,7 +59,7 @@ def patch(megatron, monkeypatch):
 
 
 @pytest.fixture(params=["cuda", "npu"])
-def make_sim(request):
+def make_sim(request, monkeypatch):
     """Installs a simulated device of each kind in turn. The NPU answers as CUDA too, as under MindSpeed."""
     from tests.support.simulated_device import SimulatedDevice
 
@@ -77,6 +77,7 @@ def make_sim(request):
 
     yield make
     mindspeed_perf.undo()
+    monkeypatch.undo()  # First, or it would put simulated functions back into torch.
     while installations:
         installations.pop().__exit__(None, None, None)
 

@@ -108,6 +108,9 @@ class _Side:
         self.run = run
         self.summary = summarize(run, rows)
         self.step_ms = step_times_ms(run, rows)
+        if run.coverage.totals is not None:
+            # A sample misses rare stalls. It gives the noise, and the roll-ups give the mean.
+            self.step_ms = self.step_ms * ratio(run.coverage.totals.mean_step_ms, mean(self.step_ms))
         self.samples = step_samples(run, rows)
         self.tokens = step_tokens(run, rows)
         self._phases = phases(run, rows)

@@ -56,6 +56,7 @@ class CannotTell(enum.Enum):
     NO_DEVICE_TIMES = enum.auto()
     NO_TIMERS = enum.auto()
     STALLS = enum.auto()
+    MISSING_RANKS = enum.auto()
 
 
 def missing_records(run: StepTable) -> list[Note]:
@@ -95,6 +96,8 @@ def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:
     """None if every rank's compute was measured in most of its steps, and stalls cost little."""
     if len(rows) < 2:
         return CannotTell.ONE_STEP
+    if run.missing_ranks:
+        return CannotTell.MISSING_RANKS
     recorded, graphed, compute_ms = _coverage(run, rows)
     unmeasured = recorded & (graphed | ~(compute_ms > 0))
     hidden_ranks = unmeasured.any(axis=0) & (2 * unmeasured.sum(axis=0) >= recorded.sum(axis=0))

@@ -86,7 +86,10 @@ def summarize(run: StepTable, rows: Array) -> Summary:
     microbatches = median(run.table["microbatches"][rows], axis=1)
     overhead_ms = largest(mean(run.table["overhead_ms"][rows], axis=0))
     totals = run.coverage.totals or Totals(
-        len(rows), _per_second(step_samples(run, rows), step_ms), _per_second(step_tokens(run, rows), step_ms)
+        len(rows),
+        mean(step_ms),
+        _per_second(step_samples(run, rows), step_ms),
+        _per_second(step_tokens(run, rows), step_ms),
     )
     return Summary(
         title=run.title,

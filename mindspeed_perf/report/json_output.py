@@ -7,7 +7,7 @@ from dataclasses import asdict
 from mindspeed_perf.analysis.comparison import Comparison, StageComparison
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.health import Health, OutOfMemory, RankGroup
-from mindspeed_perf.analysis.sources.rank_log import Json
+from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.analysis.summary import StageSummary, Summary
 from mindspeed_perf.report.findings import diagnosis_json
 from mindspeed_perf.report.health import position_text, spans_text

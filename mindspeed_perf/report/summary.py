@@ -23,6 +23,7 @@ _WHY_CANNOT_TELL = {
     "as happens when all device events are in use",
     CannotTell.NO_TIMERS: "the training loop calls no forward or backward timer, "
     "so compute times are not measured",
+    CannotTell.MISSING_RANKS: "some ranks left no records",
     CannotTell.STALLS: "some steps took far longer than the others, and no known cause explains that",
 }
 

@@ -1,5 +1,6 @@
 """The report says that no fault stands out only where it could have seen one."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,13 @@ def test_from_one_step_it_cannot_tell(steps, window):
     write_run("run", JOB.but(steps=steps))
     for text in outputs("--steps", window):
         assert "one step is too few" in text and ALL_CLEAR not in text
+
+
+def test_without_every_ranks_records_it_cannot_tell():
+    write_run("run", JOB)
+    shutil.rmtree("run/rank-00001")
+    for text in outputs():
+        assert "some ranks left no records" in text and ALL_CLEAR not in text
 
 
 def test_a_healthy_run_is_clear_though_its_last_step_lacks_device_times(tmp_path):

@@ -30,6 +30,7 @@ class Totals:
     """Over every step that a sample stands for."""
 
     steps: int
+    mean_step_ms: float
     samples_per_second: float | None
     tokens_per_second: float | None
 
@@ -69,6 +70,7 @@ def totals_and_outliers(counted: CountedSteps) -> tuple[Totals, list[int], list[
     batched = np.isfinite(rollups["samples"])
     totals = Totals(
         len(every_step),
+        ratio(seconds * 1e3, timed_steps),
         float_or_none(ratio(rollups["samples"][batched].sum(), rollups["step_ms"][batched].sum() / 1e3)),
         float_or_none(ratio(_tokens_per_step(counted) * timed_steps, seconds)),
     )

@@ -7,20 +7,20 @@ import os
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Dict
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources.figures import COLUMNS as COLUMNS
-from mindspeed_perf.analysis.sources.figures import read_figures
 from mindspeed_perf.analysis.sources.folders import FoundStepFile, original_name
 from mindspeed_perf.analysis.sources.records import (
     LARGEST_WORLD,
     Event,
     Header,
     Heartbeat,
+    Json,
     parse_event,
     parse_group,
     parse_header,
@@ -40,7 +40,6 @@ from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import SPAN_FIELDS
 
 Array = NDArray[Any]
-Json = Dict[str, Any]
 SPAN_DTYPE = np.dtype([(name, "<" + code) for name, code in SPAN_FIELDS])
 DETAIL_DTYPE = np.dtype([(name, "<" + code) for name, code in DETAIL_FIELDS])
 LARGEST_HEARTBEAT_BYTES = 2**20
@@ -95,7 +94,8 @@ class RankLog:
         if spans is None:
             return None
         start_ms, length_ms = spans["host_start_ms"], spans["host_ms"]
-        return np.asarray(spans[np.isfinite(start_ms) & np.isfinite(length_ms) & (length_ms >= 0)])
+        sound = np.isfinite(start_ms) & np.isfinite(length_ms) & (length_ms >= 0)
+        return spans if sound.all() else np.asarray(spans[sound])
 
     def details(self, segment: float, first: float, count: float) -> Array | None:
         """One step's detail spans, all of them, since they name their parents by position."""
@@ -106,10 +106,13 @@ class RankLog:
             return None
         for path in self.files_named(segment_name("", int(segment), suffix)):
             try:
-                if (first + count) * dtype.itemsize <= os.path.getsize(path):
-                    return np.fromfile(path, dtype, int(count), offset=int(first) * dtype.itemsize)
-            except OSError:
+                with open(path, "rb", buffering=0) as file:
+                    file.seek(int(first) * dtype.itemsize)
+                    records = file.read(int(count) * dtype.itemsize)
+            except (OSError, OverflowError):
                 continue
+            if len(records) == int(count) * dtype.itemsize:
+                return np.frombuffer(records, dtype)
         return None
 
     def files_named(self, ending: str) -> list[str]:
@@ -151,9 +154,9 @@ def read_rank_log(found: FoundStepFile, check_every_block: bool, neighbour: Head
         )
         raise UnreadableLog(f"it has no readable header{too_long}")
 
-    last_steps = np.sort(file.last_steps)
-    ends = np.unique([*file.blocks["first_step"][:1], *file.last_steps[-1:], *last_steps[-1:]])
-    figures = read_figures(file.lines(ends)).rows
+    last_steps = file.last_steps.tolist()
+    ends = {*file.blocks["first_step"][:1].tolist(), *last_steps[-1:], *sorted(last_steps)[-1:]}
+    figures = file.figures(np.array(sorted(ends), dtype=np.int64)).rows
     header = _sharing(parse_header(header_line), neighbour)
     log = RankLog(found.path, header, names, figures, events, None, file, groups, [found], damaged)
     if file.stopped_at is not None:

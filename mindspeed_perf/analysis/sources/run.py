@@ -12,7 +12,7 @@ import numpy as np
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources import run_notes
-from mindspeed_perf.analysis.sources.figures import COLUMNS, TIMER_FIGURES, Figures, read_figures
+from mindspeed_perf.analysis.sources.figures import COLUMNS, TIMER_FIGURES, Figures
 from mindspeed_perf.analysis.sources.folders import find_step_files
 from mindspeed_perf.analysis.sources.launches import (
     drop_files_of_unknown_rank,
@@ -188,7 +188,7 @@ class Run:
             for index, own in own_steps.items():
                 log = self.launches[index].logs.get(place.rank)
                 if log is not None and log.file is not None:
-                    figures = read_figures(log.file.lines(own))
+                    figures = log.file.figures(own)
                     rows = np.searchsorted(steps, figures.column("step").astype(np.int64)).clip(
                         0, len(steps) - 1
                     )

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from mindspeed_perf.analysis.sources.figures import Figures, read_figures
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.schema.atomic_file import replacing
 from mindspeed_perf.schema.index import (
@@ -50,6 +51,8 @@ class StepFile:
         self.path = path
         #: Where reading ended early, at a line that is too long or after too many that are no step.
         self.stopped_at: int | None = None
+        # Of a small file, so that a job with thousands of ranks and few steps parses each line once.
+        self._every_step: Figures | None = None
         with open(path, "rb") as file:
             entries = _entries(self._current_index(file, index_path, check_every_block))
         #: The index's entries for blocks of steps.
@@ -59,7 +62,11 @@ class StepFile:
     def _current_index(self, file: BinaryIO, index_path: Path, check_every_block: bool) -> bytes:
         size = os.fstat(file.fileno()).st_size
         if size <= SMALL_FILE_BYTES:
-            return self._extended(file, b"")
+            lines: list[Json] = []
+            index = self._extended(file, b"", lines)
+            figures = read_figures(lines)
+            self._every_step = None if figures.damaged or figures.timers else figures
+            return index
         stored = _stored_index(file, index_path, check_every_block)
         if _end(stored) == size:
             return stored
@@ -70,7 +77,7 @@ class StepFile:
                 draft.write(index)
         return index
 
-    def _extended(self, file: BinaryIO, index: bytes) -> bytes:
+    def _extended(self, file: BinaryIO, index: bytes, step_lines: list[Json] | None = None) -> bytes:
         builder, extended, without_a_step = IndexBuilder(index, _end(index)), bytearray(index), 0
         file.seek(_end(index))
         while text := file.readline(LONGEST_LINE_BYTES + 1):
@@ -80,6 +87,8 @@ class StepFile:
             # A header is long, and the index needs nothing from it.
             line = {} if text.startswith(_HEADER_START) else parse(text)
             without_a_step = 0 if is_step(line) else without_a_step + 1
+            if step_lines is not None and not without_a_step:
+                step_lines.append(line)
             extended += builder.add(text, line)
         return bytes(extended + builder.finish())
 
@@ -106,6 +115,14 @@ class StepFile:
                 while length > 0 and (text := file.readline(min(length, LONGEST_LINE_BYTES))):
                     length -= len(text)
                     yield text
+
+    def figures(self, steps: NDArray[Any]) -> Figures:
+        """Of those steps, which must be sorted."""
+        if self._every_step is None:
+            return read_figures(self.lines(steps))
+        numbers = self._every_step.column("step")
+        wanted = steps.searchsorted(numbers, "right") > steps.searchsorted(numbers)
+        return Figures(self._every_step.rows[wanted], {}, 0)
 
     def lines(self, steps: NDArray[Any]) -> Iterator[Json]:
         """Every line of those steps, which must be sorted, in the order of the file."""

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from mindspeed_perf.analysis.sources.figures import COLUMNS, DETAIL_PLACE, SPAN_PLACE, TIMER_FIGURES, Figures
-from mindspeed_perf.analysis.sources.rank_log import Array, Json, RankLog
+from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
+from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.report.wording import printable
 from mindspeed_perf.schema.details import DetailKind
 from mindspeed_perf.schema.spans import KIND_KEYS

@@ -8,7 +8,8 @@ import numpy as np
 
 from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, sample_evenly, smallest
 from mindspeed_perf.analysis.progress import Work, tracked
-from mindspeed_perf.analysis.sources.rank_log import Array, Json
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import Summary, phases, step_times_ms
 from mindspeed_perf.analysis.timeline import Timeline, load_timeline, rows_with_spans

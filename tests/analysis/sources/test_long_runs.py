@@ -101,6 +101,12 @@ def test_a_rare_stall_is_named_and_drawn(run):
     assert "60777.0" in Path("page.html").read_text() and "60040.0" in Path("page.html").read_text()
 
 
+def test_compare_counts_the_stalls_that_its_sample_misses(run, capsys):
+    assert main(["compare", str(run), str(run), "--json"]) == 0
+    compared = json.loads(capsys.readouterr().out)["samples_per_second"]["a"]
+    assert compared == pytest.approx(report_json(run)["samples_per_second"], rel=1e-3)
+
+
 def test_the_latest_steps_are_replayed():
     write_long_run("run", JOB.but(dp=4, fault=SlowRank(rank=5, factor=1.5)), 600)
     report = report_json("run")

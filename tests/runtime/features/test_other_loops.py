@@ -264,14 +264,14 @@ def test_a_compiled_forward_may_read_its_iterator(megatron, patch, monkeypatch, 
     patch()
     trainer, graphs = Trainer(sim, megatron, monkeypatch), []
     trainer._loader = Ones
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # Or the compiler asks for its generator.
     torch._dynamo.reset()
     trainer._forward_step = torch.compile(
         lambda loader, model: next(loader).sin(),
         fullgraph=True,
         backend=lambda graph, inputs: graphs.append(graph) or graph,
     )
-    trainer.run(2)
+    with mock.patch.object(torch.cuda, "is_available", bool):  # Or the compiler asks for its generator.
+        trainer.run(2)
     assert len(graphs) == 1
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import time
 import uuid
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +13,7 @@ import pytest
 
 import mindspeed_perf as perf
 from mindspeed_perf.runtime import session
+from mindspeed_perf.runtime.recording import process
 from mindspeed_perf.schema.model_shape import ModelShape
 from tests.support import internals
 from tests.support.in_process import Trainer, one_rank
@@ -100,9 +102,11 @@ def test_the_header_names_the_device_the_process_and_the_checkout(sim, start, fo
     (tmp_path / "MindSpeed/.git").mkdir(parents=True)
     (tmp_path / "MindSpeed/.git/HEAD").write_text("ab" * 20 + "\n")
     monkeypatch.setitem(sys.modules, "mindspeed", stack)
+    process.start_time_s.cache_clear()  # An earlier test may have asked under another clock.
+    age_s = time.clock_gettime(time.CLOCK_REALTIME) - psutil.Process().create_time()
     start(sim).run(1)
     perf.undo()
     (header,) = lines(folder, "run")
     assert header["device"]["uuid"] == ("" if sim.is_npu else "GPU-") + str(number)
-    assert header["process_start_s"] == pytest.approx(psutil.Process().create_time(), abs=2)
+    assert header["start_s"] - header["process_start_s"] == pytest.approx(age_s, abs=10)
     assert header["commits"] == {"mindspeed": "ab" * 20}
