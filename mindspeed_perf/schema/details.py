@@ -6,6 +6,8 @@ import enum
 import struct
 from typing import NamedTuple
 
+from mindspeed_perf.schema.spans import SPAN_FIELDS
+
 
 class DetailKind(enum.IntEnum):
     """The number is what a record stores, and means nothing else. It never changes."""
@@ -30,16 +32,7 @@ class Group(NamedTuple):
 
 
 DETAIL_FIELDS = (
-    ("step", "I"),
-    ("name", "H"),
-    ("kind", "B"),
-    ("chunk", "b"),
-    ("flags", "H"),
-    ("microbatch", "h"),
-    ("host_start_ms", "f"),
-    ("host_ms", "f"),
-    ("device_start_ms", "f"),
-    ("device_ms", "f"),
+    *(field for field in SPAN_FIELDS if field[0] != "detail"),
     ("span", "i"),
     ("parent", "i"),
     ("group", "h"),

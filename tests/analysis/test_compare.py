@@ -6,10 +6,10 @@ import pytest
 
 from mindspeed_perf.analysis.comparison import compare
 from mindspeed_perf.analysis.noise import student_quantile
-from mindspeed_perf.analysis.sources.run import load_run
 from mindspeed_perf.cli import main
 from mindspeed_perf.report.json_output import comparison_json
 from tests.support.run_edits import edit_lines
+from tests.support.runs import load_run
 from tests.support.synthetic_job import DataWait, Job, StageImbalance, write_run
 
 JOB = Job(stages=2, microbatches=4, steps=23)

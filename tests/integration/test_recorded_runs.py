@@ -7,11 +7,10 @@ import time
 import numpy as np
 import pytest
 
-from mindspeed_perf.analysis.sources.run import load_run
 from mindspeed_perf.analysis.timeline import load_timeline
 from mindspeed_perf.schema.spans import SpanKind
 from tests.support.launch import JOBS, free_port, pretrain, start_pretrain, torchrun
-from tests.support.runs import lines, report_json, report_text, spans_of, timeline
+from tests.support.runs import lines, load_run, report_json, report_text, spans_of, timeline
 
 pytestmark = pytest.mark.slow
 JOB = JOBS / "status_job.py"

@@ -8,12 +8,12 @@ import shutil
 import numpy as np
 import pytest
 
-from mindspeed_perf.analysis.sources.run import load_run
 from mindspeed_perf.cli import main
 from mindspeed_perf.report import page as page_module
 from mindspeed_perf.report.page import data as page_data
 from tests.support import browser
 from tests.support.run_edits import edit_lines, rename_everything
+from tests.support.runs import load_run
 from tests.support.synthetic_job import Job, SlowRank, write_run
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'<!--{{7*7}}"

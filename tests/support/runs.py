@@ -4,10 +4,14 @@ import contextlib
 import io
 import json
 
-from mindspeed_perf.analysis.sources.run import load_run
+from mindspeed_perf.analysis.sources.run import Run
 from mindspeed_perf.analysis.timeline import load_timeline
 from mindspeed_perf.cli import main
 from mindspeed_perf.schema.files import STEPS_SUFFIX
+
+
+def load_run(folders):
+    return Run(folders).overview()
 
 
 def report_text(*arguments):

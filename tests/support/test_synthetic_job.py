@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from mindspeed_perf.analysis.sources.run import load_run
 from mindspeed_perf.analysis.timeline import load_timeline
 from mindspeed_perf.schema.spans import SpanKind
 from tests.support import synthetic_job as synthetic
+from tests.support.runs import load_run
 from tests.support.synthetic_job import Job, step_times_ms, true_cost, write_run
 
 IDEAL = Job(

@@ -229,7 +229,3 @@ def _deletions(logs: list[RankLog]) -> list[Note]:
             if event.type == "lost":
                 lost[log.place.rank] = lost.get(log.place.rank, 0) + (event.steps or 0)
     return [run_notes.DeletedRecords(sorted(lost), max(lost.values()))] if lost else []
-
-
-def load_run(folders: Sequence[str | os.PathLike[str]]) -> StepTable:
-    return Run(folders).overview()

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from mindspeed_perf.analysis.diagnosis import diagnose
-from mindspeed_perf.analysis.sources.run import load_run
 from mindspeed_perf.report.findings import diagnosis_json
 from tests.support import synthetic_job as synthetic
+from tests.support.runs import load_run
 
 FAULTY_JOBS, HEALTHY_JOBS = 168, 60
 LEAST_COST = 0.05

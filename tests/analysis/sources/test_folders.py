@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 
 from mindspeed_perf.analysis.sources import rank_log
-from mindspeed_perf.analysis.sources.run import load_run
 from mindspeed_perf.cli import main
 from tests.support.run_edits import edit_lines
-from tests.support.runs import report_json
+from tests.support.runs import load_run, report_json
 from tests.support.synthetic_job import Job, SlowRank, write_run
 
 JOB = Job(stages=2, dp=4, microbatches=4, steps=12, fault=SlowRank(rank=1, factor=1.5))

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from mindspeed_perf.analysis.sources.run import load_run
 from mindspeed_perf.analysis.timeline import load_timeline, rows_with_spans
 from mindspeed_perf.cli import main
 from mindspeed_perf.schema.files import SPANS_SUFFIX, STEPS_SUFFIX
 from mindspeed_perf.schema.spans import SPAN, SpanKind
+from tests.support.runs import load_run
 from tests.support.synthetic.damage import damage, edit_lines
 from tests.support.synthetic_job import Job, SlowRank, write_run
 

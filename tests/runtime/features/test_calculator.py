@@ -113,9 +113,9 @@ def test_a_rebuild_defaults_to_megatrons_arguments(patch, monkeypatch):
 @pytest.mark.slow
 def test_ours_the_built_in_and_the_stock_calculator_agree(stock, patch, ramps):
     rng = random.Random(1)
+    unpatched = []
     for _ in range(60):
         args = random_ramp(rng)
-        perf.undo()
         stock._GLOBAL_NUM_MICROBATCHES_CALCULATOR = None
         start(
             stock,
@@ -124,7 +124,10 @@ def test_ours_the_built_in_and_the_stock_calculator_agree(stock, patch, ramps):
             args.micro_batch_size,
             args.data_parallel_size,
         )
-        patch()
+        unpatched.append((args, stock._GLOBAL_NUM_MICROBATCHES_CALCULATOR))
+    patch()
+    for args, calculator in unpatched:
+        stock._GLOBAL_NUM_MICROBATCHES_CALCULATOR = calculator
         rivals = perf.build_num_microbatches_calculator(args), BuiltInCalculator(BatchSizes.of(args))
         for consumed in range(args.rampup_batch_size[2] + 3):
             stock.update_num_microbatches(consumed)
