@@ -96,7 +96,9 @@ def _show_report(folder: str) -> None:
         )
         return
     page = os.path.join(folder, "report.html")
-    report.execute(argparse.Namespace(paths=[folder], steps=reading.EVERY_STEP, json=False, html=page))
+    parser = argparse.ArgumentParser()
+    report.add_arguments(parser)
+    report.execute(parser.parse_args([folder, "--html", page]))
     print(f"The same as a page, with a timeline: {page}")
 
 
