@@ -68,7 +68,7 @@ def reviving(training_log):
             session.apply()
             # Megatron makes these again, and they then speak to the new session.
             timers = pretrain_job.train.get_timers()._timers
-            for name in [name for name, timer in timers.items() if getattr(timer, "level", None)]:
+            for name in [name for name in timers if pretrain_job.train.get_timers()._log_levels[name]]:
                 del timers[name]
         return training_log(*args, **kwargs)
 
