@@ -41,7 +41,7 @@ def guarded_names():
 @pytest.mark.slow
 def test_training_outlives_a_fault_at_every_hook_point(tmp_path):
     stock = pretrain(tmp_path / "stock", FLAGS, patched=False).check()
-    run = pretrain(tmp_path / "ours", FLAGS, script=JOBS / "faulty_job.py", env=SETTINGS).check()
+    run = pretrain(tmp_path / "ours", FLAGS, script=JOBS / "faulty_job.py", env=SETTINGS, timeout=900).check()
     assert run.losses == stock.losses and len(run.losses) == 90
 
     points = re.findall(r"^injected (.*)$", run.output, re.MULTILINE)
