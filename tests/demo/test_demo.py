@@ -8,6 +8,7 @@ import pytest
 from mindspeed_perf.cli import main
 from mindspeed_perf.demo.progress import Progress
 from tests.support.launch import start_python
+from tests.support.runs import lines
 
 
 def demo(tmp_path, *words, megatron="0.17.1", **env):
@@ -34,10 +35,13 @@ def test_it_shows_a_falling_loss_and_the_timers_and_keeps_the_rest_in_a_file(tmp
 
 
 @pytest.mark.slow
-def test_a_planted_fault_is_named_by_the_report(tmp_path):
+def test_a_fault_is_planted_in_the_job_and_the_report_is_shown(tmp_path):
+    """What the report finds is checked in virtual time, by test_planted_faults.py. Real time varies."""
     output = demo(tmp_path, "--plant", "stage_imbalance", "--steps", 10).check().output
     assert "Planted: the last stage has a heavy output layer" in output
-    assert "pipeline-num-layers" in output
+    (run,) = tmp_path.glob("mindspeed_perf_runs/*")
+    assert lines(run, "run")[-1]["arguments"]["plant_layer_ms"] == 5 and "steps 4 to 10" in output
+    assert "stage_imbalance" in next(tmp_path.glob("mindspeed-perf-demo-*.log")).read_text()
 
 
 def test_an_unknown_fault_is_refused_with_the_choices(capsys):

@@ -63,7 +63,7 @@ def check_demo_and_report(programs, tmp_path):
     run(programs / "mindspeed-perf", "report", "run", "--html", "page.html")
     page = (tmp_path / "page.html").read_text()
     for asset in ("page.css", "timeline.js"):
-        assert max((ROOT / "mindspeed_perf/report" / asset).read_text().splitlines(), key=len) in page
+        assert max((ROOT / "mindspeed_perf/report/page" / asset).read_text().splitlines(), key=len) in page
 
 
 def test_the_wheel_installs_offline_beside_torch_and_numpy_and_runs(repository, tmp_path):
