@@ -86,8 +86,9 @@ def test_a_heavy_last_stage_gains_what_the_advised_split_promises(cluster):
         ("--plant-ms 80 --plant-rank 1", ["slow_rank", [1], 0]),
         (f"--plant-ms 150 --plant-rank 1 {TWO_STAGES}", ["data_wait", [1], 1]),
         (f"--plant-ms 50 {TWO_STAGES}", ["sequence_imbalance", [], None]),
+        (f"--plant-ms 50 --plant-layer-ms 10 {TWO_STAGES}", ["stage_imbalance", [1], 1]),
     ],
-    ids=["slow_rank", "data_wait", "sequence_imbalance"],
+    ids=["slow_rank", "data_wait", "sequence_imbalance", "stage_imbalance"],
 )
 def test_the_demos_plant_is_named_first(cluster, flags, expected):
     job = Job(2, f"--plant {expected[0]} {flags}", script=DEMO_PLANTS, hook=SLEEPING_IN_VIRTUAL_TIME)
