@@ -68,8 +68,15 @@ class ExitWatch:
 
     def uncaught_error(self) -> BaseException | None:
         error = getattr(sys, "last_value", None)
-        is_interactive = hasattr(sys, "ps1")
-        return None if error is self._earlier_error or is_interactive else error
+        if error is None or error is self._earlier_error or hasattr(sys, "ps1"):
+            return None
+        # An interactive prompt, and an extension that prints an error and goes on, also set that value.
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        left_script = any(
+            (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("__main__", "<module>")
+            for frame in frames
+        )
+        return error if left_script else None
 
     def ending(self) -> Ending | None:
         """Once the script is over. None if it seems to have returned."""

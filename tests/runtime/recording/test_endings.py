@@ -71,6 +71,10 @@ ENDINGS = {
     "ctrl-c": ("train(); raise KeyboardInterrupt", -2, "finished", {"how": "signal", "signal": "SIGINT"}),
     "caught exit": ("train()\n" + CAUGHT.format("sys.exit(3)") + "train()", 0, "finished", {"how": "return"}),
     "caught error": (CAUGHT.format("train(1, lambda: 1 / 0)") + "train()", 0, "finished", {"how": "return"}),
+    "error printed by an extension": (
+        "train(); sys.last_value = ImportError()",
+        *(0, "finished", {"how": "return"}),
+    ),
     "exit of a thread": (
         "train(); thread = threading.Thread(target=sys.exit, args=[3]); thread.start(); thread.join()",
         *(0, "finished", {"how": "return"}),

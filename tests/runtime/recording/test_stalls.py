@@ -185,7 +185,10 @@ def test_the_collective_its_group_and_the_counters_are_recorded(sim, start, stal
         "world"
     ]
     assert (pipeline["roles"], pipeline["backend"]) == (["pipeline_model_parallel"], "gloo")
-    assert (pipeline["members"], pipeline["sequence"], world["sequence"]) == ([[0, 1, 1]], 4, 0)
+    assert pipeline["members"] == [[0, 1, 1]]
+    if not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"):
+        return  # An old gloo has no recorder, and may not count.
+    assert (pipeline["sequence"], world["sequence"]) == (4, 0)
     assert (pipeline["name"], 4) in [(one["group"], one["enqueued"]) for one in beat["flight_recorder"]]
 
 
