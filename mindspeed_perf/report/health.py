@@ -43,7 +43,7 @@ _ADVICE = {
     Reason.STILL_RUNNING: "check whether the suspect has more batches or iterations than the other ranks.",
 }
 _ADVICE_BY_ENDING = {
-    "exception": "read the suspect's traceback in the job's log. The other ranks' errors came after it.",
+    "exception": "read the suspect's traceback in the job's log. Later errors usually follow from it.",
     "exit": "find the call of sys.exit in the suspect's stack, and its message in the job's log.",
     "return": "check whether the suspect has fewer batches or iterations than the other ranks.",
     "signal": "look in the scheduler's log and the host's for who sent the signal.",

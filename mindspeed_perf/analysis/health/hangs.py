@@ -56,16 +56,29 @@ def _candidates(
         yield Reason.DEVICE_STUCK if all(map(is_behind, idle)) else Reason.WAITS_FOR_NOBODY, idle
     if is_whole and not free:
         yield Reason.STILL_RUNNING, running
-        if waits and 2 * len(waits[0].ranks) > len(statuses):
-            yield (
-                Reason.SKIPPED_COLLECTIVE,
-                [statuses[rank] for rank in waits[0].absent if statuses[rank].stuck],
-            )
+        yield Reason.SKIPPED_COLLECTIVE, _outvoted(statuses, waits)
+
+
+def _outvoted(statuses: dict[int, RankStatus], waits: list[Wait]) -> list[RankStatus]:
+    """In a deadlock, the few that most ranks wait for, and then the few that most of those wait for."""
+    left, is_minority, waiters_step = set(statuses), False, 0
+    for wait in waits:
+        inside, absent = left.intersection(wait.ranks), left.intersection(wait.absent)
+        if absent and 2 * len(inside) >= len(left):
+            left, is_minority = absent, 2 * len(inside) > len(left)
+            waiters_step = _step(statuses[min(inside)])
+    few = [statuses[rank] for rank in sorted(left)]
+    # Ranks that are stuck in a transfer on their way to the collective have not skipped it.
+    on_their_way = any(_in_communication_span(one) and _step(one) <= waiters_step for one in few)
+    return few if is_minority and not on_their_way and all(one.stuck for one in few) else []
 
 
 def _communicates(status: RankStatus) -> bool:
-    if status.lost_peer or (status.position.collective is not None and not is_behind(status)):
-        return True
+    in_collective = status.position.collective is not None and not is_behind(status)
+    return status.lost_peer or in_collective or _in_communication_span(status)
+
+
+def _in_communication_span(status: RankStatus) -> bool:
     return any(kind in COMMUNICATION_KEYS for kind in oldest_kinds(status))
 
 

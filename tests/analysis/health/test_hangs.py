@@ -34,6 +34,27 @@ def test_a_skipped_collective_leads_the_terminal_and_the_page(run):
         assert text.count("line 1, in all_reduce") == text.count("line 1, in barrier") == 1
 
 
+@pytest.mark.parametrize("dp", [2, 3])
+def test_replicas_that_wait_for_the_deadlocked_pipeline_do_not_hide_who_skipped(make_run, dp):
+    run = make_run(dp=dp)
+    pipeline = run.ranks[::dp]
+    for rank in run.ranks:
+        run.stall(rank, groups=[group("world", run.ranks, 11)])
+    for rank in pipeline:
+        role = PIPELINE if rank else "model_parallel"
+        groups = [group("world", run.ranks, 10), group(role, pipeline, 4)]
+        run.stall(rank, collective={"op": "all_reduce", "group": role}, groups=groups)
+    assert run.suspects() == ([0], "skipped_collective")
+
+
+@pytest.mark.parametrize(("step", "expected"), [(7, ([0], "skipped_collective")), (6, NOBODY)])
+def test_a_rank_in_a_transfer_has_skipped_a_collective_only_if_it_is_past_it(run, step, expected):
+    for rank in run.ranks:
+        call(run, rank, "all_reduce", PIPELINE, 11)
+    run.stall(0, RECEIVE, step=step)
+    assert run.suspects() == expected
+
+
 def test_a_deadlock_of_equal_halves_has_no_suspect(run):
     for rank in run.ranks:
         call(run, rank, "all_reduce", PIPELINE if rank < 2 else "world", 11)
