@@ -43,7 +43,8 @@ def test_a_hang_is_named_live_and_after_a_kill_and_the_restart_is_the_same_job(t
 
     before = {path: path.read_bytes() for path in tmp_path.glob("mindspeed_perf_runs/*/*/*")}
     pretrain(tmp_path, flags).check()
-    assert len(before) == 8 and all(path.read_bytes() == content for path, content in before.items())
+    assert sum(path.suffix == ".jsonl" for path in before) == 2
+    assert all(path.read_bytes() == content for path, content in before.items())
     report = report_json(folder)
     assert (report["steps"], report["health"]["state"], report["health"]["groups"]) == (10, "finished", [])
     history = report["job"]
