@@ -9,8 +9,7 @@ from mindspeed_perf.analysis.health import Health, OutOfMemory, RankGroup
 from mindspeed_perf.analysis.health.collectives import Wait
 from mindspeed_perf.analysis.health.positions import Position
 from mindspeed_perf.analysis.health.suspects import Reason
-from mindspeed_perf.analysis.sources.heartbeat import DevicePosition, Ending
-from mindspeed_perf.analysis.sources.records import OpenSpan
+from mindspeed_perf.analysis.sources.records import DevicePosition, Ending, OpenSpan
 from mindspeed_perf.report.plural import counted, plural
 from mindspeed_perf.report.wording import duration, gibibytes, ranks_text
 

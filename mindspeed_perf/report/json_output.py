@@ -7,7 +7,6 @@ from dataclasses import asdict
 from mindspeed_perf.analysis.comparison import Comparison, StageComparison
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.health import Health, OutOfMemory, RankGroup
-from mindspeed_perf.analysis.sources.heartbeat import DevicePosition
 from mindspeed_perf.analysis.sources.rank_log import Json
 from mindspeed_perf.analysis.summary import StageSummary, Summary
 from mindspeed_perf.report.findings import diagnosis_json
@@ -80,12 +79,15 @@ def _group(group: RankGroup) -> Json:
         "full_stack": list(position.stack) or None,
         "collective": position.collective,
         "holds_lock": position.holds_lock,
-        "device": position.device and _device(position.device),
+        "device": _device(group),
         "ended": position.ending and asdict(position.ending),
     }
 
 
-def _device(device: DevicePosition) -> Json:
+def _device(group: RankGroup) -> Json | None:
+    device = group.position.device
+    if device is None:
+        return None
     where = spans_text(device.open_spans)
     return {"state": device.state, "step": device.step, "where": where, "error": device.error}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Iterator
 
 from mindspeed_perf.analysis.health.positions import COMPUTE_KEYS, RankStatus
-from mindspeed_perf.analysis.sources.heartbeat import GroupProgress
+from mindspeed_perf.analysis.sources.records import GroupProgress
 from mindspeed_perf.schema.spans import SpanKind
 
 _MICROBATCH_KEYS = (*COMPUTE_KEYS, SpanKind.P2P.key, SpanKind.P2P_WAIT.key)

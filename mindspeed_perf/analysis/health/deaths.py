@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mindspeed_perf.analysis.health.liveness import BEAT_GAP_S
 from mindspeed_perf.analysis.health.positions import RankStatus
 from mindspeed_perf.analysis.numbers import smallest
-from mindspeed_perf.analysis.sources.heartbeat import Ending
+from mindspeed_perf.analysis.sources.records import Ending
 
 # What is left of the difference between two hosts' clocks, and how long a rank may take to note its end.
 _SLACK_S = 1.0

@@ -7,8 +7,8 @@ import socket
 import time
 from dataclasses import dataclass
 
-from mindspeed_perf.analysis.sources.heartbeat import Heartbeat
 from mindspeed_perf.analysis.sources.rank_log import RankLog, read_heartbeat, read_stack_dumps
+from mindspeed_perf.analysis.sources.records import Heartbeat
 from mindspeed_perf.schema.stack_dumps import StackDumps
 
 #: Two beats and a little more.

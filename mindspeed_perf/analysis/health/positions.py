@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 
 from mindspeed_perf.analysis.health.liveness import LifeSigns
 from mindspeed_perf.analysis.numbers import int_or_none, largest
-from mindspeed_perf.analysis.sources.heartbeat import (
+from mindspeed_perf.analysis.sources.rank_log import RankLog
+from mindspeed_perf.analysis.sources.records import (
     Collective,
     DevicePosition,
     Ended,
     Ending,
+    Event,
     GroupProgress,
     Heartbeat,
+    OpenSpan,
 )
-from mindspeed_perf.analysis.sources.rank_log import RankLog
-from mindspeed_perf.analysis.sources.records import Event, OpenSpan
 from mindspeed_perf.schema.spans import COMMUNICATION_KEYS, SpanKind, Trait
 from mindspeed_perf.stacks import timer_names
 

@@ -17,11 +17,12 @@ from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources.figures import COLUMNS as COLUMNS
 from mindspeed_perf.analysis.sources.figures import read_figures
 from mindspeed_perf.analysis.sources.folders import FoundStepFile, original_name
-from mindspeed_perf.analysis.sources.heartbeat import Heartbeat, parse_heartbeat
+from mindspeed_perf.analysis.sources.heartbeat import parse_heartbeat
 from mindspeed_perf.analysis.sources.records import (
     LARGEST_WORLD,
     Event,
     Header,
+    Heartbeat,
     parse_event,
     parse_group,
     parse_header,

@@ -1,4 +1,4 @@
-"""A rank's header and events, typed. A value of the wrong type reads as missing."""
+"""A rank's header, events and heartbeat, typed. A value of the wrong type reads as missing."""
 
 from __future__ import annotations
 
@@ -66,6 +66,76 @@ class Event:
     peer_lost: bool | None = None
     #: A stall's length.
     quiet_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Collective:
+    """The call of `torch.distributed` that the host is in."""
+
+    op: str
+    #: The name of one of the rank's groups.
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class GroupProgress:
+    """How far a rank has come in one of its process groups."""
+
+    name: str
+    members: tuple[range, ...]
+    roles: tuple[str, ...]
+    #: The operations that the host has enqueued, and that the device has started.
+    enqueued: int | None
+    started: int | None
+
+
+@dataclass(frozen=True)
+class DevicePosition:
+    #: "behind", "caught_up", "capturing" or "error".
+    state: str
+    step: int | None
+    open_spans: tuple[OpenSpan, ...]
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Ending:
+    #: "return", "exit", "exception", "signal" or "vanished".
+    how: str
+    status: int | None = None
+    signal: str | None = None
+    error: str | None = None
+    #: The error only says that another rank has gone. None where the run does not record that.
+    peer_lost: bool | None = None
+
+
+@dataclass(frozen=True)
+class Ended:
+    ending: Ending
+    time_s: float | None
+    step: int | None
+    open_spans: tuple[OpenSpan, ...]
+    stack: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    state: str | None = None
+    time_s: float | None = None
+    step: int | None = None
+    open_spans: tuple[OpenSpan, ...] = ()
+    quiet_s: float | None = None
+    stack: tuple[str, ...] = ()
+    dropped_steps: int = 0
+    number: int | None = None
+    progress_s: float | None = None
+    thread: int | None = None
+    ended: Ended | None = None
+    collective: Collective | None = None
+    groups: tuple[GroupProgress, ...] = ()
+    device: DevicePosition | None = None
+    #: When the file was written, on the file system's clock.
+    written_s: float | None = None
 
 
 def section(document: Json, key: str) -> Json:
