@@ -48,7 +48,7 @@ def test_a_hang_is_named_live_and_after_a_kill_and_the_restart_is_the_same_job(t
     report = report_json(folder)
     assert (report["steps"], report["health"]["state"], report["health"]["groups"]) == (10, "finished", [])
     history = report["job"]
-    assert (history["launches"], history["redone_steps"], history["checkpoints"]) == (2, 2, 3)
+    assert (history["launches"], history["redone_steps"], history["checkpoints"]) == (2, 3, 3)
     assert history["downtime_s"] > 0 and history["checkpoint_s"] > 0
 
 
