@@ -1,4 +1,4 @@
-"""A job's history across launches: downtime, redone steps and time spent on checkpoints."""
+"""A job's history across launches: downtime, redone steps, stalls and time spent on checkpoints."""
 
 from __future__ import annotations
 
@@ -11,6 +11,19 @@ from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.rank_log import RankLog
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
+_MOST_STALLS_IN_A_STEP = 16
+
+
+@dataclass(frozen=True)
+class Stall:
+    """One that the job recovered from."""
+
+    launch: str
+    #: The earliest that a rank was in. None in the set-up.
+    step: int | None
+    ranks: list[int]
+    length_s: float
+
 
 @dataclass(frozen=True)
 class JobHistory:
@@ -20,6 +33,7 @@ class JobHistory:
     checkpoints: int
     checkpoint_s: float | None
     evaluation_s: float | None
+    stalls: list[Stall]
 
 
 def job_history(run: StepTable) -> JobHistory:
@@ -40,7 +54,29 @@ def job_history(run: StepTable) -> JobHistory:
         checkpoints=len(checkpoints_ms),
         checkpoint_s=float_or_none(sum(checkpoints_ms) / 1e3, 3),
         evaluation_s=float_or_none(evaluation_ms / 1e3, 3),
+        stalls=[stall for launch in run.launches for stall in _stalls(launch)],
     )
+
+
+def _stalls(launch: RecordedLaunch) -> list[Stall]:
+    """Ranks are joined by step, since hosts' clocks differ. Those that wait may be in the next one."""
+    events = [
+        (rank, event) for rank, log in launch.logs.items() for event in log.events if event.type == "stall"
+    ]
+    # For each stall: its step, and its length by rank.
+    found: list[tuple[int | None, dict[int, float]]] = []
+    for rank, event in sorted(events, key=lambda pair: pair[1].step or 0):
+        near = (
+            lengths_s
+            for step, lengths_s in found[-_MOST_STALLS_IN_A_STEP:]
+            if (event.step or 0) - (step or 0) <= 1
+        )
+        lengths_s = next((lengths_s for lengths_s in near if rank not in lengths_s), None)
+        if lengths_s is None:
+            lengths_s = {}
+            found.append((event.step, lengths_s))
+        lengths_s[rank] = event.quiet_s or 0.0
+    return [Stall(launch.name, step, sorted(lengths_s), max(lengths_s.values())) for step, lengths_s in found]
 
 
 def _typical_log(launch: RecordedLaunch) -> RankLog:

@@ -10,7 +10,7 @@ from mindspeed_perf.analysis.health import Health, OutOfMemory, RankGroup
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.analysis.summary import StageSummary, Summary
 from mindspeed_perf.report.findings import diagnosis_json
-from mindspeed_perf.report.health import position_text, spans_text
+from mindspeed_perf.report.health import STACK_FRAMES, position_text, spans_text
 from mindspeed_perf.report.notes import note_text
 
 
@@ -54,6 +54,10 @@ def _stage(stage: StageSummary) -> Json:
 def _health(health: Health) -> Json:
     return {
         "state": health.state,
+        "suspect_ranks": health.suspects.ranks if health.suspects else [],
+        "suspect_reason": health.suspects.reason.value if health.suspects else None,
+        "last_progress_s": health.last_progress_s,
+        "collectives": [asdict(wait) for wait in health.waits],
         "groups": [_group(group) for group in health.groups],
         "out_of_memory": [_out_of_memory(event) for event in health.out_of_memory],
     }
@@ -68,11 +72,24 @@ def _group(group: RankGroup) -> Json:
         "waits": position.waits,
         "error": position.error,
         "quiet_s": group.quiet_s,
-        "stack": list(group.stack) or None,
+        "stack": list(position.stack[-STACK_FRAMES:]) or None,
         "ranks": group.ranks,
         "hosts": group.hosts,
         "differs": group.differs,
+        "full_stack": list(position.stack) or None,
+        "collective": position.collective,
+        "holds_lock": position.holds_lock,
+        "device": _device(group),
+        "ended": position.ending and asdict(position.ending),
     }
+
+
+def _device(group: RankGroup) -> Json | None:
+    device = group.position.device
+    if device is None:
+        return None
+    where = spans_text(device.open_spans)
+    return {"state": device.state, "step": device.step, "where": where, "error": device.error}
 
 
 def _out_of_memory(event: OutOfMemory) -> Json:

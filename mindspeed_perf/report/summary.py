@@ -42,8 +42,8 @@ def headline(summary: Summary) -> str:
 
 
 def verdict(summary: Summary, diagnosis: Diagnosis) -> str | None:
-    """What it means that no fault was found. None if one was, or if there is no step to judge."""
-    if diagnosis.faults or not summary.analysed_steps.count:
+    """What it means that no fault was found. None after a fault, a hang or a death, or without a step."""
+    if diagnosis.faults or summary.health.groups or not summary.analysed_steps.count:
         return None
     if summary.cannot_tell is not None:
         return f"Cannot tell whether this run has a fault: {_WHY_CANNOT_TELL[summary.cannot_tell]}."
@@ -58,6 +58,7 @@ def figures(summary: Summary, diagnosis: Diagnosis) -> list[tuple[str, str]]:
         ("Throughput", _throughput(summary)),
         ("Bubble", _bubble(summary)),
         ("Restarts", _restarts(summary.job)),
+        ("Stalls", _stalls(summary.job)),
         ("Outside steps", _outside_steps(summary.job)),
         ("Timing overhead", _overhead(summary.overhead_fraction)),
         ("Slowdown", _slowdown(diagnosis, summary.analysed_steps)),
@@ -88,6 +89,14 @@ def _restarts(job: JobHistory) -> str:
     if job.launches == 1:
         return ""
     return f"{job.launches - 1}: {duration(job.downtime_s)} down, {counted(job.redone_steps, 'step')} redone"
+
+
+def _stalls(job: JobHistory) -> str:
+    if not job.stalls:
+        return ""
+    longest = max(job.stalls, key=lambda stall: stall.length_s)
+    where = "the set-up" if longest.step is None else f"step {longest.step}"
+    return f"{len(job.stalls)} recovered; the longest took {duration(longest.length_s)}, in {where}"
 
 
 def _outside_steps(job: JobHistory) -> str:

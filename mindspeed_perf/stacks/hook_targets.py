@@ -72,6 +72,14 @@ PARAM_GATHER_WAIT = (
     ),
     Target("megatron.core.optimizer.distrib_optimizer", "DistributedOptimizer._finish_param_sync_helper"),
 )
+_GRAPH_CLASSES = {
+    "torch.cuda.graphs": "CUDAGraph",
+    "torch.accelerator.graphs": "Graph",
+    "torch_npu.npu.graphs": "NPUGraph",
+}
+CAPTURE_BEGIN = tuple(Target(module, f"{name}.capture_begin") for module, name in _GRAPH_CLASSES.items())
+CAPTURE_END = tuple(Target(module, f"{name}.capture_end") for module, name in _GRAPH_CLASSES.items())
+EXITS = (Target("sys", "exit"), Target("builtins", "exit"))
 MINDSPEED_PATCHER = _in_each(
     ("mindspeed.patch_utils",),
     "MindSpeedPatchesManager.apply_patches",

@@ -68,6 +68,17 @@ def _calculator_holder() -> Any:
     return None
 
 
+def group_roles() -> dict[int, list[str]]:
+    """By the id of a process group, the globals in which Megatron keeps it, as `data_parallel_gloo`."""
+    roles: dict[int, list[str]] = {}
+    for name, value in list(getattr(sys.modules.get("megatron.core.parallel_state"), "__dict__", {}).items()):
+        if name.startswith("_") and "_GROUP" in name:
+            role = name.replace("_GROUPS", "").replace("_GROUP", "").strip("_").lower()
+            for group in value if isinstance(value, list) else [value]:
+                roles.setdefault(id(group), []).append(role)
+    return roles
+
+
 def has_training_graph(wrapper: Any) -> bool:
     """Until `FullCudaGraphWrapper` has one, it warms up through the schedule."""
     return wrapper.cuda_graph["training"] is not None

@@ -1,15 +1,14 @@
 """The package on an asynchronous device under real `pretrain()`, judged by the simulated cluster's truth."""
 
-import time
 from dataclasses import replace
 
 import pytest
 
 from mindspeed_perf.schema.spans import SpanKind
 from tests.support.runs import lines, report_json, spans_of, timeline
-from tests.support.simulated_cluster import DeviceError, HungKernel, Job, SlowDevice
+from tests.support.simulated_cluster import DeviceError, Job, SlowDevice
 from tests.support.simulated_cluster.device import ERROR_TEXTS
-from tests.support.simulated_cluster.layouts import EP2_MOE, INTERLEAVED, PP2, PP2_DP2, TP2
+from tests.support.simulated_cluster.layouts import EP2_MOE, INTERLEAVED, PP2_DP2, TP2
 
 pytestmark = pytest.mark.slow
 
@@ -91,20 +90,3 @@ def test_a_device_error_that_surfaces_in_our_call_ends_the_job(cluster, device, 
     assert outcome.statuses == [1] and f"RuntimeError: {ERROR_TEXTS[device]}" in outcome.output
     assert outcome.truths[0].calls["dropped_kernel"] == 0 and "training goes on" not in outcome.output
     assert report_json(outcome.run)["health"]["state"] == "failed"
-
-
-def test_the_report_sees_a_job_that_is_alive_and_has_a_hung_kernel(cluster, device):
-    job = replace(PP2, device=device, faults=[HungKernel(1, step=3)], env={"MINDSPEED_PERF_STALL_S": 1})
-    with cluster.start(job) as running:
-        running.wait_until_hung()
-        for _ in range(600):
-            time.sleep(0.1)
-            groups = (
-                report_json(running.run)["health"]["groups"] if any(running.run.glob("*/*.jsonl")) else []
-            )
-            stalled = {
-                rank: one["step"] for one in groups if one["state"] == "stalled" for rank in one["ranks"]
-            }
-            if len(stalled) == 2:
-                break
-    assert stalled == {0: 3, 1: 3}

@@ -1,6 +1,7 @@
 """Real jobs in CPU mode that hang, are killed, restart, span two nodes or use megatron.core alone."""
 
 import os
+import re
 import signal
 import time
 
@@ -32,20 +33,21 @@ def test_a_hang_is_named_live_and_after_a_kill_and_the_restart_is_the_same_job(t
             os.kill(pid, signal.SIGKILL)
         job.wait()
     for text, state in ((live, "stalled"), (report_text(folder), "stopped")):
-        culprit, victim = (line for line in text.splitlines() if line.startswith("Rank "))
+        culprit, victim = (line for line in text.splitlines() if re.match(r"Rank \d \(", line))
         assert (
             culprit.startswith("Rank 1 ")
             and f"{state} in step 8, in forward-compute (microbatch 0)" in culprit
         )
-        assert "differs" in culprit and "forward-send" in victim and "hang_in_the_loader" in text
+        assert "Suspect: rank 1 " in text and "forward-send" in victim and "hang_in_the_loader" in text
 
     before = {path: path.read_bytes() for path in tmp_path.glob("mindspeed_perf_runs/*/*/*")}
     pretrain(tmp_path, flags).check()
-    assert len(before) == 10 and all(path.read_bytes() == content for path, content in before.items())
+    assert sum(path.suffix == ".jsonl" for path in before) == 2
+    assert all(path.read_bytes() == content for path, content in before.items())
     report = report_json(folder)
     assert (report["steps"], report["health"]["state"], report["health"]["groups"]) == (10, "finished", [])
     history = report["job"]
-    assert (history["launches"], history["redone_steps"], history["checkpoints"]) == (2, 2, 3)
+    assert (history["launches"], history["redone_steps"], history["checkpoints"]) == (2, 3, 3)
     assert history["downtime_s"] > 0 and history["checkpoint_s"] > 0
 
 

@@ -117,7 +117,7 @@ def test_names_from_the_run_stay_text(run, show, monkeypatch):
     page = show(run.rename("<img src=z onerror=alert(3)>"))
     assert page.inner_text("h1") == "<img src=z onerror=alert(3)>"
     assert "<img src=y" in page.inner_text("#notes")
-    assert page.inner_text("header + #findings").count(HOSTILE) == 4
+    assert page.inner_text("header + #trouble + #findings").count(HOSTILE) == 4
     assert page.inner_text("#trouble").count(HOSTILE) == 2
     assert {text.count(HOSTILE) for text in tooltips(page, "timeline")} == {2}
     assert {text.count(HOSTILE) for text in tooltips(page, "heat")} == {1}

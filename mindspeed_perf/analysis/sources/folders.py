@@ -19,10 +19,19 @@ from mindspeed_perf.schema.files import (
     STEPS_SUFFIX,
 )
 from mindspeed_perf.schema.index import INDEX_SUFFIX
+from mindspeed_perf.schema.stack_dumps import STACKS_SUFFIX
 
 #: A folder's files by their original names. Copies of one file share a name.
 Listing = Dict[str, List[str]]
-_RUN_SUFFIXES = (STEPS_SUFFIX, INDEX_SUFFIX, SPANS_SUFFIX, DETAILS_SUFFIX, HEARTBEAT_SUFFIX, METRICS_SUFFIX)
+_RUN_SUFFIXES = (
+    STEPS_SUFFIX,
+    INDEX_SUFFIX,
+    SPANS_SUFFIX,
+    DETAILS_SUFFIX,
+    HEARTBEAT_SUFFIX,
+    STACKS_SUFFIX,
+    METRICS_SUFFIX,
+)
 _NOT_STRAY = (*_RUN_SUFFIXES, ".tmp", ".html")
 # What macOS, Windows, editors and file servers leave beside a user's files.
 _CLUTTER = re.compile(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources.figures import COLUMNS as COLUMNS
 from mindspeed_perf.analysis.sources.folders import FoundStepFile, original_name
+from mindspeed_perf.analysis.sources.heartbeat import parse_heartbeat
 from mindspeed_perf.analysis.sources.records import (
     LARGEST_WORLD,
     Event,
@@ -24,10 +26,10 @@ from mindspeed_perf.analysis.sources.records import (
     parse_event,
     parse_group,
     parse_header,
-    parse_heartbeat,
 )
 from mindspeed_perf.analysis.sources.run_notes import FileCutOff, OversizedHeartbeat
 from mindspeed_perf.analysis.sources.step_file import LONGEST_LINE_BYTES, StepFile, parse
+from mindspeed_perf.schema import stack_dumps
 from mindspeed_perf.schema.details import DETAIL_FIELDS, Group
 from mindspeed_perf.schema.files import (
     DETAILS_SUFFIX,
@@ -161,7 +163,7 @@ def read_rank_log(found: FoundStepFile, check_every_block: bool, neighbour: Head
     log = RankLog(found.path, header, names, figures, events, None, file, groups, [found], damaged)
     if file.stopped_at is not None:
         log.notes.append(FileCutOff(found.path, file.stopped_at))
-    _add_heartbeat(log)
+    log.heartbeat = read_heartbeat(log)
     return log
 
 
@@ -188,29 +190,37 @@ def _sharing(header: Header, neighbour: Header | None) -> Header:
     return dataclasses.replace(header, arguments=neighbour.arguments, accepts=neighbour.accepts)
 
 
-def _add_heartbeat(log: RankLog) -> None:
+def read_heartbeat(log: RankLog) -> Heartbeat | None:
     beats = []
     for path in log.files_named(HEARTBEAT_SUFFIX):
         try:
-            if os.path.getsize(path) > LARGEST_HEARTBEAT_BYTES:
+            if os.path.getsize(path) <= LARGEST_HEARTBEAT_BYTES:
+                beats.append(_read_whole_beat(path))
+            elif OversizedHeartbeat(Path(path)) not in log.notes:
                 log.notes.append(OversizedHeartbeat(Path(path)))
-            else:
-                beats.append(_read_heartbeat(path))
         except OSError:
             continue
-    log.heartbeat = latest_heartbeat(beats)
+    return latest_heartbeat(beats)
+
+
+def read_stack_dumps(log: RankLog, thread: int | None) -> stack_dumps.StackDumps:
+    texts = [""]
+    for path in log.files_named(stack_dumps.STACKS_SUFFIX):
+        with suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
+            texts.append(file.read(LARGEST_HEARTBEAT_BYTES))
+    return stack_dumps.parse(max(texts, key=len), thread)
 
 
 def latest_heartbeat(beats: list[Heartbeat | None]) -> Heartbeat | None:
     return max(filter(None, beats), key=lambda beat: beat.time_s or 0.0, default=None)
 
 
-def _read_heartbeat(path: str) -> Heartbeat | None:
+def _read_whole_beat(path: str) -> Heartbeat | None:
     """The recorder overwrites it in place, so a read can see parts of two."""
     for _ in range(_HEARTBEAT_READS):
         beat = parse(Path(path).read_bytes())
         if isinstance(beat, dict) and beat.get("beat") == beat.get("beat_end"):
-            return parse_heartbeat(beat)
+            return parse_heartbeat(beat, os.path.getmtime(path))
         if time.time() - os.path.getmtime(path) < _LIVE_HEARTBEAT_S:
             time.sleep(_HEARTBEAT_RETRY_S)
     return None

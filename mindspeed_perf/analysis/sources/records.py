@@ -49,7 +49,7 @@ class OpenSpan:
 
 @dataclass(frozen=True)
 class Event:
-    """A line of the step file about one moment: "checkpoint", "oom", "error", "lost" or "restart"."""
+    """A line of the step file about one moment: "checkpoint", "oom", "error", "stall" and others."""
 
     type: str
     time_s: float | None = None
@@ -62,6 +62,60 @@ class Event:
     open_spans: tuple[OpenSpan, ...] = ()
     #: How many microbatches awaited their backward.
     in_flight: int = 0
+    #: None in format 1.
+    peer_lost: bool | None = None
+    #: A stall's length.
+    quiet_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Collective:
+    """The call of `torch.distributed` that the host is in."""
+
+    op: str
+    #: The name of one of the rank's groups.
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class GroupProgress:
+    """How far a rank has come in one of its process groups."""
+
+    name: str
+    members: tuple[range, ...]
+    roles: tuple[str, ...]
+    #: The operations that the host has enqueued, and that the device has started.
+    enqueued: int | None
+    started: int | None
+
+
+@dataclass(frozen=True)
+class DevicePosition:
+    #: "behind", "caught_up", "capturing" or "error".
+    state: str
+    step: int | None
+    open_spans: tuple[OpenSpan, ...]
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Ending:
+    #: "return", "exit", "exception", "signal" or "vanished".
+    how: str
+    status: int | None = None
+    signal: str | None = None
+    error: str | None = None
+    #: The error only says that another rank has gone. None where the run does not record that.
+    peer_lost: bool | None = None
+
+
+@dataclass(frozen=True)
+class Ended:
+    ending: Ending
+    time_s: float | None
+    step: int | None
+    open_spans: tuple[OpenSpan, ...]
+    stack: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -73,6 +127,15 @@ class Heartbeat:
     quiet_s: float | None = None
     stack: tuple[str, ...] = ()
     dropped_steps: int = 0
+    number: int | None = None
+    progress_s: float | None = None
+    thread: int | None = None
+    ended: Ended | None = None
+    collective: Collective | None = None
+    groups: tuple[GroupProgress, ...] = ()
+    device: DevicePosition | None = None
+    #: When the file was written, on the file system's clock.
+    written_s: float | None = None
 
 
 def section(document: Json, key: str) -> Json:
@@ -84,15 +147,15 @@ def number(value: Any) -> float | None:
     return float(value) if isinstance(value, (int, float)) and abs(value) < LARGEST_FIGURE else None
 
 
-def _integer(value: Any) -> int | None:
+def integer(value: Any) -> int | None:
     return None if number(value) is None else int(value)
 
 
-def _text(value: Any) -> str | None:
+def text(value: Any) -> str | None:
     return None if value is None else str(value)
 
 
-def _items(document: Json, key: str) -> list[Any]:
+def items(document: Json, key: str) -> list[Any]:
     value = document.get(key)
     return value if isinstance(value, list) else []
 
@@ -109,11 +172,11 @@ def parse_header(line: Json) -> Header:
         launch=str(line.get("launch")),
         agreed=bool(line.get("agreed", True)),
         start_s=number(line.get("start_s")) or 0.0,
-        pid=_integer(line.get("pid")),
-        device_kind=_text(device.get("kind")),
-        device_name=_text(device.get("name")),
+        pid=integer(line.get("pid")),
+        device_kind=text(device.get("kind")),
+        device_name=text(device.get("name")),
         format=_bounded(line.get("format"), 1),
-        device_uuid=_text(device.get("uuid")),
+        device_uuid=text(device.get("uuid")),
         process_start_s=number(line.get("process_start_s")),
         model=ModelShape.from_header(line),
         versions=section(line, "versions"),
@@ -141,7 +204,7 @@ def _place(line: Json) -> Rank:
         host=str(line.get("host")),
         node=f"{line.get('host')}/{line.get('node')}",
         device=f"{device.get('kind')}" + ("" if index is None else f":{index}"),
-        total_bytes=_integer(device.get("total_bytes")) or None,
+        total_bytes=integer(device.get("total_bytes")) or None,
         stage=_bounded(layout.get("pp_rank"), 0),
         stages=_bounded(layout.get("pp_size"), 1),
         prev_rank=peer("prev_rank"),
@@ -150,15 +213,15 @@ def _place(line: Json) -> Rank:
     )
 
 
-def _open_spans(document: Json) -> tuple[OpenSpan, ...]:
+def open_spans(document: Json) -> tuple[OpenSpan, ...]:
     return tuple(
         OpenSpan(
             str(span.get("name")),
             str(span.get("kind")),
-            _integer(span.get("chunk")),
-            _integer(span.get("microbatch")),
+            integer(span.get("chunk")),
+            integer(span.get("microbatch")),
         )
-        for span in _items(document, "open_spans")
+        for span in items(document, "open_spans")
         if isinstance(span, dict)
     )
 
@@ -167,27 +230,17 @@ def parse_event(line: Json) -> Event:
     return Event(
         type=str(line["type"]),
         time_s=number(line.get("time_s")),
-        step=_integer(line.get("step")),
+        step=integer(line.get("step")),
         elapsed_ms=number(line.get("elapsed_ms")),
-        steps=_integer(line.get("steps")),
-        error=_text(line.get("error")),
-        memory={name: _integer(value) for name, value in section(line, "memory").items()},
-        open_spans=_open_spans(line),
-        in_flight=len(_items(line, "in_flight")),
+        steps=integer(line.get("steps")),
+        error=text(line.get("error")),
+        memory={name: integer(value) for name, value in section(line, "memory").items()},
+        open_spans=open_spans(line),
+        in_flight=len(items(line, "in_flight")),
+        peer_lost=bool(line["peer_lost"]) if "peer_lost" in line else None,
+        quiet_s=number(line.get("quiet_s")),
     )
 
 
 def parse_group(group: Json) -> Group:
     return Group(str(group.get("name")), _bounded(group.get("first_rank"), 0), _bounded(group.get("size"), 0))
-
-
-def parse_heartbeat(beat: Json) -> Heartbeat:
-    return Heartbeat(
-        state=_text(beat.get("state")),
-        time_s=number(beat.get("time_s")),
-        step=_integer(beat.get("step")),
-        open_spans=_open_spans(beat),
-        quiet_s=number(beat.get("quiet_s")),
-        stack=tuple(map(str, _items(beat, "stack"))),
-        dropped_steps=_integer(beat.get("dropped_steps")) or 0,
-    )

@@ -1,4 +1,4 @@
-"""Where a rank is right now, read from host memory alone, so that it works while the device hangs."""
+"""What a rank says about itself every few seconds. It makes no device call."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ import traceback
 from typing import Any
 
 from mindspeed_perf.runtime import settings
-from mindspeed_perf.runtime.recording.step import Step, number_microbatches
+from mindspeed_perf.runtime.guard import Guard
+from mindspeed_perf.runtime.recording import endings, process_groups
+from mindspeed_perf.runtime.recording.position import position
+from mindspeed_perf.runtime.recording.step import Step
 from mindspeed_perf.runtime.timing.stopwatch import TIMELINE
 from mindspeed_perf.schema.spans import SpanKind
 
@@ -18,57 +21,76 @@ _LONGEST_INTERVAL_S = 2.0
 _SIGNS_OF_PROGRESS = [kind for kind in SpanKind if kind is not SpanKind.USER]
 
 
-def position(step: Step | None) -> dict[str, Any]:
-    """The step, its open spans from the outside in, and the microbatches that await their backward."""
-    latest = [TIMELINE.open_span(kind) for kind in SpanKind if kind is not SpanKind.UNRECORDED]
-    still_open = sorted((span for span in latest if span is not None), key=lambda span: span.order)
-    closed = [] if step is None else [span for span in list(step.spans) if span not in still_open]
-    spans = [*closed, *reversed(still_open)]
-    places = list(zip(spans, *number_microbatches(spans, step.chunks if step else 1)))
-    in_flight: dict[tuple[int, int], None] = {}
-    for span, chunk, microbatch in places:
-        if span.watch.kind == SpanKind.FORWARD and microbatch >= 0:
-            in_flight[chunk, microbatch] = None
-        elif span.watch.kind == SpanKind.BACKWARD and span not in still_open:
-            in_flight.pop((chunk, microbatch), None)
-    return {
-        "step": None if step is None else step.number,
-        "open_spans": [
-            {
-                "name": span.watch.name,
-                "kind": span.watch.kind.key,
-                "chunk": chunk,
-                "microbatch": microbatch,
-            }
-            for span, chunk, microbatch in reversed(places[len(closed) :])
-        ],
-        "in_flight": [{"chunk": chunk, "microbatch": microbatch} for chunk, microbatch in in_flight],
-    }
-
-
 class Heartbeat:
     def __init__(self) -> None:
         self.step: Step | None = None
-        #: "running", "finished" or "failed".
+        #: "running", "finished" or "off". An ending that is a failure overrules it.
         self.state = "running"
+        self.ended: endings.Ending | None = None
+        self.exits = endings.ExitWatch(lambda: self.step)
         self.thread = threading.get_ident()
-        self._stall_s = settings.STALL_S.read()
-        self.interval_s = min(_LONGEST_INTERVAL_S, self._stall_s / 4)
+        #: The next beat should not wait for its turn.
+        self.has_news = False
+        #: Lines for the step file.
+        self.recovered_stalls: list[dict[str, Any]] = []
+        self.stall_s = settings.STALL_S.read()
+        self.interval_s = min(_LONGEST_INTERVAL_S, self.stall_s / 4)
+        self._collective_guard = Guard("naming the collective of a stall")
         self._progress: object = None
         self._progressed_s = time.monotonic()
+        self._latest: dict[str, Any] = {"progress_s": round(time.time(), 3), "step": None, "open_spans": []}
+        self._stall: dict[str, Any] | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return endings.is_failure(self.ended)
 
     def read(self) -> dict[str, Any]:
         now_s = time.monotonic()
         # Any timer's start counts, also in an evaluation, whose spans are not kept.
-        progress = [getattr(TIMELINE.latest[kind], "order", None) for kind in _SIGNS_OF_PROGRESS]
+        spans = [TIMELINE.latest[kind] for kind in _SIGNS_OF_PROGRESS]
+        progress = [getattr(span, "order", None) for span in spans]
+        progress_s = self._latest["progress_s"]
         if progress != self._progress:
+            self._end_stall(now_s)
             self._progress, self._progressed_s = progress, now_s
+            starts_s = [span.host_start_s for span in spans if span and hasattr(span, "host_start_s")]
+            since_s = time.perf_counter() - max(starts_s) if starts_s else 0.0
+            progress_s = round(time.time() - since_s, 3)
         quiet_s = now_s - self._progressed_s
-        frame = sys._current_frames().get(self.thread) if quiet_s >= self._stall_s else None
-        return {
+        frame = sys._current_frames().get(self.thread) if quiet_s >= self.stall_s else None
+        ended = self.ended or self.exits.ending_during_shutdown()
+        beat = self._latest = {
             "time_s": round(time.time(), 3),
-            "state": self.state,
+            "state": "failed" if endings.is_failure(ended) else self.state,
             **position(self.step),
             "quiet_s": round(quiet_s, 1),
             "stack": None if frame is None else traceback.format_stack(frame),
+            "progress_s": progress_s,
+            "interval_s": self.interval_s,
+            "thread": self.thread,
+            "ended": ended,
         }
+        if frame is not None:
+            beat["collective"] = self._collective_guard.attempt(process_groups.collective_in, frame)
+            self._begin_stall(beat["stack"])
+        if ended is not None and ended["how"] == "return":
+            self._end_stall(now_s)
+        return dict(beat)
+
+    def note_held_lock(self, stack: tuple[str, ...]) -> None:
+        """Native code has held Python's lock since the latest beat, and has now let go."""
+        if time.monotonic() - self._progressed_s >= self.stall_s:
+            self._begin_stall(list(stack))["held_lock"] = True
+
+    def _begin_stall(self, stack: list[str]) -> dict[str, Any]:
+        if self._stall is None:
+            where = {key: self._latest[key] for key in ("progress_s", "step", "open_spans")}
+            self._stall = {**where, "stack": stack, "held_lock": False}
+        return self._stall
+
+    def _end_stall(self, now_s: float) -> None:
+        stall, self._stall = self._stall, None
+        if stall is not None:
+            times = {"time_s": round(time.time(), 3), "quiet_s": round(now_s - self._progressed_s, 1)}
+            self.recovered_stalls.append({"type": "stall", **times, **stall})

@@ -15,10 +15,13 @@ from typing import Any
 from mindspeed_perf.runtime import device, notices
 from mindspeed_perf.runtime.device import errors as device_errors
 from mindspeed_perf.runtime.guard import Guard
-from mindspeed_perf.runtime.recording import naming
-from mindspeed_perf.runtime.recording.heartbeat import Heartbeat, position
+from mindspeed_perf.runtime.recording import endings, naming
+from mindspeed_perf.runtime.recording.captures import Captures
+from mindspeed_perf.runtime.recording.heartbeat import Heartbeat
 from mindspeed_perf.runtime.recording.memory import StepMemory
+from mindspeed_perf.runtime.recording.position import position
 from mindspeed_perf.runtime.recording.reading import StepReading
+from mindspeed_perf.runtime.recording.stall_probe import StallProbe
 from mindspeed_perf.runtime.recording.step import Detail, Step
 from mindspeed_perf.runtime.recording.writer import Writer
 from mindspeed_perf.runtime.timing.span import Span
@@ -33,12 +36,15 @@ _PHASE_KINDS = {kind.key: kind for kind in SpanKind.having(Trait.PHASE)}
 
 
 class Recorder:
-    def __init__(self, guard: Guard, launch: naming.LaunchName, header: dict[str, Any]) -> None:
+    def __init__(
+        self, guard: Guard, launch: naming.LaunchName, header: dict[str, Any], captures: Captures
+    ) -> None:
         self._guard = guard
         self._device = device.current()
         self._heartbeat = Heartbeat()
-        self.writer = Writer(guard, launch, header, self._heartbeat)
         self.step: Step | None = None
+        self._probe = StallProbe(self._heartbeat, captures, self._unread_steps)
+        self.writer = Writer(guard, launch, header, self._heartbeat, self._probe)
         self.reading = StepReading(guard, self._device, self.writer.put)
         self._memory = StepMemory(self._device)
         self._step_watch = Stopwatch("step", essential=False)
@@ -57,12 +63,14 @@ class Recorder:
         self._gc_callback = functools.partial(self._guard.attempt, self._on_collection)
         gc.callbacks.append(self._gc_callback)
         atexit.register(self._at_exit)
+        self._heartbeat.exits.start()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=functools.partial(_stop_in_child, guard))
 
     def begin_step(self, number: int, chunks: int, reads_no_data: bool) -> None:
         if self.writer.error is not None:
             raise self.writer.error
+        self._probe.raise_device_error()
         began_s = time.perf_counter()
         self._end_period()
         step = Step(number, chunks, reads_no_data, asynchronous=self._device.api is not None)
@@ -71,14 +79,18 @@ class Recorder:
         # One stop and one start, on this very device: the cost of each span, which cannot time itself.
         self._span_costs_s.append(time.perf_counter() - began_s)
         self.step = self._heartbeat.step = step
-        self._heartbeat.state, self._heartbeat.thread = "running", TIMELINE.thread
+        self._heartbeat.ended, self._heartbeat.thread = None, TIMELINE.thread
+        self._heartbeat.exits.forget()
         self._memory.begin_step()
+        if not step.asynchronous:
+            self.reading.pass_on()  # There are no events to wait for.
         step.own_cost_s = time.perf_counter() - began_s
 
     def end_step(self, loss: Any, batch_size: int | None) -> None:
         step = self.step
         if step is None:
             return
+        self._probe.raise_device_error()
         began_s = time.perf_counter()
         if not self._device.is_capturing():
             step.loss = self.reading.start_loss(loss)
@@ -96,6 +108,7 @@ class Recorder:
 
     def begin_phase(self, name: str) -> None:
         """Only the phase itself is kept: the spans inside it are no part of the step."""
+        self._probe.raise_device_error()  # Before a checkpoint of what a failed device computed.
         watch = self._phase_watches[name]
         self._memory.note_phase()
         self._phases.append((watch, watch.start(), TIMELINE.spans))
@@ -111,8 +124,8 @@ class Recorder:
                 self._note("checkpoint", step=self.step.number if self.step else None, elapsed_ms=elapsed_ms)
 
     def note_error(self, error: BaseException) -> None:
-        """An exception has left the step or a phase. Exits and Ctrl-C end it without failing it."""
-        where = {"error": type(error).__name__, **position(self.step)}
+        """An exception has left the step or a phase. Exits and Ctrl-C do not fail the step."""
+        where, ending = position(self.step), endings.describe(error, self.step)
         while self._phases:
             watch, span, TIMELINE.spans = self._phases.pop()
             watch.interrupt(span)
@@ -121,14 +134,11 @@ class Recorder:
             self.step.figures.train_ms = round((time.perf_counter() - self.step.span.host_start_s) * 1e3, 3)
             self.step.figures.failed = failed
         # A loop may end its epoch by running out of data in a step. That step is left out, and no more.
-        if not failed or isinstance(error, StopIteration) or self._heartbeat.state == "failed":
-            return
-        self._heartbeat.state = "failed"
-        if device.is_out_of_memory(error):
-            self._note("oom", **where, message=str(error)[:1000], memory=self._memory_after_error())
-            self.writer.flush(_OOM_WAIT_S)
-        else:
-            self._note("error", **where)  # Without the message, which could hold anything.
+        # Nor does another BaseException end the job: an in-process restart raises one.
+        if isinstance(error, (Exception, SystemExit, KeyboardInterrupt)) and not isinstance(
+            error, StopIteration
+        ):
+            self._note_ending(error, ending, where)
 
     def close_for_restart(self) -> None:
         """The job has not finished, so the heartbeat just stops, as that of a process that is replaced."""
@@ -142,11 +152,13 @@ class Recorder:
             gc.callbacks.remove(self._gc_callback)
         if os.getpid() != self._pid:
             return
+        self._heartbeat.exits.stop()
+        self._probe.close()
         try:
             self._guard.attempt(self._finish)
         finally:
             self._guard.attempt(self.reading.pass_on, 0)
-            if self._heartbeat.state == "running" and not self._restarts:
+            if not self._restarts:
                 self._heartbeat.state = "finished" if self._guard.active else "off"
             self.writer.close(wait)
             TIMELINE.spans = TIMELINE.anchor = TIMELINE.reader = None
@@ -154,7 +166,8 @@ class Recorder:
             self._guard.fail(self.writer.error)
 
     def _at_exit(self) -> None:
-        had_failed = self._heartbeat.state == "failed"
+        self._guard.attempt(self._note_end_of_script)
+        had_failed = self._heartbeat.has_failed
         try:
             self.close()
         except Exception as error:
@@ -162,11 +175,38 @@ class Recorder:
             if not had_failed:
                 notices.warn(f"the device reported an error as the job ended: {error}")
 
+    def _note_end_of_script(self) -> None:
+        exits = self._heartbeat.exits
+        ending = exits.ending() or endings.describe(None, self.step)
+        if self._heartbeat.ended is None or endings.is_failure(ending):
+            self._note_ending(exits.uncaught_error(), ending, position(self.step))
+
+    def _note_ending(
+        self, error: BaseException | None, ending: endings.Ending, where: dict[str, Any]
+    ) -> None:
+        """The first failure counts. What follows it is usually its consequence."""
+        if self._heartbeat.has_failed:
+            return
+        self._heartbeat.ended = ending
+        if ending["how"] == "exception":
+            facts = {"error": ending["error"], "peer_lost": ending["peer_lost"], **where}
+            if error is not None and device.is_out_of_memory(error):
+                self._note("oom", **facts, message=str(error)[:1000], memory=self._memory_after_error())
+                self.writer.flush(_OOM_WAIT_S)
+            else:
+                self._note("error", **facts)  # Without the message, which could hold anything.
+        self.writer.beat_now()
+
+    def _unread_steps(self) -> list[Step]:
+        latest, unread = self._heartbeat.step, list(self.reading.unread)
+        return unread if latest is None or latest in unread else [*unread, latest]
+
     def _finish(self) -> None:
         if self.step is not None:
             self.step.figures.last = True
         try:
             self._end_period()
+            self._probe.raise_device_error()
             # Polled, because waiting for an event of a hung device would keep the process from ending.
             deadline_s = time.monotonic() + _EXIT_WAIT_S
             self.reading.read()

@@ -16,6 +16,7 @@ from mindspeed_perf.runtime.recording.sink import FinishedStep
 from mindspeed_perf.schema.details import Group
 from mindspeed_perf.schema.files import HEARTBEAT_SUFFIX, STEPS_SUFFIX
 from mindspeed_perf.schema.index import INDEX_SUFFIX, IndexBuilder
+from mindspeed_perf.schema.stack_dumps import STACKS_SUFFIX
 
 
 class RunDirectory:
@@ -27,6 +28,7 @@ class RunDirectory:
         self._stem = os.path.join(folder, launch)
         self._segments = Segments(folder, launch, int(DISK_MB.read() * 2**20))
         self._heartbeat = files.HeartbeatFile(self._stem + HEARTBEAT_SUFFIX)
+        self.stacks_path = self._stem + STACKS_SUFFIX
         #: The `run` line. It is written again whenever it has changed.
         self.header: dict[str, Any] = {}
         self._names: Sequence[str] = ()

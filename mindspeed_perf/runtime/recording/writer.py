@@ -17,6 +17,8 @@ from mindspeed_perf.runtime.recording.heartbeat import Heartbeat
 from mindspeed_perf.runtime.recording.metrics_csv import CsvSink
 from mindspeed_perf.runtime.recording.run_directory import RunDirectory
 from mindspeed_perf.runtime.recording.sink import Sink
+from mindspeed_perf.runtime.recording.stack_dumps import StackDumps
+from mindspeed_perf.runtime.recording.stall_probe import StallProbe
 from mindspeed_perf.runtime.recording.step import Step
 from mindspeed_perf.runtime.store import default_store
 from mindspeed_perf.schema.files import FORMAT_VERSION, STEPS_SUFFIX
@@ -25,12 +27,19 @@ MOST_QUEUED_STEPS = 2048
 _MOST_QUEUED_SPANS = 200_000
 # Waking for every step of a quick job would cost more than the writing.
 _BATCH_S = 0.5
+# A signal ends a rank with no chance to write, so a quick job's steps are written sooner, in pairs.
+_STEPS_THAT_WAKE, _SHORTEST_BATCH_S = 2, 0.05
 CLOSE_TIMEOUT_S = 5.0
 
 
 class Writer:
     def __init__(
-        self, guard: Guard, launch: naming.LaunchName, header: dict[str, Any], heartbeat: Heartbeat
+        self,
+        guard: Guard,
+        launch: naming.LaunchName,
+        header: dict[str, Any],
+        heartbeat: Heartbeat,
+        probe: StallProbe,
     ) -> None:
         self._guard = guard
         #: What ended the thread. It is for the training thread to turn recording off, between steps.
@@ -40,6 +49,8 @@ class Writer:
         #: Replaced whole when more is known.
         self.header = header
         self._heartbeat = heartbeat
+        self._probe, self._probe_guard = probe, Guard("the probe of a stall")
+        self._dumps = StackDumps(heartbeat.stall_s)
         self._store = default_store()
         self._encoder = Encoder(time.time() - time.perf_counter())
         self._started_s = time.time()
@@ -51,10 +62,11 @@ class Writer:
         self._queue: collections.deque[Step | dict[str, Any]] = collections.deque()
         # One counter for each thread, so that neither needs a lock.
         self._spans_in = self._spans_out = 0
-        self._cost_s = 0.0
+        self._cost_s = self._next_wake_s = 0.0
         self._closing, self._wake = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="mindspeed_perf-writer", daemon=True)
         self._thread.start()
+        self._dumps.start()
 
     def put(self, item: Step | dict[str, Any]) -> None:
         """A step, or the line of an event. Never waits."""
@@ -64,6 +76,13 @@ class Writer:
         if isinstance(item, Step):
             self._spans_in += len(item.spans) + len(item.details)
         self._queue.append(item)
+        if len(self._queue) >= _STEPS_THAT_WAKE and time.monotonic() >= self._next_wake_s:
+            self._next_wake_s = time.monotonic() + _SHORTEST_BATCH_S
+            self._wake.set()
+
+    def beat_now(self) -> None:
+        self._heartbeat.has_news = True
+        self._wake.set()
 
     def send_to_wandb(self, iteration: int) -> None:
         self._wandb_guard.attempt(self._wandb.send, iteration)
@@ -76,6 +95,7 @@ class Writer:
             time.sleep(0.01)
 
     def close(self, wait: bool) -> None:
+        self._dumps.stop()
         self._closing.set()
         self._wake.set()
         if not wait:
@@ -90,6 +110,7 @@ class Writer:
             try:
                 self._serve(directory)
             finally:
+                self._dumps.remove_empty_file()
                 for guard, sink in self._sinks:
                     guard.attempt(sink.close)
         except Exception as error:
@@ -128,7 +149,8 @@ class Writer:
                 self._directory_guard.attempt(directory.write_events, events)
             for _ in batch:
                 self._queue.popleft()
-            if closing or time.monotonic() >= next_beat_s:
+            if closing or self._heartbeat.has_news or time.monotonic() >= next_beat_s:
+                self._heartbeat.has_news = False
                 next_beat_s = time.monotonic() + self._heartbeat.interval_s
                 self._directory_guard.attempt(directory.write_header)
                 self._heartbeat_guard.attempt(self._beat, directory)
@@ -139,10 +161,19 @@ class Writer:
             self._wake.wait(min(_BATCH_S, self._heartbeat.interval_s))
 
     def _beat(self, directory: RunDirectory) -> None:
-        beat = self._heartbeat.read()
+        heartbeat = self._heartbeat
+        stack = self._dumps.take_held_lock_stack(directory.stacks_path, heartbeat.thread)
+        if stack is not None:
+            heartbeat.note_held_lock(stack)
+        beat = heartbeat.read()
         if not self._directory_guard.active and beat["state"] != "failed":
             beat["state"] = "off"
-        directory.write_heartbeat(beat)
+        directory.write_heartbeat({**beat, **self._probe.answers(beat)})
+        if beat["stack"] is not None and beat["state"] == "running":
+            self._probe_guard.attempt(self._probe.ask)
+        stalls, heartbeat.recovered_stalls = heartbeat.recovered_stalls, []
+        if stalls:
+            self._directory_guard.attempt(directory.write_events, stalls)
 
     def _write_steps(self, steps: list[Step]) -> None:
         if not steps:

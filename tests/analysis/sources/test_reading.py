@@ -325,6 +325,7 @@ def read_damaged(seed, capsys):
 @pytest.mark.parametrize(
     "seeds", [range(6), pytest.param(range(6, 150), marks=pytest.mark.slow)], ids=["few", "many"]
 )
-def test_no_damage_ends_in_a_traceback(capsys, seeds):
+def test_no_damage_ends_in_a_traceback(capsys, monkeypatch, seeds):
+    monkeypatch.setattr("mindspeed_perf.analysis.health.liveness._LONGEST_WAIT_S", 0)
     for seed in seeds:
         read_damaged(seed, capsys)

@@ -10,6 +10,10 @@ import torch
 
 import mindspeed_perf as perf
 from mindspeed_perf.runtime import device
+from mindspeed_perf.runtime.recording.captures import Captures
+from mindspeed_perf.runtime.recording.device_position import DevicePosition
+from mindspeed_perf.stacks.hook_targets import CAPTURE_BEGIN, CAPTURE_END
+from tests.support import internals
 from tests.support.in_process import Trainer
 from tests.support.simulated_device import GIB, SimulatedDevice
 from tests.support.simulated_device.real_npu import RealNpu
@@ -64,6 +68,7 @@ def uses(real, megatron, patch, monkeypatch):
         live = sim.allocate(70 * GIB)
         sim.allocate(9 * GIB).free()  # Little is left outside the cache, which calls for cleaning.
         trainer.run(4)
+        assert DevicePosition(Captures()).read(internals.recorder()._unread_steps())  # As in a stall.
         assert trainer.timers("forward-compute").elapsed() == pytest.approx(4 * 4 * 0.01, rel=0.05)
         with perf.TimerContext.timer(use_cuda_sync=True), perf.TimerContext.cuda_timer():
             sim.launch(5)
@@ -155,6 +160,16 @@ def test_these_checks_reach_every_call_in_the_package(real, uses):
 
 def test_the_newest_release_has_what_we_read_only_if_it_is_there():
     assert all(release(NEWEST).has_native_string(name.partition(".")[2]) for name in OPTIONAL)
+
+
+@pytest.mark.parametrize("version", ["2.1.0.post17", NEWEST])
+def test_a_release_that_captures_has_the_methods_that_we_hook(version):
+    classes = [
+        node for node in ast.parse(release(version).source("graphs")).body if isinstance(node, ast.ClassDef)
+    ]
+    methods = {f"{one.name}.{getattr(member, 'name', '')}" for one in classes for member in one.body}
+    hooked = {one.path for one in (*CAPTURE_BEGIN, *CAPTURE_END) if one.module == "torch_npu.npu.graphs"}
+    assert len(hooked) == 2 and hooked <= methods
 
 
 def test_the_simulated_npu_has_nothing_that_the_newest_release_lacks():

@@ -11,7 +11,17 @@ _NUMBERS = (0, -1, 1, 3, 0.5, 1e-320, 2**20, 2**31, 10**17, -(10**17), 1e308, 10
 _OTHERS = (None, True, "", "7", "nan", "\x1b[2J[/b]\ud800", [], [1, 2, 3], [[]], [{}], {}, {"name": {}})
 _OPEN_SPANS = [{"name": "forward-compute", "kind": "forward", "microbatch": 1, "chunk": 1}]
 _TROUBLE = {"time_s": 2e9, "step": 9, "open_spans": _OPEN_SPANS, "in_flight": [{"microbatch": 0}]}
+_STALL = {
+    "time_s": 1e11,
+    "stack": ["frame\n"],
+    "collective": {"op": "all_reduce", "group": "0"},
+    "groups": [{"name": "0", "roles": ["world"], "members": [[0, 4, 1]], "sequence": 7}],
+    "flight_recorder": [{"group": "0", "enqueued": 7, "started": 6}],
+    "device": {"state": "behind", "step": 9, "open_spans": _OPEN_SPANS},
+}
+_ENDINGS = (None, None, {"how": "exit", "status": 3, "stack": ["frame\n"], **_TROUBLE})
 _EVENTS = (
+    {"type": "stall", "quiet_s": 400.0, **_TROUBLE},
     {"type": "checkpoint", "time_s": 2e9, "step": 2, "elapsed_ms": 40.0},
     {"type": "error", "error": "ValueError", **_TROUBLE},
     {"type": "oom", "error": "OutOfMemoryError", "memory": {"allocated_bytes": 1}, **_TROUBLE},
@@ -34,7 +44,7 @@ def damage(folder, chance):
     heartbeats = sorted(folder.glob(f"*/*{HEARTBEAT_SUFFIX}"))
     for path in heartbeats:
         if chance.random() < 0.3:
-            edit_lines(path, lambda beat: {**beat, **_TROUBLE, "time_s": 1e11, "stack": ["frame\n"]})
+            edit_lines(path, lambda beat: {**beat, **_TROUBLE, **_STALL, "ended": chance.choice(_ENDINGS)})
     for files in (step_files, heartbeats):
         for _ in range(chance.choice((0, 2, 8))):
             _spoil_a_value(files if chance.random() < 0.4 else [chance.choice(files)], chance)

@@ -13,6 +13,7 @@ from mindspeed_perf.runtime.features.recording.forward import ForwardStep
 from mindspeed_perf.runtime.features.recording.transfers import TransferTiming
 from mindspeed_perf.runtime.hooks import Hook, hooks_at
 from mindspeed_perf.runtime.recording import header, naming
+from mindspeed_perf.runtime.recording.captures import Captures
 from mindspeed_perf.runtime.recording.recorder import Recorder
 from mindspeed_perf.runtime.recording.step import Detail
 from mindspeed_perf.runtime.signals import Signals, StepCall
@@ -28,6 +29,7 @@ class StepRecording:
         self._data = LoaderTiming(feature)
         self.forward_step = ForwardStep(feature, self._data)
         self._transfers = TransferTiming(feature)
+        self._captures = Captures()
         self._launch: naming.LaunchName | None = None
         self.recorder: Recorder | None = None
         #: Where the launch before an in-process restart was recorded.
@@ -69,6 +71,8 @@ class StepRecording:
             *hooks_at(hook_targets.PIPELINE_TRANSFER, owners, self._transfers.wrap_communicate, late=True),
             *hooks_at(hook_targets.PARAM_GATHER_WAIT, owners, self._transfers.wrap_param_wait, late=True),
             *hooks_at(_TORCH_LOADER, owners, self._data.wrap_loader_next, late=True),
+            *hooks_at(hook_targets.CAPTURE_BEGIN, owners, self._captures.wrap_begin, late=True),
+            *hooks_at(hook_targets.CAPTURE_END, owners, self._captures.wrap_end, late=True),
         ]
 
     def close(self) -> None:
@@ -119,7 +123,7 @@ class StepRecording:
     def _start(self) -> Recorder:
         if self.recorder is None:
             described = header.describe(self._feature.session.settings, self._options())
-            self.recorder = Recorder(self._feature, self._name_launch(), described)
+            self.recorder = Recorder(self._feature, self._name_launch(), described, self._captures)
         return self.recorder
 
     def _step_called(self, call: StepCall) -> None:

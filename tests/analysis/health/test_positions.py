@@ -1,10 +1,11 @@
-"""Which ranks are in trouble, where, and which of them stand out."""
+"""Which ranks are in trouble, where, and which of them stand out, from what format 1 records."""
 
 import json
 import time
 
 import pytest
 
+from mindspeed_perf.analysis.health import liveness
 from mindspeed_perf.schema.files import HEARTBEAT_SUFFIX, STEPS_SUFFIX
 from tests.support.runs import report_json, report_text
 from tests.support.synthetic_job import Job, write_run
@@ -15,7 +16,8 @@ RECEIVE = {"name": "forward-recv", "kind": "p2p"}
 
 
 @pytest.fixture
-def steps_files(tmp_path):
+def steps_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(liveness, "_LONGEST_WAIT_S", 0)
     write_run("run", Job(stages=4, microbatches=4, steps=5))
     return sorted(tmp_path.glob(f"run/*/*{STEPS_SUFFIX}"))
 
@@ -39,7 +41,7 @@ def test_the_rank_that_the_others_wait_for_comes_first(steps_files):
         ([0, 1, 3], "stalled", "forward-recv", True, False),
     ]
     text = report_text("run")
-    assert "no progress for 5.0 min. This differs from the rest" in text and "Ranks 0-1, 3 (" in text
+    assert "Suspect: rank 2 (" in text and "no progress for 5.0 min." in text and "Ranks 0-1, 3 (" in text
     assert text.count("frame 8") == 1 and "frame 2" not in text
 
 

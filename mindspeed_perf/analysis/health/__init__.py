@@ -1,0 +1,128 @@
+"""Which ranks of the latest launch are in trouble, where, and which of them began it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mindspeed_perf.analysis.health.collectives import Wait, find_waits
+from mindspeed_perf.analysis.health.deaths import Deaths
+from mindspeed_perf.analysis.health.hangs import hang_suspects
+from mindspeed_perf.analysis.health.liveness import life_signs
+from mindspeed_perf.analysis.health.positions import Position, RankStatus, rank_status, simplified
+from mindspeed_perf.analysis.health.suspects import Reason, Suspects
+from mindspeed_perf.analysis.sources.records import OpenSpan
+from mindspeed_perf.analysis.sources.step_table import StepTable
+
+_TROUBLE = ("failed", "stalled", "stopped")
+_STATES_WORST_FIRST = (*_TROUBLE, "running", "finished", "unknown")
+
+
+@dataclass(frozen=True)
+class RankGroup:
+    """Ranks at the same position. `quiet_s` is that of the first."""
+
+    position: Position
+    ranks: list[int]
+    hosts: list[str]
+    quiet_s: float | None
+    #: They are the suspects, or some of them.
+    differs: bool
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    rank: int
+    launch: str
+    step: int | None
+    open_spans: tuple[OpenSpan, ...]
+    microbatches_in_flight: int
+    memory: dict[str, int | None]
+
+
+@dataclass(frozen=True)
+class Health:
+    #: The worst of the ranks' states.
+    state: str
+    #: None where the evidence singles nobody out.
+    suspects: Suspects | None
+    #: The suspects, also if they are not in trouble themselves.
+    suspect_groups: list[RankGroup]
+    #: The ranks in trouble, the likeliest cause first.
+    groups: list[RankGroup]
+    waits: list[Wait]
+    #: The latest of any rank, on that rank's clock.
+    last_progress_s: float | None
+    #: Some rank has stalled, or had when it ended.
+    hung: bool
+    #: How many ranks of the launch left no records.
+    unrecorded_ranks: int
+    out_of_memory: list[OutOfMemory]
+
+
+def check_health(run: StepTable) -> Health:
+    launch = run.launches[-1]
+    signs = life_signs(launch.logs)
+    statuses = {rank: rank_status(log, signs[rank]) for rank, log in sorted(launch.logs.items())}
+    state = min((one.position.state for one in statuses.values()), key=_STATES_WORST_FIRST.index)
+    waits = find_waits(statuses) if state in _TROUBLE else []
+    suspects = _suspects(statuses, waits) if state in _TROUBLE else None
+    groups = _groups(statuses, set(suspects.ranks if suspects else ()))
+    progress_s = [one.beat.progress_s for one in statuses.values() if one.beat.progress_s is not None]
+    return Health(
+        state=state,
+        suspects=suspects,
+        suspect_groups=[group for group in groups if group.differs],
+        groups=[group for group in groups if group.position.state in _TROUBLE],
+        waits=waits,
+        last_progress_s=max(progress_s, default=None),
+        hung=any(one.stuck for one in statuses.values()),
+        unrecorded_ranks=max(0, launch.first.place.world_size - len(statuses)),
+        out_of_memory=_out_of_memory(run),
+    )
+
+
+def _suspects(statuses: dict[int, RankStatus], waits: list[Wait]) -> Suspects | None:
+    deaths = Deaths(statuses)
+    if crashed := deaths.crashed_first():
+        return Suspects(crashed, Reason.ENDED_FIRST)
+    hung, left = hang_suspects(statuses, waits), deaths.left_early()
+    # Ranks may also finish in good order while one hangs in its last piece of work.
+    return hung or (Suspects(left, Reason.ENDED_FIRST) if left else None)
+
+
+def _groups(statuses: dict[int, RankStatus], suspects: set[int]) -> list[RankGroup]:
+    together: dict[tuple[Position, bool], list[RankStatus]] = {}
+    for rank, status in statuses.items():
+        together.setdefault((status.position, rank in suspects), []).append(status)
+    groups = [
+        RankGroup(
+            position,
+            [one.rank for one in there],
+            sorted({one.log.place.host for one in there}),
+            there[0].beat.quiet_s,
+            differs,
+        )
+        for (position, differs), there in together.items()
+    ]
+    # Ranks in a transfer wait for someone else; of the others, the few stand out from the many.
+    return sorted(
+        groups,
+        key=lambda group: (
+            not group.differs,
+            group.position.state != "failed",
+            group.position.waits,
+            len(group.ranks),
+        ),
+    )
+
+
+def _out_of_memory(run: StepTable) -> list[OutOfMemory]:
+    return [
+        OutOfMemory(
+            rank, launch.name, event.step, simplified(event.open_spans), event.in_flight, event.memory
+        )
+        for launch in run.launches
+        for rank, log in sorted(launch.logs.items())
+        for event in log.events
+        if event.type == "oom"
+    ]
