@@ -21,14 +21,39 @@ class DetailKind(enum.IntEnum):
     EXPERTS = 6
 
 
+class ModelPart(str, enum.Enum):
+    """The value is the name of a layer's detail spans."""
+
+    EMBEDDING = "embedding"
+    ATTENTION = "attention"
+    MLP = "mlp"
+    MOE = "moe"
+    MTP = "mtp"
+    #: With the loss.
+    OUTPUT_LAYER = "output_layer"
+
+
+AXES = ("tp", "cp", "ep", "dp")
+#: A step's `not_measured` has these keys and the axes. Its values are an argument's name, or a reason below.
+LAYERS, EXPERTS = "layers", "experts"
+#: Work went past our hooks, as it does in compiled code.
+BYPASSED = "bypassed"
+#: The step had more collectives than we keep.
+TOO_MANY = "too_many"
+
+
 class Group(NamedTuple):
     """A process group. Every member describes it with the same values."""
 
-    #: Such as "tp" or "ep".
+    #: Its axis, and after an underscore what tells it from the axis's main group, as in "dp_experts".
     name: str
     #: Its lowest global rank.
     first_rank: int
     size: int
+
+    @property
+    def axis(self) -> str:
+        return self.name.partition("_")[0]
 
 
 DETAIL_FIELDS = (

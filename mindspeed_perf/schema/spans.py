@@ -69,6 +69,8 @@ COMMUNICATION_KEYS = tuple(kind.key for kind in SpanKind.having(Trait.COMMUNICAT
 
 # A span's flags. Plain integers, since the timers set them for every transfer and an enum would be slow.
 SEND_NEXT, RECV_PREV, SEND_PREV, RECV_NEXT, LAUNCH_ONLY, FUSED, UNFINISHED = (1 << bit for bit in range(7))
+#: On a forward or backward: it has detail spans. On a detail span: it stands for those of other passes too.
+SAMPLED = 1 << 7
 DIRECTIONS = {"send_next": SEND_NEXT, "recv_prev": RECV_PREV, "send_prev": SEND_PREV, "recv_next": RECV_NEXT}
 
 SPAN_FIELDS = (

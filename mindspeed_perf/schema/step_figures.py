@@ -6,7 +6,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Iterable, NamedTuple
 
-_ABSENT_UNLESS_SET = ("graph", "truncated", "last", "failed", "timers", "timers_left_out")
+_ABSENT_UNLESS_SET = (
+    *("graph", "truncated", "last", "failed"),
+    *("timers", "timers_left_out", "detail_step", "not_measured"),
+)
 
 
 class Memory(NamedTuple):
@@ -47,6 +50,9 @@ class StepFigures:
     timers: dict[str, TimerSum] = field(default_factory=dict)
     timers_left_out: int = 0
     overhead_ms: float | None = None
+    detail_step: bool = False
+    #: What a detail step could not see, and why: see `schema/details.py`.
+    not_measured: dict[str, str] = field(default_factory=dict)
     graph: bool = False
     truncated: bool = False
     last: bool = False
