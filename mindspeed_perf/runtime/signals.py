@@ -65,6 +65,8 @@ class Signals:
         self.graph_replayed = Signal()
         #: With a `recording.step.Detail` whose span has just started, to have it recorded with the step.
         self.detail_began = Signal()
+        #: With what the detail step could not measure, and the seconds that its hooks took.
+        self.detail_step_ended = Signal()
         #: With the iteration, and the step's loss if it has one: a number, or a tensor not yet read.
         self.step_ended = Signal()
         #: With "evaluate" or "checkpoint".

@@ -12,11 +12,11 @@ import re
 from typing import Any, Collection, Mapping
 
 from mindspeed_perf.schema.model_shape import ModelShape, count_listed
+from mindspeed_perf.stacks.detail_limits import FUSED_SCHEDULES
 
 #: Each of these brings a schedule other than Megatron's 1F1B.
 _OTHER_SCHEDULES = (
-    "overlap_moe_expert_parallel_comm",
-    "moe_fb_overlap",
+    *FUSED_SCHEDULES,
     "recompute_in_bubble",
     "recompute_in_advance",
     "optimize_send_recv_comm",

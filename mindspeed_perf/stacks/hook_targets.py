@@ -72,6 +72,26 @@ PARAM_GATHER_WAIT = (
     ),
     Target("megatron.core.optimizer.distrib_optimizer", "DistributedOptimizer._finish_param_sync_helper"),
 )
+_RECOMPUTATION_MODULES = (
+    "megatron.core.tensor_parallel.random",
+    "megatron.core.activation_policy.recompute.checkpointing",
+)
+#: Each finds the forward to repeat in its context's `run_function`.
+CHECKPOINT_BACKWARD = (
+    *_in_each((*_RECOMPUTATION_MODULES, "torch.utils.checkpoint"), "CheckpointFunction.backward"),
+    *_in_each(
+        ("transformer_engine.pytorch.distributed", "mindspeed.te.pytorch.fp8.checkpoint"),
+        "_CheckpointFunction.backward",
+    ),
+)
+#: Each computes a discarded output again.
+RECOMPUTE_OUTPUT = (
+    *_in_each(_RECOMPUTATION_MODULES, "CheckpointWithoutOutput._recompute", "_RecomputeRegion.rebuild"),
+    *_in_each(
+        ("mindspeed.core.tensor_parallel.random", "mindspeed.core.memory.recompute.recompute_common"),
+        "CheckpointWithoutOutput.recompute",
+    ),
+)
 _GRAPH_CLASSES = {
     "torch.cuda.graphs": "CUDAGraph",
     "torch.accelerator.graphs": "Graph",

@@ -52,6 +52,10 @@ def calculator() -> Any:
     return getattr(_calculator_holder(), _CALCULATOR, None)
 
 
+def microbatches() -> int | None:
+    return getattr(calculator(), "num_micro_batches", None)
+
+
 def install_calculator(replacement: Any) -> bool:
     """Returns False where there is no Megatron global to hold it."""
     holder = _calculator_holder()

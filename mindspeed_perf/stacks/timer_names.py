@@ -6,14 +6,15 @@ from mindspeed_perf.schema.spans import SpanKind
 
 TOP_LOG_LEVEL = 2
 SCHEDULE = "forward-backward"
+BACKWARD = "backward-compute"
 LOAD_CHECKPOINT = "load-checkpoint"
 #: After these, a stage's activations or gradients have been freed.
-WORK = ("forward-compute", "backward-compute", "optimizer")
+WORK = ("forward-compute", BACKWARD, "optimizer")
 #: Megatron's NaN check and its gradient norm wait for the device inside these.
 WAITING_FOR_DEVICE = ("all-grads-sync", "optimizer")
 _KINDS = {
     "forward-compute": SpanKind.FORWARD,
-    "backward-compute": SpanKind.BACKWARD,
+    BACKWARD: SpanKind.BACKWARD,
     "batch-generator": SpanKind.BATCH,
     "all-grads-sync": SpanKind.GRAD_SYNC,
     "params-all-gather": SpanKind.PARAM_GATHER,

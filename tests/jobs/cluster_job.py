@@ -1,10 +1,11 @@
-"""The demo's job for the simulated cluster. It can have experts, and sum each loss over the replicas."""
+"""The demo's job for the simulated cluster. It can have experts or MTP, and sum each loss over the replicas."""
 
 import functools
 
 import torch
 from megatron.core import parallel_state
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_mtp_block_spec
 
 from mindspeed_perf.demo import train
 
@@ -13,7 +14,14 @@ def model_provider(*args, **options):
     train.get_gpt_layer_local_spec = functools.partial(
         get_gpt_layer_local_spec, num_experts=train.get_args().num_experts
     )
+    if train.get_args().mtp_num_layers:
+        train.GPTModel = with_mtp
     return train.model_provider(*args, **options)
+
+
+def with_mtp(config, transformer_layer_spec, **options):
+    spec = get_gpt_mtp_block_spec(config, transformer_layer_spec, use_transformer_engine=False)
+    return GPTModel(config, transformer_layer_spec, mtp_block_spec=spec, **options)
 
 
 def forward_step(data_iterator, model):

@@ -6,6 +6,7 @@ from mindspeed_perf.runtime.feature import Feature
 from mindspeed_perf.runtime.features.calculator import Calculator
 from mindspeed_perf.runtime.features.cleaning import MemoryCleaning
 from mindspeed_perf.runtime.features.cores import CoreBinding
+from mindspeed_perf.runtime.features.detail import DetailSteps
 from mindspeed_perf.runtime.features.garbage import GarbageCollection
 from mindspeed_perf.runtime.features.markers import Markers
 from mindspeed_perf.runtime.features.recording import Recording
@@ -17,6 +18,7 @@ FEATURES: tuple[type[Feature], ...] = (
     GarbageCollection,  # Before cleaning, which can then release what a collection frees.
     MemoryCleaning,
     Recording,
+    DetailSteps,  # After recording, which opens the step that the details join.
     Markers,
     CoreBinding,
 )

@@ -47,10 +47,17 @@ def read_groups() -> list[dict[str, Any]]:
             "roles": ["world"] * (group is world.default_pg) + roles.get(id(group), []),
             "backend": str(world.pg_map.get(group, ("",))[0]),
             "members": as_ranges(sorted(ranks)),
-            "sequence": _sequence_number(group),
+            "sequence": sequence_number(group),
         }
-        for group, ranks in list(world.pg_group_ranks.items())
+        for group, ranks in members_by_group().items()
     ]
+
+
+def members_by_group() -> dict[Any, dict[int, int]]:
+    """The keys of each value are the group's global ranks."""
+    known = dict(getattr(_world(), "pg_group_ranks", {}))
+    # For a group without this rank, torch's key is a number.
+    return {group: ranks for group, ranks in known.items() if not isinstance(group, int)}
 
 
 def read_flight_recorder() -> list[dict[str, Any]]:
@@ -89,7 +96,7 @@ def _world() -> Any:
     return getattr(sys.modules.get(_C10D), "_world", None)
 
 
-def _sequence_number(group: Any) -> int | None:
+def sequence_number(group: Any) -> int | None:
     try:
         return int(group._get_sequence_number_for_group())
     except (AttributeError, RuntimeError):

@@ -11,7 +11,6 @@ from mindspeed_perf.schema.details import DetailKind, Group
 from mindspeed_perf.schema.spans import SpanKind
 from mindspeed_perf.schema.step_figures import StepFigures
 
-MOST_DETAILS_PER_STEP = 100_000
 # Looking a member up on its enum takes as long as the rest of a comparison.
 FORWARD, BACKWARD = SpanKind.FORWARD, SpanKind.BACKWARD
 
@@ -62,9 +61,8 @@ class Step:
         self.own_cost_s = 0.0
 
     def attach(self, detail: Detail) -> None:
-        if len(self.details) < MOST_DETAILS_PER_STEP:
-            detail.span.anchor = self.span  # So that its events are placed on this step's device clock.
-            self.details.append(detail)
+        detail.span.anchor = self.span  # So that its events are placed on this step's device clock.
+        self.details.append(detail)
 
 
 def number_microbatches(spans: list[Span], chunks: int) -> tuple[list[int], list[int]]:

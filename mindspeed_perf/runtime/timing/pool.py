@@ -35,7 +35,7 @@ class EventPool:
         self.device_index: Any = None
         self.stream_key: Any = None
         self._reading_drains = False
-        self._pair_limit = 0
+        self.pair_limit = 0
         self._warned = False
         self.broken = False
         self.latest_stream = _NO_STREAM
@@ -62,7 +62,7 @@ class EventPool:
             if "LOCAL_RANK" in os.environ and not chosen.is_initialized():
                 return False  # This rank has yet to choose its device; an event would open the first.
             limit = EVENTS.read()
-            self._pair_limit = min(limit, chosen.event_limit() or limit) // 2
+            self.pair_limit = min(limit, chosen.event_limit() or limit) // 2
             self._event_class, self.is_capturing, self.device_index, self.stream_key = chosen.span_calls()
             self._reading_drains = chosen.reading_drains
             self.api = chosen.api
@@ -81,14 +81,14 @@ class EventPool:
 
     def find_pair(self, free: list[EventPair], essential: bool) -> EventPair | None:
         """For a device that has no spare pair."""
-        if len(self._pairs) >= self._pair_limit:
+        if len(self._pairs) >= self.pair_limit:
             self._make_room(may_wait=essential)
         with self._lock:
             with contextlib.suppress(IndexError):  # Other threads take pairs without the lock.
                 return free.pop()
             if self.api is None:  # Reading has just failed.
                 return None
-            if len(self._pairs) < self._pair_limit or self._drop_spare_pair():
+            if len(self._pairs) < self.pair_limit or self._drop_spare_pair():
                 pair = EventPair(self._event_class)
                 self._pairs.add(pair)
                 return pair
@@ -96,7 +96,7 @@ class EventPool:
         if not self._warned:
             self._warned = True
             notices.warn(
-                f"all {2 * self._pair_limit} device events are in use, so some spans get no device time; "
+                f"all {2 * self.pair_limit} device events are in use, so some spans get no device time; "
                 f"raise {EVENTS.variable}"
             )
         return None

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from mindspeed_perf.runtime import settings
 from mindspeed_perf.runtime.feature import Feature, FeatureHost
 from mindspeed_perf.runtime.features.recording.missing_loop import MissingLoopNotice
 from mindspeed_perf.runtime.hooks import Hook
-from mindspeed_perf.runtime.recording.settings import DIR, DISK_MB
+from mindspeed_perf.runtime.recording.settings import DIR, DISK_MB, RECORD
 from mindspeed_perf.runtime.signals import Signals
 
 if TYPE_CHECKING:
     from mindspeed_perf.runtime.features.recording.steps import StepRecording
-
-RECORD = settings.switch("MINDSPEED_PERF_RECORD", True)
 
 
 class Recording(Feature):

@@ -53,6 +53,7 @@ class StepRecording:
         signals.set_up_began.connect(feature, self._set_up_began)
         signals.timer_found.connect(feature, self._timer_found)
         signals.detail_began.connect(feature, self._detail_began)
+        signals.detail_step_ended.connect(feature, self._detail_step_ended)
         signals.step_called.connect(feature, self._step_called)
         signals.forward_only_called.connect(feature, self._data.pause)
         signals.step_began.connect(feature, self._step_began)
@@ -169,6 +170,12 @@ class StepRecording:
         if self.recorder is not None:
             self.recorder.attach(detail)
 
+    def _detail_step_ended(self, not_measured: dict[str, str], spent_s: float) -> None:
+        if self.recorder is not None and self.recorder.step is not None:
+            step = self.recorder.step
+            step.figures.detail_step, step.figures.not_measured = True, not_measured
+            step.own_cost_s += spent_s
+
     def _host_will_wait(self, span: object) -> None:
         if self.recorder is not None:
             self.recorder.reading.before_host_waits()
@@ -187,7 +194,7 @@ class StepRecording:
         batch_size = getattr(sizes, "current_running_global_batch_size", None)
         # The recorder counts microbatches only in a schedule whose order it knows.
         if not self._ordered and recorder.step is not None and not recorder.step.figures.graph:
-            recorder.step.figures.microbatches = getattr(sizes, "num_micro_batches", None)
+            recorder.step.figures.microbatches = job_state.microbatches()
         recorder.end_step(loss, batch_size or getattr(sizes, "current_global_batch_size", None))
         recorder.writer.send_to_wandb(iteration)
 
