@@ -82,6 +82,7 @@ class Summary:
 
 def summarize(run: StepTable, rows: Array) -> Summary:
     step_ms = step_times_ms(run, rows)
+    usual_ms = step_times_ms(run, without_detail_steps(run, rows))
     by_phase = phases(run, rows)
     microbatches = median(run.table["microbatches"][rows], axis=1)
     overhead_ms = largest(mean(run.table["overhead_ms"][rows], axis=0))
@@ -100,8 +101,8 @@ def summarize(run: StepTable, rows: Array) -> Summary:
         device=run.header.device_kind,
         layout=run.layout,
         microbatches=int_or_none(median(microbatches)),
-        median_step_ms=float_or_none(median(step_ms)),
-        p95_step_ms=float_or_none(percentile(step_ms, q=95)),
+        median_step_ms=float_or_none(median(usual_ms)),
+        p95_step_ms=float_or_none(percentile(usual_ms, q=95)),
         samples_per_second=totals.samples_per_second,
         tokens_per_second=totals.tokens_per_second,
         theoretical_bubble_fraction=_theoretical_bubble(run.layout, microbatches),
@@ -130,6 +131,12 @@ def phases(run: StepTable, rows: Array) -> dict[str, Array]:
 
 def step_times_ms(run: StepTable, rows: Array) -> Array:
     return np.asarray(median(run.table["step_ms"][rows], axis=1))
+
+
+def without_detail_steps(run: StepTable, rows: Array) -> Array:
+    """Their hooks make them longer. They stay if there are no others."""
+    plain = rows[~(run.table["detail_step"][rows] > 0).any(axis=1)]
+    return np.asarray(plain if len(plain) else rows)
 
 
 def step_samples(run: StepTable, rows: Array) -> Array:

@@ -25,7 +25,7 @@ _PLAIN = (
         "microbatches",
         "tokens",
     ),
-    *("overhead_ms", "dropped_steps", "failed", "graph", "host_rss_bytes"),
+    *("overhead_ms", "dropped_steps", "failed", "graph", "host_rss_bytes", "detail_step"),
 )
 _DEVICE = ("forward", "backward", "data", "optimizer", "evaluate", "checkpoint", *COMMUNICATION_KEYS)
 _HOST = ("data", "gc", "cleaning")

@@ -12,6 +12,7 @@ import numpy as np
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources import run_notes
+from mindspeed_perf.analysis.sources.detail_steps import some_detail_steps
 from mindspeed_perf.analysis.sources.figures import COLUMNS, TIMER_FIGURES, Figures
 from mindspeed_perf.analysis.sources.folders import find_step_files
 from mindspeed_perf.analysis.sources.launches import (
@@ -170,7 +171,8 @@ class Run:
             return self._table(self.steps[inside], extra=peaks)
         sample = even_sample(self._as_done(steady), max(FEWEST_STEPS, self.most_steps // 2))
         totals, outliers, stalls = totals_and_outliers(self._by_launch(steady))
-        table = self._table(sample, extra=peaks + outliers)
+        details = some_detail_steps(*self._by_launch(inside)[-1])
+        table = self._table(sample, extra=peaks + outliers + details)
         table.coverage.totals = totals
         table.coverage.outlier_rows = np.flatnonzero(np.isin(table.steps, outliers))
         table.notes += [run_notes.SampledSteps(len(sample), totals.steps), *stalls]
