@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     reading.add_launch(parser)
 
 
+@reading.without_collections()
 @reading.with_progress()
 def execute(options: argparse.Namespace) -> int:
     from mindspeed_perf.analysis.gaps import MissingRanks

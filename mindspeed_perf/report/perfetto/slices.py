@@ -33,11 +33,22 @@ class Slices:
         self.tid = np.zeros_like(self.start_us)
 
 
-class Arrow(NamedTuple):
-    source: Slices
-    tail: int
-    target: Slices
-    head: int
+class ArrowEnds(NamedTuple):
+    """By arrow: the span at that end, and whether the arrow meets its device slice or its host slice."""
+
+    span: Array
+    on_device: Array
+
+    def pick(self, of_device: Array, of_host: Array) -> Array:
+        return np.where(self.on_device, of_device[self.span], of_host[self.span])
+
+    def only(self, chosen: Array) -> ArrowEnds:
+        return ArrowEnds(self.span[chosen], self.on_device[chosen])
+
+
+class Arrows(NamedTuple):
+    tails: ArrowEnds
+    heads: ArrowEnds
 
 
 def device_and_host_slices(row: int, timeline: Timeline, clock: Clock) -> tuple[Slices, Slices]:
@@ -59,35 +70,36 @@ def device_and_host_slices(row: int, timeline: Timeline, clock: Clock) -> tuple[
     )
 
 
-def message_arrows(timeline: Timeline, device: Slices, host: Slices) -> tuple[list[Arrow], int]:
+def message_arrows(timeline: Timeline, device: Slices, host: Slices) -> tuple[Arrows, int]:
     """The arrows, and how many messages got none because they seem to arrive before they are sent.
 
     An arrow goes from the slice that posts a send to the one in which its receive completes. Perfetto
     turns an arrow round if its head's slice began first. So where the receive was already waiting, the
     arrow goes to the slice after it, whose start is where the message arrived.
     """
-    arrows, too_early = [], 0
     messages = timeline.messages
-    followers = {slices.title: _followers(timeline.column, slices) for slices in (device, host)}
-    for send, receive in zip(messages.send_posted.tolist(), messages.recv_done.tolist()):
-        if receive < 0:
+    awaited = messages.recv_done >= 0
+    sends, receives = messages.send_posted[awaited], messages.recv_done[awaited]
+    tails, heads = ArrowEnds(sends, device.shown[sends]), ArrowEnds(receives, device.shown[receives])
+    sent_us = tails.pick(device.start_us, host.start_us)
+    too_early = heads.pick(device.end_us, host.end_us) < sent_us - _ROUNDING_US
+    for slices, own in ((device, heads.on_device), (host, ~heads.on_device)):
+        moving = np.flatnonzero(own & ~too_early)
+        if not len(moving):
             continue
-        source = device if device.shown[send] else host
-        target = device if device.shown[receive] else host
-        sent_us = source.start_us[send]
-        if target.end_us[receive] < sent_us - _ROUNDING_US:
-            too_early += 1
-            continue
-        head = receive
-        while head >= 0 and target.start_us[head] <= sent_us:
-            head = followers[target.title][head]
-        if head >= 0:
-            source.sends[send] = True
-            arrows.append(Arrow(source, send, target, head))
-    return arrows, too_early
+        followers = _followers(timeline.column, slices)
+        while len(moving):
+            moving = moving[slices.start_us[heads.span[moving]] <= sent_us[moving]]
+            heads.span[moving] = followers[heads.span[moving]]
+            moving = moving[heads.span[moving] >= 0]
+
+    drawn = ~too_early & (heads.span >= 0)
+    device.sends[sends[drawn & tails.on_device]] = True
+    host.sends[sends[drawn & ~tails.on_device]] = True
+    return Arrows(tails.only(drawn), heads.only(drawn)), int(too_early.sum())
 
 
-def _followers(column: Array, slices: Slices) -> list[int]:
+def _followers(column: Array, slices: Slices) -> Array:
     """For each span, the first of its rank's slices that begins once it has ended, or -1."""
     shown = np.flatnonzero(slices.shown)
     # Each rank's times get a range of their own, so that one search serves all ranks.
@@ -96,4 +108,4 @@ def _followers(column: Array, slices: Slices) -> list[int]:
     order = shown[np.argsort(starts_us[shown], kind="stable")]
     ends_us = np.maximum(base_us + slices.end_us - _ROUNDING_US, starts_us + 1)
     found = np.append(order, -1)[np.searchsorted(starts_us[order], ends_us)]
-    return list(np.where(column[found] == column, found, -1).tolist())
+    return np.where(column[found] == column, found, -1)

@@ -1,0 +1,49 @@
+"""The JSON members that a span's device and host slices share. Each distinct part is worded once."""
+
+from __future__ import annotations
+
+import json
+
+import numpy as np
+
+from mindspeed_perf.analysis.groups import group_ids
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.timeline import Timeline
+from mindspeed_perf.report.spans import describe_span
+
+
+def span_labels(timeline: Timeline) -> tuple[Array, Array]:
+    """By span: the first part of the text, and the rest."""
+    spans = timeline.spans
+    keys, opening_of = _distinct(timeline.column, spans["name"], spans["kind"], spans["flags"])
+    openings = np.array([_opening(timeline, *key) for key in keys], dtype=object)
+    keys, ending_of = _distinct(spans["microbatch"], spans["chunk"])
+    endings = np.array([_ending(*key) for key in keys], dtype=object)
+    return openings[opening_of], endings[ending_of]
+
+
+def _distinct(*fields: Array) -> tuple[list[tuple[int, ...]], Array]:
+    """The combinations that occur, and each entry's place among them."""
+    places = group_ids(*fields)
+    examples = np.empty(places.max() + 1, dtype=int)
+    examples[places] = np.arange(len(places))
+    return list(zip(*(field[examples].tolist() for field in fields))), places
+
+
+def _opening(timeline: Timeline, column: int, name: int, kind: int, flags: int) -> str:
+    title, category, peers, marks = describe_span(
+        timeline.names[column], timeline.ranks[column], name, kind, flags
+    )
+    opening = f'"name":{json.dumps(title)},"cat":"{category}","args":{{"step":{timeline.step}'
+    if peers:
+        opening += f',"peers":"{peers}"'
+    if marks:
+        opening += f',"marks":"{marks}"'
+    return opening
+
+
+def _ending(microbatch: int, chunk: int) -> str:
+    ending = f',"microbatch":{microbatch}' if microbatch >= 0 else ""
+    if chunk >= 0:
+        ending += f',"chunk":{chunk}'
+    return ending + "}"
