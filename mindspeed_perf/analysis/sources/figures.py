@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import math
+import struct
 from dataclasses import dataclass
+from math import nan
 from typing import Any, Iterable
 
 import numpy as np
@@ -46,6 +47,9 @@ COLUMNS = (
     *DETAIL_PLACE,
 )
 TIMER_FIGURES = ("count", "host_ms", "device_ms")
+_DEVICE_KEYS = (*_DEVICE, "loss")
+_ZEROS = (0.0,) * len(COLUMNS)
+_ROW = struct.Struct(f"{len(COLUMNS)}d")
 _NOWHERE = (None, None, None)
 _DAMAGE = (ArithmeticError, AttributeError, TypeError, ValueError)
 
@@ -64,7 +68,7 @@ class Figures:
 
 
 def read_figures(lines: Iterable[Json]) -> Figures:
-    rows: list[NDArray[Any]] = []
+    rows: list[bytes] = []
     timers, damaged = {}, 0
     for line in lines:
         try:
@@ -77,22 +81,25 @@ def read_figures(lines: Iterable[Json]) -> Figures:
                 name: tuple(figure(timer, key) for key in TIMER_FIGURES)
                 for name, timer in section(line, "timers").items()
             }
-    table = np.array(rows, dtype=float).reshape(len(rows), len(COLUMNS))
-    table[~(np.abs(table) < LARGEST_FIGURE)] = math.nan
-    table[np.abs(table) < 1 / LARGEST_FIGURE] = 0  # Dividing by these would overflow.
+    table = np.frombuffer(bytearray().join(rows)).reshape(len(rows), len(COLUMNS))
+    sizes = np.abs(table)
+    table[sizes >= LARGEST_FIGURE] = nan
+    table[sizes < 1 / LARGEST_FIGURE] = 0  # Dividing by these would overflow.
     return Figures(table, timers, damaged)
 
 
-def _row(line: Json) -> NDArray[Any]:
+def _row(line: Json) -> bytes:
     device, host, memory = line.get("device_ms") or {}, line.get("host_ms") or {}, line.get("memory") or {}
     segment, first_span, span_count = line.get("spans") or _NOWHERE
     detail_segment, first_detail, detail_count = line.get("details") or _NOWHERE
-    values = [
+    values = (
         *map(line.get, _PLAIN),
-        *[device.get(kind, 0.0) for kind in _DEVICE],
-        device.get("loss", 0.0),
-        *[host.get(kind, 0.0) for kind in _HOST],
+        *map(device.get, _DEVICE_KEYS, _ZEROS),
+        *map(host.get, _HOST, _ZEROS),
         *map(memory.get, _MEMORY),
         *(segment, first_span, span_count, detail_segment, first_detail, detail_count),
-    ]
-    return np.array(values, dtype=float)
+    )
+    try:
+        return _ROW.pack(*[nan if value is None else value for value in values])
+    except struct.error:  # Text, such as a loss of "nan", or damage.
+        return np.array(values, dtype=float).tobytes()

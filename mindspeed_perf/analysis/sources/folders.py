@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Dict, List, Sequence
 
@@ -75,7 +76,7 @@ class FoundStepFile:
     #: Its folder's.
     listing: Listing
 
-    @property
+    @cached_property
     def launch(self) -> str:
         return original_name(self.path.name)[: -len(STEPS_SUFFIX)]
 
@@ -97,10 +98,9 @@ class _Search:
     has_run_files: bool = False
 
     def walk(self, top: Path) -> None:
-        pending = [top]
+        pending = [(top, os.path.realpath(top))]
         while pending:
-            folder = pending.pop()
-            real = os.path.realpath(folder)
+            folder, real = pending.pop()
             if real in self.visited:
                 continue
             self.visited.add(real)
@@ -112,8 +112,8 @@ class _Search:
             except OSError as error:
                 self.unreachable.append((folder, error.strerror or str(error)))
 
-    def _sort(self, folder: Path, real: str, entries: list[os.DirEntry[str]]) -> list[Path]:
-        """Files go into the lists, and folders are returned."""
+    def _sort(self, folder: Path, real: str, entries: list[os.DirEntry[str]]) -> list[tuple[Path, str]]:
+        """Files go into the lists, and folders are returned with their real paths."""
         listing: Listing = {}
         folders = []
         for entry in entries:
@@ -125,9 +125,11 @@ class _Search:
                     (folder / entry.name, f"it is a broken link to {os.readlink(entry.path)}")
                 )
             elif entry.is_dir():
+                is_link = entry.is_symlink()
+                target = os.path.realpath(entry.path) if is_link else os.path.join(real, entry.name)
                 # A link to a folder above leads out of the run, to its neighbours or the whole disk.
-                if not (entry.is_symlink() and Path(os.path.realpath(entry.path)) in Path(real).parents):
-                    folders.append(folder / entry.name)
+                if not (is_link and Path(target) in Path(real).parents):
+                    folders.append((folder / entry.name, target))
             elif entry.is_file() and name.endswith(_NOT_STRAY):
                 listing.setdefault(name, []).append(entry.path)
                 self.has_run_files = True

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterable, Sequence, Tuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,8 @@ from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources.figures import COLUMNS as COLUMNS
 from mindspeed_perf.analysis.sources.folders import FoundStepFile, original_name
 from mindspeed_perf.analysis.sources.heartbeat import parse_heartbeat
+from mindspeed_perf.analysis.sources.json_text import parse
+from mindspeed_perf.analysis.sources.read_ahead import ask_for_file
 from mindspeed_perf.analysis.sources.records import (
     LARGEST_WORLD,
     Event,
@@ -28,7 +29,8 @@ from mindspeed_perf.analysis.sources.records import (
     parse_header,
 )
 from mindspeed_perf.analysis.sources.run_notes import FileCutOff, OversizedHeartbeat
-from mindspeed_perf.analysis.sources.step_file import LONGEST_LINE_BYTES, StepFile, parse
+from mindspeed_perf.analysis.sources.small_step_file import SMALL_FILE_BYTES, SmallStepFile
+from mindspeed_perf.analysis.sources.step_file import LONGEST_LINE_BYTES, IndexedStepFile, StepFile
 from mindspeed_perf.schema import stack_dumps
 from mindspeed_perf.schema.details import DETAIL_FIELDS, Group
 from mindspeed_perf.schema.files import (
@@ -36,16 +38,21 @@ from mindspeed_perf.schema.files import (
     FORMAT_VERSION,
     HEARTBEAT_SUFFIX,
     SPANS_SUFFIX,
+    STEPS_SUFFIX,
     segment_name,
 )
+from mindspeed_perf.schema.index import INDEX_SUFFIX
 from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import SPAN_FIELDS
 
 Array = NDArray[Any]
+#: Where a step's records lie: the segment, the first record and their count, as in the step table.
+Place = Tuple[float, float, float]
 SPAN_DTYPE = np.dtype([(name, "<" + code) for name, code in SPAN_FIELDS])
 DETAIL_DTYPE = np.dtype([(name, "<" + code) for name, code in DETAIL_FIELDS])
 LARGEST_HEARTBEAT_BYTES = 2**20
 _MOST_SPANS_IN_A_STEP = 2**20
+_MOST_SPANS_IN_A_SEGMENT = 2**36
 _MOST_NAMES = 2**16
 _HEARTBEAT_READS, _HEARTBEAT_RETRY_S, _LIVE_HEARTBEAT_S = 5, 0.005, 60
 
@@ -82,7 +89,7 @@ class RankLog:
 
     @property
     def evaluation_ms(self) -> float:
-        return 0.0 if self.file is None else float(self.file.blocks["evaluate_ms"].sum())
+        return 0.0 if self.file is None else self.file.evaluation_ms
 
     def step_numbers(self) -> Array:
         return self.column("step").astype(np.int64) if self.file is None else self.file.step_numbers()
@@ -92,30 +99,35 @@ class RankLog:
 
     def spans(self, segment: float, first: float, count: float) -> Array | None:
         """One step's spans; None if they have been rotated away or are torn."""
-        spans = self._records(SPANS_SUFFIX, SPAN_DTYPE, segment, first, count)
-        if spans is None:
-            return None
-        start_ms, length_ms = spans["host_start_ms"], spans["host_ms"]
-        sound = np.isfinite(start_ms) & np.isfinite(length_ms) & (length_ms >= 0)
-        return spans if sound.all() else np.asarray(spans[sound])
+        (records,) = self.span_records([(segment, first, count)])
+        spans = np.frombuffer(records, SPAN_DTYPE)
+        return spans[are_sound(spans)] if records else None
+
+    def span_records(self, places: Sequence[Place]) -> list[bytes]:
+        """For each of several steps, its spans as stored, unsound ones too. Empty where `spans` is None."""
+        return self._records(SPANS_SUFFIX, SPAN_DTYPE.itemsize, places)
+
+    def ask_for_spans(self, places: Sequence[Place]) -> None:
+        for segment, ranges in _ranges_by_segment(places, SPAN_DTYPE.itemsize).items():
+            for path in self.files_named(segment_name("", segment))[:1]:
+                ask_for_file(path, ranges.values())
 
     def details(self, segment: float, first: float, count: float) -> Array | None:
         """One step's detail spans, all of them, since they name their parents by position."""
-        return self._records(DETAILS_SUFFIX, DETAIL_DTYPE, segment, first, count)
+        (records,) = self._records(DETAILS_SUFFIX, DETAIL_DTYPE.itemsize, [(segment, first, count)])
+        return np.frombuffer(records, DETAIL_DTYPE) if records else None
 
-    def _records(self, suffix: str, dtype: Any, segment: float, first: float, count: float) -> Array | None:
-        if not (segment >= 0 and first >= 0 and 0 < count <= _MOST_SPANS_IN_A_STEP):
-            return None
-        for path in self.files_named(segment_name("", int(segment), suffix)):
-            try:
-                with open(path, "rb", buffering=0) as file:
-                    file.seek(int(first) * dtype.itemsize)
-                    records = file.read(int(count) * dtype.itemsize)
-            except (OSError, OverflowError):
-                continue
-            if len(records) == int(count) * dtype.itemsize:
-                return np.frombuffer(records, dtype)
-        return None
+    def _records(self, suffix: str, record_bytes: int, places: Sequence[Place]) -> list[bytes]:
+        found = [b""] * len(places)
+        for segment, ranges in _ranges_by_segment(places, record_bytes).items():
+            for path in self.files_named(segment_name("", segment, suffix)):
+                with suppress(OSError), open(path, "rb", buffering=0) as file:
+                    for index, (offset, length) in ranges.items():
+                        if not found[index]:
+                            file.seek(offset)
+                            records = file.read(length)
+                            found[index] = records if len(records) == length else b""
+        return found
 
     def files_named(self, ending: str) -> list[str]:
         """Every copy of the launch's file with that ending."""
@@ -127,13 +139,45 @@ class RankLog:
         ]
 
 
+def are_sound(spans: Array) -> Array:
+    start_ms, length_ms = spans["host_start_ms"], spans["host_ms"]
+    return np.asarray(np.isfinite(start_ms) & np.isfinite(length_ms) & (length_ms >= 0))
+
+
+def _ranges_by_segment(places: Sequence[Place], record_bytes: int) -> dict[int, dict[int, tuple[int, int]]]:
+    """By segment and index in `places`: an offset and a length. Absurd places are left out."""
+    ranges: dict[int, dict[int, tuple[int, int]]] = {}
+    for index, (segment, first, count) in enumerate(places):
+        if segment >= 0 and 0 <= first < _MOST_SPANS_IN_A_SEGMENT and 1 <= count <= _MOST_SPANS_IN_A_STEP:
+            ranges.setdefault(int(segment), {})[index] = int(first) * record_bytes, int(count) * record_bytes
+    return ranges
+
+
+def ask_for_rank_log(found: FoundStepFile) -> None:
+    """For what `read_rank_log` reads first."""
+    for suffix in (STEPS_SUFFIX, INDEX_SUFFIX, HEARTBEAT_SUFFIX):
+        for path in found.listing.get(found.launch + suffix, ())[:1]:
+            ask_for_file(path, [(0, SMALL_FILE_BYTES)])
+
+
+def _open_step_file(found: FoundStepFile, check_every_block: bool) -> tuple[StepFile, Iterable[bytes]]:
+    """With its lines that are no step."""
+    with open(found.path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if size <= SMALL_FILE_BYTES:
+            other_lines: list[bytes] = []
+            return SmallStepFile(found.path, file.read(size), other_lines), other_lines
+        indexed = IndexedStepFile(found.path, file, found.index_path, check_every_block)
+        return indexed, indexed.other_lines()
+
+
 def read_rank_log(found: FoundStepFile, check_every_block: bool, neighbour: Header | None) -> RankLog:
-    file = StepFile(found.path, found.index_path, check_every_block)
+    file, other_lines = _open_step_file(found, check_every_block)
     header_line: Json | None = None
     names: list[str] = []
     groups: list[Group] = []
     events, damaged = [], 0
-    for text in file.other_lines():
+    for text in other_lines:
         line = parse(text)
         try:
             if line["type"] == "run":
@@ -156,10 +200,8 @@ def read_rank_log(found: FoundStepFile, check_every_block: bool, neighbour: Head
         )
         raise UnreadableLog(f"it has no readable header{too_long}")
 
-    last_steps = file.last_steps.tolist()
-    ends = {*file.blocks["first_step"][:1].tolist(), *last_steps[-1:], *sorted(last_steps)[-1:]}
-    figures = file.figures(np.array(sorted(ends), dtype=np.int64)).rows
-    header = _sharing(parse_header(header_line), neighbour)
+    figures = file.figures(np.array(sorted(file.end_steps()), dtype=np.int64)).rows
+    header = parse_header(header_line, neighbour)
     log = RankLog(found.path, header, names, figures, events, None, file, groups, [found], damaged)
     if file.stopped_at is not None:
         log.notes.append(FileCutOff(found.path, file.stopped_at))
@@ -181,13 +223,6 @@ def _checked(header: Json) -> Json:
 def _number_from(first: Any, numbered: list[Any], new: list[Any], unknown: Any) -> None:
     first = min(int(first), _MOST_NAMES)
     numbered[first:] = [unknown] * (first - len(numbered)) + new
-
-
-def _sharing(header: Header, neighbour: Header | None) -> Header:
-    """Ten thousand ranks must not hold ten thousand copies of several hundred arguments."""
-    if neighbour is None or (header.arguments, header.accepts) != (neighbour.arguments, neighbour.accepts):
-        return header
-    return dataclasses.replace(header, arguments=neighbour.arguments, accepts=neighbour.accepts)
 
 
 def read_heartbeat(log: RankLog) -> Heartbeat | None:
@@ -218,9 +253,10 @@ def latest_heartbeat(beats: list[Heartbeat | None]) -> Heartbeat | None:
 def _read_whole_beat(path: str) -> Heartbeat | None:
     """The recorder overwrites it in place, so a read can see parts of two."""
     for _ in range(_HEARTBEAT_READS):
-        beat = parse(Path(path).read_bytes())
+        with open(path, "rb", buffering=0) as file:
+            beat, written_s = parse(file.readall()), os.fstat(file.fileno()).st_mtime
         if isinstance(beat, dict) and beat.get("beat") == beat.get("beat_end"):
-            return parse_heartbeat(beat, os.path.getmtime(path))
-        if time.time() - os.path.getmtime(path) < _LIVE_HEARTBEAT_S:
+            return parse_heartbeat(beat, written_s)
+        if time.time() - written_s < _LIVE_HEARTBEAT_S:
             time.sleep(_HEARTBEAT_RETRY_S)
     return None

@@ -164,8 +164,13 @@ def _bounded(value: Any, least: int, most: int = LARGEST_WORLD) -> int:
     return value if isinstance(value, int) and least <= value <= most else least
 
 
-def parse_header(line: Json) -> Header:
+def parse_header(line: Json, neighbour: Header | None = None) -> Header:
     place, device = _place(line), section(line, "device")
+    arguments = section(line, "arguments")
+    accepts = line["accepts"] if isinstance(line.get("accepts"), list) else None
+    # Ten thousand ranks must not hold ten thousand copies of several hundred arguments.
+    if neighbour is not None and (arguments, accepts) == (neighbour.arguments, neighbour.accepts):
+        arguments, accepts = neighbour.arguments, neighbour.accepts
     return Header(
         place,
         place.layout(_bounded(line.get("chunks"), 1, _MOST_CHUNKS), str(line.get("schedule"))),
@@ -182,8 +187,8 @@ def parse_header(line: Json) -> Header:
         versions=section(line, "versions"),
         commits=section(line, "commits"),
         settings=section(line, "settings"),
-        arguments=section(line, "arguments"),
-        accepts=line["accepts"] if isinstance(line.get("accepts"), list) else None,
+        arguments=arguments,
+        accepts=accepts,
     )
 
 

@@ -27,7 +27,14 @@ from mindspeed_perf.analysis.sources.overview import (
     peak_memory_steps,
     totals_and_outliers,
 )
-from mindspeed_perf.analysis.sources.rank_log import Array, RankLog, UnreadableLog, read_rank_log
+from mindspeed_perf.analysis.sources.rank_log import (
+    Array,
+    RankLog,
+    UnreadableLog,
+    ask_for_rank_log,
+    read_rank_log,
+)
+from mindspeed_perf.analysis.sources.read_ahead import asking_ahead
 from mindspeed_perf.analysis.sources.step_file import StaleIndex
 from mindspeed_perf.analysis.sources.step_table import EVERY_STEP, Coverage, StepTable, Window
 from mindspeed_perf.schema.errors import UserError
@@ -126,7 +133,7 @@ class Run:
         files, self._notes = find_step_files(self._folders)
         logs: list[RankLog] = []
         self._left_out = []
-        for file in tracked(files, Work.OPENING_RANKS):
+        for file in asking_ahead(files, ask_for_rank_log, Work.OPENING_RANKS):
             try:
                 logs.append(read_rank_log(file, self._check_every_block, logs[-1].header if logs else None))
             except (UnreadableLog, OSError) as error:

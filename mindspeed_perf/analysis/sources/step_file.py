@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import json
+import abc
 import os
+import stat
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindspeed_perf.analysis.sources.figures import Figures, read_figures
+from mindspeed_perf.analysis.sources.json_text import parse
+from mindspeed_perf.analysis.sources.read_ahead import ask_for
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.schema.atomic_file import replacing
 from mindspeed_perf.schema.index import (
@@ -27,9 +30,8 @@ from mindspeed_perf.schema.index import (
 
 LONGEST_LINE_BYTES = 4 * 2**20
 MOST_LINES_WITHOUT_A_STEP = 10_000
-#: A smaller step file is indexed anew whenever it is opened, which is as quick as checking a stored index.
-SMALL_FILE_BYTES = 2**16
 _ENTRY = np.dtype([*((name, "<" + code) for name, code in ENTRY_FIELDS), ("checksum", "<I")])
+_FIRST_PIECE = [name for name, _ in ENTRY_FIELDS].index("piece_0")
 _BUFFER_BYTES = 4096
 _HEADER_START = b'{"type":"run",'
 
@@ -38,71 +40,103 @@ class StaleIndex(Exception):
     """The step file does not hold what its index says."""
 
 
-def parse(text: bytes) -> Any:
-    """None if it is not JSON."""
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
+class StepFile(abc.ABC):
+    """The step lines of one rank and launch."""
 
-
-class StepFile:
-    def __init__(self, path: Path, index_path: Path, check_every_block: bool = False) -> None:
-        self.path = path
-        #: Where reading ended early, at a line that is too long or after too many that are no step.
-        self.stopped_at: int | None = None
-        # Of a small file, so that a job with thousands of ranks and few steps parses each line once.
-        self._every_step: Figures | None = None
-        with open(path, "rb") as file:
-            entries = _entries(self._current_index(file, index_path, check_every_block))
-        #: The index's entries for blocks of steps.
-        self.blocks = entries[entries["steps"] > 0]
-        self._others = entries[entries["steps"] == 0][["offset", "length"]].tolist()
-
-    def _current_index(self, file: BinaryIO, index_path: Path, check_every_block: bool) -> bytes:
-        size = os.fstat(file.fileno()).st_size
-        if size <= SMALL_FILE_BYTES:
-            lines: list[Json] = []
-            index = self._extended(file, b"", lines)
-            figures = read_figures(lines)
-            self._every_step = None if figures.damaged or figures.timers else figures
-            return index
-        stored = _stored_index(file, index_path, check_every_block)
-        if _end(stored) == size:
-            return stored
-        index = self._extended(file, _without_open_entries(stored))
-        # A running job's index is always up to a block behind, and is the recorder's to write.
-        if not stored or _entries(index)["steps"].sum() > _entries(stored)["steps"].sum() + 2 * BLOCK_STEPS:
-            with suppress(OSError), replacing(index_path) as draft:
-                draft.write(index)
-        return index
-
-    def _extended(self, file: BinaryIO, index: bytes, step_lines: list[Json] | None = None) -> bytes:
-        builder, extended, without_a_step = IndexBuilder(index, _end(index)), bytearray(index), 0
-        file.seek(_end(index))
-        while text := file.readline(LONGEST_LINE_BYTES + 1):
-            if len(text) > LONGEST_LINE_BYTES or without_a_step >= MOST_LINES_WITHOUT_A_STEP:
-                self.stopped_at = file.tell() - len(text)
-                break
-            # A header is long, and the index needs nothing from it.
-            line = {} if text.startswith(_HEADER_START) else parse(text)
-            without_a_step = 0 if is_step(line) else without_a_step + 1
-            if step_lines is not None and not without_a_step:
-                step_lines.append(line)
-            extended += builder.add(text, line)
-        return bytes(extended + builder.finish())
+    path: Path
+    #: Where reading ended early, at a line that is too long or after too many that are no step.
+    stopped_at: int | None = None
 
     @property
-    def step_count(self) -> int:
-        return int(self.blocks["steps"].sum())
+    @abc.abstractmethod
+    def blocks(self) -> NDArray[Any]:
+        """The index's entries for blocks of steps."""
+
+    @property
+    @abc.abstractmethod
+    def step_count(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def evaluation_ms(self) -> float: ...
+
+    @abc.abstractmethod
+    def step_numbers(self) -> NDArray[Any]:
+        """In the order of the lines."""
+
+    @abc.abstractmethod
+    def end_steps(self) -> set[int]:
+        """The first, the last and the highest."""
+
+    @abc.abstractmethod
+    def lines(self, steps: NDArray[Any]) -> Iterator[Json]:
+        """Every line of those steps, which must be sorted, in the order of the file."""
+
+    def figures(self, steps: NDArray[Any]) -> Figures:
+        """Of those steps, which must be sorted."""
+        return read_figures(self.lines(steps))
 
     @property
     def last_steps(self) -> NDArray[Any]:
         """Of each block."""
         return np.asarray(self.blocks["first_step"] + (self.blocks["steps"] - 1) * self.blocks["stride"])
 
+    def _scan(self, file: BinaryIO) -> Iterator[tuple[bytes, Json | None]]:
+        """Each line from here on, and its content if it is a step."""
+        without_a_step = 0
+        while text := file.readline(LONGEST_LINE_BYTES + 1):
+            if len(text) > LONGEST_LINE_BYTES or without_a_step >= MOST_LINES_WITHOUT_A_STEP:
+                self.stopped_at = file.tell() - len(text)
+                return
+            # A header is long, and is parsed by whoever needs it.
+            line = None if text.startswith(_HEADER_START) else parse(text)
+            without_a_step = 0 if is_step(line) else without_a_step + 1
+            yield text, None if without_a_step else line
+
+    def _extended(self, file: BinaryIO, index: bytes) -> bytes:
+        builder, extended = IndexBuilder(index, _end(index)), bytearray(index)
+        file.seek(_end(index))
+        for text, line in self._scan(file):
+            extended += builder.add(text, line)
+        return bytes(extended + builder.finish())
+
+
+class IndexedStepFile(StepFile):
+    def __init__(self, path: Path, file: BinaryIO, index_path: Path, check_every_block: bool) -> None:
+        self.path = path
+        entries = index_entries(self._current_index(file, index_path, check_every_block))
+        self._blocks = entries.compress(entries["steps"] > 0)
+        self._others = _ranges(entries, entries["steps"] == 0)
+
+    def _current_index(self, file: BinaryIO, index_path: Path, check_every_block: bool) -> bytes:
+        size = os.fstat(file.fileno()).st_size
+        stored = _stored_index(file, index_path, check_every_block)
+        if _end(stored) == size:
+            return stored
+        index = self._extended(file, _without_open_entries(stored))
+        # A running job's index is always up to a block behind, and is the recorder's to write.
+        if not stored or _step_count(index) > _step_count(stored) + 2 * BLOCK_STEPS:
+            with suppress(OSError), replacing(index_path) as draft:
+                draft.write(index)
+        return index
+
+    @property
+    def blocks(self) -> NDArray[Any]:
+        return self._blocks
+
+    @property
+    def step_count(self) -> int:
+        return int(self.blocks["steps"].sum())
+
+    @property
+    def evaluation_ms(self) -> float:
+        return float(self.blocks["evaluate_ms"].sum())
+
+    def end_steps(self) -> set[int]:
+        last_steps = self.last_steps.tolist()
+        return {int(self.blocks["first_step"][0]), last_steps[-1], max(last_steps)} if last_steps else set()
+
     def step_numbers(self) -> NDArray[Any]:
-        """In the order of the lines."""
         counts = self.blocks["steps"].astype(np.int64)
         places = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         first, stride = (np.repeat(self.blocks[name], counts) for name in ("first_step", "stride"))
@@ -116,81 +150,85 @@ class StepFile:
                     length -= len(text)
                     yield text
 
-    def figures(self, steps: NDArray[Any]) -> Figures:
-        """Of those steps, which must be sorted."""
-        if self._every_step is None:
-            return read_figures(self.lines(steps))
-        numbers = self._every_step.column("step")
-        wanted = steps.searchsorted(numbers, "right") > steps.searchsorted(numbers)
-        return Figures(self._every_step.rows[wanted], {}, 0)
-
     def lines(self, steps: NDArray[Any]) -> Iterator[Json]:
-        """Every line of those steps, which must be sorted, in the order of the file."""
         begins = np.searchsorted(steps, self.blocks["first_step"])
         ends = np.searchsorted(steps, self.last_steps, side="right")
+        chosen = np.flatnonzero(ends > begins)
+        # As plain numbers, since numpy's scalars are slow to take apart.
         wanted = [
-            (self.blocks[number], steps[begins[number] : ends[number]].tolist())
-            for number in np.flatnonzero(ends > begins)
+            (_Block(entry), steps[begin:end].tolist())
+            for entry, begin, end in zip(self.blocks.take(chosen).tolist(), begins[chosen], ends[chosen])
         ]
         with open(self.path, "rb", _BUFFER_BYTES) as file:
-            _read_ahead(file, [_byte_range(block, own[0], own[-1]) for block, own in wanted])
+            _read_ahead(file, [block.byte_range(own[0], own[-1]) for block, own in wanted])
             for block, own in wanted:
-                yield from _block_lines(file, block, own)
+                yield from block.lines(file, own)
 
 
-def _byte_range(block: Any, first: int, last: int) -> tuple[int, int]:
-    """The offset and length of the pieces that hold those steps."""
-    first_piece, last_piece = (
-        (step - int(block["first_step"])) // int(block["stride"]) // PIECE_STEPS for step in (first, last)
-    )
-    is_final = (last_piece + 1) * PIECE_STEPS >= block["steps"]
-    begin, end = (
-        int(block[f"piece_{first_piece}"]),
-        int(block["length" if is_final else f"piece_{last_piece + 1}"]),
-    )
-    return int(block["offset"]) + begin, end - begin
+class _Block:
+    """Where the lines of an index entry lie."""
+
+    def __init__(self, entry: tuple[int, ...]) -> None:
+        self.offset, self.length, _, self.steps, self.first_step, self.stride = entry[:_FIRST_PIECE]
+        self.pieces = entry[_FIRST_PIECE : _FIRST_PIECE + PIECES]
+
+    def byte_range(self, first: int, last: int) -> tuple[int, int]:
+        """The offset and length of the pieces that hold those steps."""
+        first_piece = (first - self.first_step) // self.stride // PIECE_STEPS
+        next_piece = (last - self.first_step) // self.stride // PIECE_STEPS + 1
+        end = self.length if next_piece * PIECE_STEPS >= self.steps else self.pieces[next_piece]
+        return self.offset + self.pieces[first_piece], end - self.pieces[first_piece]
+
+    def lines(self, file: BinaryIO, steps: list[int]) -> Iterator[Json]:
+        next_place = None
+        for step in steps:
+            place, between = divmod(step - self.first_step, self.stride)
+            if between:
+                continue
+            if place != next_place:
+                piece, skipped = divmod(place, PIECE_STEPS)
+                file.seek(self.offset + self.pieces[piece])
+                for _ in range(skipped):
+                    file.readline(LONGEST_LINE_BYTES)
+            next_place = place + 1
+            yield read_step_line(file, step)
+
+
+def read_step_line(file: BinaryIO, step: int) -> Json:
+    """The next line, which has to be that step's."""
+    line: Json = parse(file.readline(LONGEST_LINE_BYTES))
+    if not is_step(line) or line["step"] != step:
+        raise StaleIndex
+    return line
 
 
 def _read_ahead(file: BinaryIO, ranges: list[tuple[int, int]]) -> None:
-    """Asks for scattered ranges all at once. Waiting for each in turn would take most of the time."""
-    if len(ranges) > 1 and hasattr(os, "posix_fadvise"):
-        with suppress(OSError):
-            for offset, length in ranges:
-                os.posix_fadvise(file.fileno(), offset, length + _BUFFER_BYTES, os.POSIX_FADV_WILLNEED)
+    if len(ranges) > 1:
+        ask_for(file.fileno(), [(offset, length + _BUFFER_BYTES) for offset, length in ranges])
 
 
-def _block_lines(file: BinaryIO, block: Any, steps: list[int]) -> Iterator[Json]:
-    offset, first_step, stride = int(block["offset"]), int(block["first_step"]), int(block["stride"])
-    next_place = None
-    for step in steps:
-        place, between = divmod(step - first_step, stride)
-        if between:
-            continue
-        if place != next_place:
-            piece, skipped = divmod(place, PIECE_STEPS)
-            file.seek(offset + int(block[f"piece_{piece}"]))
-            for _ in range(skipped):
-                file.readline(LONGEST_LINE_BYTES)
-        line, next_place = parse(file.readline(LONGEST_LINE_BYTES)), place + 1
-        if not is_step(line) or line["step"] != step:
-            raise StaleIndex
-        yield line
-
-
-def _entries(index: bytes) -> NDArray[Any]:
+def index_entries(index: bytes) -> NDArray[Any]:
     return np.frombuffer(memoryview(index)[len(INDEX_MAGIC) :], _ENTRY)
+
+
+def _step_count(index: bytes) -> int:
+    return int(index_entries(index)["steps"].sum())
+
+
+def _ranges(entries: NDArray[Any], chosen: NDArray[Any]) -> list[tuple[int, int]]:
+    return list(zip(entries["offset"][chosen].tolist(), entries["length"][chosen].tolist()))
 
 
 def _end(index: bytes) -> int:
     """The offset in the step file up to which the index reaches."""
-    return int(_entries(index)["length"].sum())
+    return int(index_entries(index)["length"].sum())
 
 
 def _without_open_entries(index: bytes) -> bytes:
     """The file has grown since: its last line may have been half written, and so have ended a block early."""
     for _ in range(2):
-        if index and _entries(index)[-1]["steps"] < BLOCK_STEPS:
-            index = index[: -_ENTRY.itemsize] if len(_entries(index)) > 1 else b""
+        if index and index_entries(index)[-1]["steps"] < BLOCK_STEPS:
+            index = index[: -_ENTRY.itemsize] if len(index_entries(index)) > 1 else b""
     return index
 
 
@@ -199,7 +237,7 @@ def _stored_index(file: BinaryIO, path: Path, check_every_block: bool) -> bytes:
     steps_stat = os.fstat(file.fileno())
     try:
         index_stat = path.stat()
-        if not path.is_file() or index_stat.st_size > 4 * steps_stat.st_size:
+        if not stat.S_ISREG(index_stat.st_mode) or index_stat.st_size > 4 * steps_stat.st_size:
             return b""
         index = path.read_bytes()
     except OSError:
@@ -210,14 +248,15 @@ def _stored_index(file: BinaryIO, path: Path, check_every_block: bool) -> bytes:
         return b""
 
     # An edit that moves any line shows in the last block. One that moves none shows in the file's time.
-    entries = _entries(index)
+    entries = index_entries(index)
     edited = steps_stat.st_mtime_ns > index_stat.st_mtime_ns and _end(index) == steps_stat.st_size
     checked = (entries["steps"] == 0) | check_every_block | edited
     blocks = np.flatnonzero(entries["steps"] > 0)
     checked[blocks[:1]] = checked[blocks[-1:]] = True
+    ranges = _ranges(entries, checked)
     if not (check_every_block or edited):
-        _read_ahead(file, entries[checked][["offset", "length"]].tolist())
-    for offset, length, lines_crc in entries[checked][["offset", "length", "lines_crc"]].tolist():
+        _read_ahead(file, ranges)
+    for (offset, length), lines_crc in zip(ranges, entries["lines_crc"][checked].tolist()):
         if _crc(file, offset, length) != lines_crc:
             return b""
     if edited:
@@ -227,7 +266,7 @@ def _stored_index(file: BinaryIO, path: Path, check_every_block: bool) -> bytes:
 
 
 def _is_sound(index: bytes, file_bytes: int) -> bool:
-    entries = _entries(index)
+    entries = index_entries(index)
     lengths = entries["length"]
     return bool(
         zlib.crc32(memoryview(index)[:-4]) == entries[-1]["checksum"]
@@ -235,7 +274,7 @@ def _is_sound(index: bytes, file_bytes: int) -> bool:
         and lengths.sum() <= file_bytes
         and (entries["offset"] == lengths.cumsum() - lengths).all()
         and ((entries["steps"] <= BLOCK_STEPS) & (entries["stride"] > 0)).all()
-        and all((entries[f"piece_{piece}"] < lengths).all() for piece in range(PIECES))
+        and (np.array([entries[f"piece_{piece}"] for piece in range(PIECES)]) < lengths).all()
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Sequence
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from mindspeed_perf.analysis.simulation.schedules import default_schedule
 from mindspeed_perf.analysis.sources.export_facts import exported_figures, exported_header, exported_place
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.optypes import OPTYPES, TRANSFERS, has_peer, kinds_and_flags
-from mindspeed_perf.analysis.sources.rank_log import COLUMNS, SPAN_DTYPE, Array, RankLog
+from mindspeed_perf.analysis.sources.rank_log import COLUMNS, SPAN_DTYPE, Array, Place, RankLog
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
@@ -103,8 +104,13 @@ def _unlink_placeholders(spans: Array, place: Rank, chunks: int) -> None:
 class _TracedLog(RankLog):
     source: _Spans | None = None
 
-    def spans(self, segment: float, first: float, count: float) -> Array | None:
-        return self.source.records(self.place, int(first), int(count)) if self.source and count > 0 else None
+    def span_records(self, places: Sequence[Place]) -> list[bytes]:
+        return [
+            self.source.records(self.place, int(first), int(count)).tobytes()
+            if self.source and count > 0
+            else b""
+            for _, first, count in places
+        ]
 
 
 def as_run(table: TraceTable, title: str) -> StepTable:

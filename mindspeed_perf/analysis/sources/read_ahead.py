@@ -1,0 +1,44 @@
+"""Asks the system for parts of files before they are read.
+
+A run is thousands of small reads. Unless they are cached, waiting for each in turn takes most of the time.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Callable, Iterable, Iterator, Sequence, TypeVar
+
+from mindspeed_perf.analysis.progress import Work, tracked
+
+Item = TypeVar("Item")
+_ITEMS_AHEAD = 32
+
+
+def ask_for(descriptor: int, ranges: Iterable[tuple[int, int]]) -> None:
+    """Each range is an offset and a length."""
+    if hasattr(os, "posix_fadvise"):
+        try:
+            for offset, length in ranges:
+                os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+        except OSError:
+            return  # It is only a hint.
+
+
+def ask_for_file(path: str | os.PathLike[str], ranges: Iterable[tuple[int, int]]) -> None:
+    if hasattr(os, "posix_fadvise"):
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+        except OSError:
+            return  # Whoever reads the file reports that.
+        ask_for(descriptor, ranges)
+        os.close(descriptor)
+
+
+def asking_ahead(items: Sequence[Item], ask: Callable[[Item], None], work: Work) -> Iterator[Item]:
+    """The items, each a while after `ask` was called with it."""
+    for item in items[:_ITEMS_AHEAD]:
+        ask(item)
+    for place, item in enumerate(tracked(items, work)):
+        if place + _ITEMS_AHEAD < len(items):
+            ask(items[place + _ITEMS_AHEAD])
+        yield item
