@@ -22,6 +22,8 @@ _OPERATIONS = (
     SpanKind.SHARED_GRAD_SYNC,
     SpanKind.PARAM_GATHER,
 )
+#: By the number that a record stores.
+_IS_OPERATION = np.isin(np.arange(256), _OPERATIONS)
 PAUSES = (SpanKind.DATA, SpanKind.GC, SpanKind.CLEANING, SpanKind.PARAM_WAIT)
 
 
@@ -55,28 +57,29 @@ class RecordedStep:
 
 def operation_spans(timeline: Timeline) -> Array:
     """The indices of the spans that are operations."""
-    spans = np.flatnonzero(np.isin(timeline.spans["kind"], _OPERATIONS))
-    following = np.roll(spans, -1)
-    inside_the_next = (
-        (following > spans)
-        & (timeline.column[spans] == timeline.column[following])
-        & (timeline.start_ms[following] < timeline.end_ms[spans] - 1e-3)
-    )
+    kind = timeline.spans["kind"]
+    spans = np.flatnonzero(_IS_OPERATION[kind])
     # A parameter gather inside the optimizer is part of the optimizer.
-    return np.asarray(spans[~(inside_the_next & (timeline.spans["kind"][spans] == SpanKind.PARAM_GATHER))])
+    gathers = np.flatnonzero(kind[spans[:-1]] == SpanKind.PARAM_GATHER)
+    gather, following = spans[gathers], spans[gathers + 1]
+    on_one_rank = timeline.column[gather] == timeline.column[following]
+    inside_the_next = on_one_rank & (timeline.start_ms[following] < timeline.end_ms[gather] - 1e-3)
+    return np.delete(spans, gathers[inside_the_next])
 
 
 def recorded_step(timeline: Timeline) -> RecordedStep | None:
     """None if the step has no forward, or an operation without device times."""
     operations = operation_spans(timeline)
-    spans, column = timeline.spans[operations], timeline.column[operations]
-    if not (spans["kind"] == SpanKind.FORWARD).any() or timeline.on_host[operations].any():
+    spans, column = timeline.spans.take(operations), timeline.column[operations]
+    span_kind = timeline.spans["kind"].copy()
+    if not (span_kind == SpanKind.FORWARD).any() or timeline.on_host[operations].any():
         return None
+    has_operations = np.bincount(column, minlength=len(timeline.ranks)) > 0
 
     def owners(kind: SpanKind) -> tuple[Array, Array, Array]:
         """The spans of a kind, the operation that ended next after each, and whether it lay inside that."""
-        inner = np.flatnonzero(timeline.spans["kind"] == kind)
-        inner = inner[np.isin(timeline.column[inner], column)]
+        inner = np.flatnonzero(span_kind == kind)
+        inner = inner[has_operations[timeline.column[inner]]]
         owner, wrapped = next_on_rank(operations, column, inner, timeline.column[inner])
         return (
             inner,
@@ -84,9 +87,12 @@ def recorded_step(timeline: Timeline) -> RecordedStep | None:
             ~wrapped & (timeline.spans["host_start_ms"][inner] >= spans["host_start_ms"][owner]),
         )
 
-    pauses = {}
+    # Zeros that are never written take no memory.
+    pauses = {kind: Pause(*np.zeros((2, len(spans)), dtype=np.float32)) for kind in PAUSES}
     for kind in PAUSES:
         inner, owner, inside = owners(kind)
+        if not len(inner):
+            continue
         length_ms = timeline.end_ms[inner] - timeline.start_ms[inner]
         inside_ms = np.bincount(owner, length_ms * inside, len(spans))
         before_ms = np.bincount(owner, length_ms * ~inside, len(spans))

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Iterator, Sequence
 
 import numpy as np
 
 from mindspeed_perf.analysis import clocks
-from mindspeed_perf.analysis.sources.rank_log import SPAN_DTYPE, Array
+from mindspeed_perf.analysis.progress import Work
+from mindspeed_perf.analysis.sources.figures import SPAN_PLACE
+from mindspeed_perf.analysis.sources.rank_log import SPAN_DTYPE, Array, Place, RankLog, are_sound
+from mindspeed_perf.analysis.sources.read_ahead import asking_ahead
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import LAUNCH_ONLY, RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV, SpanKind
@@ -63,16 +67,51 @@ def rows_with_spans(run: StepTable, rows: Array) -> Array:
 
 def load_timeline(run: StepTable, row: int) -> Timeline | None:
     """None if no rank has span detail for that step."""
-    parts = {column: _spans_of(run, row, column) for column in range(len(run.ranks))}
-    found = {column: spans for column, spans in parts.items() if spans is not None and len(spans)}
-    if not found:
+    return next(load_timelines(run, [row]))
+
+
+def load_timelines(run: StepTable, rows: Sequence[int]) -> Iterator[Timeline | None]:
+    """As `load_timeline` for each row. It opens each file once, so all the rows' spans must fit in memory."""
+    for row, records in zip(rows, _span_records(run, rows)):
+        yield _timeline(run, row, records)
+
+
+def _span_records(run: StepTable, rows: Sequence[int]) -> list[list[bytes]]:
+    """By row and column."""
+    records = [[b""] * len(run.ranks) for _ in rows]
+    every_place = np.stack([run.table[name][rows].T for name in SPAN_PLACE], axis=-1)
+    for launch in np.unique(run.launch_of[rows]):
+        own, logs = np.flatnonzero(run.launch_of[rows] == launch).tolist(), run.launches[launch].logs
+        reads: list[tuple[int, RankLog, list[Place]]] = [
+            (column, logs[rank.rank], places)
+            for column, (rank, places) in enumerate(zip(run.ranks, every_place[:, own].tolist()))
+            if rank.rank in logs
+        ]
+        for column, log, places in asking_ahead(reads, _ask_for_spans, Work.READING_RANKS):
+            for index, found in zip(own, log.span_records(places)):
+                records[index][column] = found
+    return records
+
+
+def _ask_for_spans(read: tuple[int, RankLog, list[Place]]) -> None:
+    _, log, places = read
+    log.ask_for_spans(places)
+
+
+def _timeline(run: StepTable, row: int, records: list[bytes]) -> Timeline | None:
+    """Empties `records`, to free their memory."""
+    spans = np.frombuffer(bytearray().join(records), SPAN_DTYPE)
+    column = np.repeat(np.arange(len(records)), [len(own) // SPAN_DTYPE.itemsize for own in records])
+    records.clear()
+    sound = are_sound(spans)
+    if not sound.all():
+        spans, column = spans[sound], column[sound]
+    if not len(spans):
         return None
-    # As bytes, since numpy would compare the record types of thousands of arrays field by field.
-    spans = np.frombuffer(bytearray().join(part.tobytes() for part in found.values()), SPAN_DTYPE)
-    column = np.repeat(list(found), [len(part) for part in found.values()])
     began_s = run.table["start_s"][row]
-    origin_s = float(began_s[next(iter(found))])
-    begin_ms = np.where(np.isin(np.arange(len(run.ranks)), list(found)), (began_s - origin_s) * 1e3, np.nan)
+    origin_s = float(began_s[column[0]])
+    has_spans = np.bincount(column, minlength=len(run.ranks)) > 0
+    begin_ms = np.where(has_spans, (began_s - origin_s) * 1e3, np.nan)
 
     on_host = ~(
         np.isfinite(spans["device_start_ms"]) & np.isfinite(spans["device_ms"]) & (spans["device_ms"] >= 0)
@@ -93,7 +132,9 @@ def load_timeline(run: StepTable, row: int) -> Timeline | None:
         flights=(column[sent], column[received], end_ms[received] - start_ms[sent]),
         sync_ends=(column[synced], end_ms[synced]),
     )
-    start_ms, end_ms = start_ms + shift_ms[column], end_ms + shift_ms[column]
+    span_shift_ms = shift_ms[column]
+    start_ms += span_shift_ms
+    end_ms += span_shift_ms
     step = int(run.steps[row])
     return Timeline(
         step, ranks, names, origin_s, begin_ms + shift_ms, spans, column, start_ms, end_ms, on_host, messages
@@ -111,16 +152,18 @@ def timer_ms(run: StepTable, row: int, column: int, name: str) -> float:
 
 def _spans_of(run: StepTable, row: int, column: int) -> Array | None:
     log = run.launches[run.launch_of[row]].logs.get(run.ranks[column].rank)
-    place = (run.table[name][row, column] for name in ("segment", "first_span", "span_count"))
+    place = (run.table[name][row, column] for name in SPAN_PLACE)
     return None if log is None else log.spans(*place)
 
 
 def ordinals(groups: Array) -> Array:
     """Each entry's place among the earlier entries with the same value."""
     order = np.argsort(groups, kind="stable")
-    ranked = groups[order]
+    ranked, counting = groups[order], np.arange(len(groups))
+    is_first = np.ones(len(groups), dtype=bool)
+    is_first[1:] = ranked[1:] != ranked[:-1]
     places = np.empty(len(groups), dtype=np.int64)
-    places[order] = np.arange(len(groups)) - np.searchsorted(ranked, ranked)
+    places[order] = counting - np.maximum.accumulate(counting * is_first)
     return places
 
 
@@ -136,16 +179,18 @@ def look_up(keys: Array, values: Array, wanted: Array) -> Array:
 def match_messages(ranks: list[Rank], spans: Array, column: Array) -> Messages:
     """Between two ranks, messages arrive in the order in which they were sent."""
     column_of = {place.rank: index for index, place in enumerate(ranks)}
+    # Copies, since each pass over one field of the records would fetch all of them.
+    kind, flags = spans["kind"].copy(), spans["flags"].copy()
 
     def side(direction: int) -> tuple[Array, Array, Array]:
-        goes = (spans["flags"] & direction) > 0
-        posted = np.flatnonzero(goes & (spans["kind"] == SpanKind.P2P))
+        goes = (flags & direction) > 0
+        posted = np.flatnonzero(goes & (kind == SpanKind.P2P))
         place = ordinals(column[posted])
-        waits = np.flatnonzero(goes & (spans["kind"] == SpanKind.P2P_WAIT))
+        waits = np.flatnonzero(goes & (kind == SpanKind.P2P_WAIT))
         waited = look_up(
             (column[waits] << 32) + spans["detail"][waits], waits, (column[posted] << 32) + place
         )
-        return posted, place, np.where(spans["flags"][posted] & LAUNCH_ONLY, waited, posted)
+        return posted, place, np.where(flags[posted] & LAUNCH_ONLY, waited, posted)
 
     parts = []
     for forward, send, receive in ((True, SEND_NEXT, RECV_PREV), (False, SEND_PREV, RECV_NEXT)):

@@ -56,7 +56,7 @@ def build_graph(operations: Operations) -> StepGraph:
     links = _add_messages(events, operations, starts, ends)
 
     graph = EventGraph(events.count, np.concatenate(events.later), np.concatenate(events.earlier))
-    delays = graph.delays(np.concatenate(events.times)).astype(np.float32)
+    delays = graph.delays(np.concatenate(events.times))
     if operations.lead_in is None:
         delays[starts] = 0
     else:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from typing import Iterator
 
 import numpy as np
 
@@ -40,54 +41,82 @@ class Unreplayable(Exception):
 
 
 class EventGraph:
+    """Sorts events into batches whose members do not wait for each other. Each is one array operation."""
+
     def __init__(self, size: int, later: Array, earlier: Array) -> None:
         """Each event in `later` waits for the one at the same place in `earlier`."""
-        depth = _depths(size, later, earlier)
-        order = np.lexsort((later, depth[later]))
-        later, earlier = later[order], earlier[order]
-        firsts = np.flatnonzero(np.diff(later, prepend=-1))
-        counts = np.diff(np.append(firsts, len(later)))
-        # Events of one depth do not wait for each other, so each depth is one array operation. Collectives
-        # go apart, so that the many events with few sources are not padded to their width.
-        batch = 2 * depth[later[firsts]] + (counts > _FEW_SOURCES)
-        order = np.argsort(batch, kind="stable")
-        self._batches = []
-        for chosen in np.split(order, np.flatnonzero(np.diff(batch[order])) + 1) if len(order) else ():
-            nth = np.minimum(np.arange(counts[chosen].max())[:, None], counts[chosen] - 1)
-            self._batches.append((later[firsts[chosen]], earlier[firsts[chosen] + nth]))
+        sources, followers = _Neighbours(size, later, earlier), _Neighbours(size, earlier, later)
+        #: The events in the order of the batches, and each event's place in that.
+        self._order, self._place = np.empty(size, dtype=np.intp), np.empty(size, dtype=np.intp)
+        #: The places of a batch's events, and by source and event those of their sources.
+        self._batches: list[tuple[slice, Array]] = []
+        placed = 0
+        for front in _fronts(sources.counts, followers):
+            # Collectives go apart, so that the many events with few sources are not padded to their width.
+            is_wide = sources.counts[front] > _FEW_SOURCES
+            for events in (front[~is_wide], front[is_wide]) if is_wide.any() else (front,):
+                places = slice(placed, placed + len(events))
+                self._order[places], self._place[events] = events, np.arange(places.start, places.stop)
+                if placed and len(events):  # The first front waits for nothing.
+                    self._batches.append((places, self._place[sources.padded(events)]))
+                placed = places.stop
+        if placed < size:
+            raise Unreplayable(Obstacle.CYCLE)
+        self._last_places = self._place[followers.counts == 0]
 
     def run(self, delays: Array) -> Array:
         """When each event happens."""
-        times = delays.copy()
-        for events, sources in self._batches:
-            times[events] += times.take(sources, axis=0).max(axis=0)
-        return times
+        return np.asarray(self._times_by_place(delays).take(self._place, axis=0))
+
+    def end(self, delays: Array) -> Array:
+        """By step: when the last event happens. No delay may be negative."""
+        return np.asarray(self._times_by_place(delays).take(self._last_places, axis=0).max(axis=0))
+
+    def _times_by_place(self, delays: Array) -> Array:
+        times = delays.take(self._order, axis=0)
+        for places, sources in self._batches:
+            times[places] += times.take(sources, axis=0).max(axis=0)
+        return np.asarray(times)
 
     def delays(self, times: Array) -> Array:
-        """The inverse of `run`. A time of minus infinity means "as soon as it can"."""
-        times, ready = times.copy(), np.zeros_like(times)
-        for events, sources in self._batches:
-            ready[events] = latest = times.take(sources, axis=0).max(axis=0)
-            own = times[events]
-            times[events] = np.where(own == -np.inf, latest, own)
-        return np.asarray(np.maximum(times - ready, 0))
+        """The inverse of `run`, in single precision. A time of minus infinity means "as soon as it can"."""
+        times = times.take(self._order, axis=0)
+        delays = times.astype(np.float32)
+        for places, sources in self._batches:
+            ready, own = times.take(sources, axis=0).max(axis=0), times[places]
+            np.copyto(own, ready, where=own == -np.inf)
+            delays[places] = own - ready
+        return np.asarray(np.maximum(delays, 0, out=delays).take(self._place, axis=0))
 
 
-def _depths(size: int, later: Array, earlier: Array) -> Array:
-    order = np.argsort(earlier, kind="stable")
-    followers = later[order]
-    begins = np.searchsorted(earlier[order], np.arange(size + 1))
-    unmet = np.bincount(later, minlength=size)
-    depth = np.full(size, -1)
-    front, level = np.flatnonzero(unmet == 0), 0
+class _Neighbours:
+    """For each event, those at the other end of its dependencies."""
+
+    def __init__(self, size: int, events: Array, others: Array) -> None:
+        self.counts = np.bincount(events, minlength=size)
+        self._begins = np.cumsum(self.counts) - self.counts
+        self._others = others[np.argsort(events, kind="stable")]
+
+    def joined(self, events: Array) -> Array:
+        counts = self.counts[events]
+        ends = counts.cumsum()
+        places = np.repeat(self._begins[events] - ends + counts, counts) + np.arange(ends[-1])
+        return np.asarray(self._others[places])
+
+    def padded(self, events: Array) -> Array:
+        """A column for each event, in which its last neighbour is repeated."""
+        counts = self.counts[events]
+        nth = np.minimum(np.arange(counts.max())[:, None], counts - 1)
+        return np.asarray(self._others[self._begins[events] + nth])
+
+
+def _fronts(source_counts: Array, followers: _Neighbours) -> Iterator[Array]:
+    """The events that wait for nothing, then those that wait only for these, and so on."""
+    unmet = source_counts.copy()
+    front = np.flatnonzero(unmet == 0)
     while len(front):
-        depth[front] = level
-        counts = begins[front + 1] - begins[front]
-        places = np.repeat(begins[front] - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
-        reached = followers[places]
+        yield front
+        reached = followers.joined(front)
         np.subtract.at(unmet, reached, 1)
         free = np.sort(reached[unmet[reached] == 0])
-        front, level = np.concatenate((free[:1], free[1:][free[1:] != free[:-1]])), level + 1
-    if (depth < 0).any():
-        raise Unreplayable(Obstacle.CYCLE)
-    return depth
+        front = np.concatenate((free[:1], free[1:][free[1:] != free[:-1]]))

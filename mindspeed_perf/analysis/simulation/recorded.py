@@ -17,7 +17,7 @@ from mindspeed_perf.analysis.simulation.operations import SLACK_MS, Collectives,
 from mindspeed_perf.analysis.sources.export_columns import exported_step
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
-from mindspeed_perf.analysis.timeline import load_timeline, match_messages, ordinals, rows_with_spans
+from mindspeed_perf.analysis.timeline import load_timelines, match_messages, ordinals, rows_with_spans
 from mindspeed_perf.schema.spans import FUSED, SpanKind, Trait
 
 _SPAN_BUDGET = 4_000_000
@@ -84,12 +84,7 @@ def _sample(run: StepTable, rows: Array) -> dict[int, RecordedStep]:
     spans_per_step = max(1.0, float(np.nansum(run.table["span_count"][rows[-1]])))
     rows = sample_evenly(rows, int(np.clip(_SPAN_BUDGET / spans_per_step, _FEWEST_STEPS, _MOST_STEPS)))
     by_shape: dict[bytes, dict[int, RecordedStep]] = {}
-    for row in tracked(rows.tolist(), Work.LOADING_STEPS):
-        if run.trace is not None:
-            step = exported_step(run.trace, int(run.steps[row]), rank_attribute(run, "rank"))
-        else:
-            timeline = load_timeline(run, row)
-            step = None if timeline is None else recorded_step(timeline)
+    for row, step in zip(tracked(rows.tolist(), Work.LOADING_STEPS), _steps(run, rows.tolist())):
         if step is not None:
             by_shape.setdefault(step.shape, {})[row] = step
     if not by_shape:
@@ -98,13 +93,21 @@ def _sample(run: StepTable, rows: Array) -> dict[int, RecordedStep]:
     return max(by_shape.values(), key=lambda steps: (len(steps), max(steps)))
 
 
+def _steps(run: StepTable, rows: list[int]) -> Iterator[RecordedStep | None]:
+    if run.trace is not None:
+        for row in rows:
+            yield exported_step(run.trace, int(run.steps[row]), rank_attribute(run, "rank"))
+    else:
+        for timeline in load_timelines(run, rows):
+            yield None if timeline is None else recorded_step(timeline)
+
+
 def _stacked_pauses(steps: list[RecordedStep]) -> dict[SpanKind, Pause]:
     pauses = {}
     for kind in PAUSES:
-        inside_ms = np.stack([step.pauses[kind].inside_ms for step in steps], 1)
-        before_ms = np.stack([step.pauses[kind].before_ms for step in steps], 1)
-        if inside_ms.any() or before_ms.any():
-            pauses[kind] = Pause(inside_ms, before_ms)
+        by_step = [step.pauses[kind] for step in steps]
+        if any(side.any() for pause in by_step for side in pause):
+            pauses[kind] = Pause(*(np.stack(side, 1) for side in zip(*by_step)))
     return pauses
 
 

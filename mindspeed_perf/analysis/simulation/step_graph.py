@@ -51,7 +51,7 @@ class StepGraph:
     links: Links
 
     def step_ms(self, delays: Array) -> Array:
-        return np.asarray(self.events.run(delays).max(axis=0), dtype=float)
+        return np.asarray(self.events.end(delays), dtype=float)
 
     @cached_property
     def baseline(self) -> Array:
