@@ -11,6 +11,8 @@ from mindspeed_perf.stacks.hook_targets import Target
 
 # functools.wraps copies it, so a wrapper that someone has put around ours carries it too.
 _MARK = "_mindspeed_perf_wrap"
+# Three quarters of a job's modules. They import nothing that we hook in other packages.
+_LARGE_LIBRARIES = ("torch.", "sympy.", "mpmath.", "networkx.", "numpy.")
 
 
 class Hook:
@@ -89,7 +91,10 @@ class Hook:
                 setattr(owner, self._attribute, staticmethod(new) if static else new)
             return
         # From-imports made copies, some under other names.
-        for module in list(sys.modules.values()):
+        unrelated = tuple(name for name in _LARGE_LIBRARIES if not f"{self._module}.".startswith(name))
+        for module_name, module in sys.modules.copy().items():
+            if module_name.startswith(unrelated):
+                continue
             attributes = _attributes(module)
             if id(old) in map(id, attributes.values()):
                 attributes.update({name: new for name, value in list(attributes.items()) if value is old})
