@@ -248,7 +248,7 @@ def test_megatrons_own_check_requires_one_connection_exactly_where_it_is_set(con
     ]
     chosen = [connections(*job, PYTHONPATH=str(megatron_path(release))) for job in jobs]
     arguments = [json.dumps(jobs), *TINY_MODEL_FLAGS]
-    output = run_python(JOBS / "connections_job.py", release, args=arguments).check().output
+    output = run_python(JOBS / "connections_job.py", release, args=arguments, warm=True).check().output
     accepted = json.loads(output.splitlines()[-1])
     assert chosen == [None if None in values else "1" for values in accepted]
     assert all(value in values for value, values in zip(chosen, accepted))

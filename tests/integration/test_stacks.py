@@ -155,5 +155,6 @@ def test_cpu_mode_lets_megatron_0_8_shard_its_optimizer_without_apex():
         print(optimizer.distrib_optimizer.HAVE_APEX_OR_TE, optimizer.distrib_optimizer.Adam is optimizer.Adam)
         """,
         megatron="0.8.0",
+        warm=True,
     )
     assert run.returncode == 0 and "True True" in run.output, run.output

@@ -107,6 +107,7 @@ def test_an_adaptor_and_we_keep_both_sets_of_patches_in_either_order(ours_first)
             print(json.dumps([len(seen), type(timer) is Alias, timer.elapsed(), sim.calls["synchronize"]]))
         """,
         megatron="0.17.1",
+        warm=True,
     )
     assert json.loads(output.splitlines()[-1]) == [1, True, 0.003, 0]
     assert "device npu" in output and "Megatron 0.17.1" in output

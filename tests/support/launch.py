@@ -1,6 +1,7 @@
 """Starts fresh interpreters and torchrun jobs: on loopback, under a timeout, in a clean environment.
 
 A value of None in `env` removes that variable. Nothing here checks the exit status: call `.check()`.
+A `warm` interpreter has imported torch already (see warm_python.py). torchrun and its workers are warm.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from typing import Any, ContextManager, Iterator, Mapping, Optional, Sequence
 import psutil
 
 from mindspeed_perf.demo.command import free_port
+from tests.support import warm_python
 
 ROOT = Path(__file__).resolve().parents[2]
 JOBS = ROOT / "tests" / "jobs"
@@ -70,7 +72,9 @@ class Result:
 class Running:
     """A command that was started and not waited for."""
 
-    def __init__(self, process: subprocess.Popen[bytes], log: Path, timeout: float) -> None:
+    def __init__(
+        self, process: subprocess.Popen[bytes] | warm_python.Process, log: Path, timeout: float
+    ) -> None:
         self.process = process
         self._log = log
         self._deadline = time.monotonic() + timeout
@@ -81,9 +85,10 @@ class Running:
         return self._log.read_text(errors="replace")
 
     def worker_pids(self) -> dict[int, int]:
-        """Rank -> process id, for the workers that torchrun has started."""
+        """Local rank -> process id, for torchrun's workers, which are forked in that order."""
         workers = psutil.Process(self.process.pid).children()
-        return {int(worker.environ()["RANK"]): worker.pid for worker in workers}
+        workers.sort(key=lambda worker: (worker.create_time(), worker.pid))
+        return {rank: worker.pid for rank, worker in enumerate(workers)}
 
     def wait_for(self, pattern: str) -> re.Match[str]:
         """Wait until the output matches a regular expression."""
@@ -149,18 +154,25 @@ def start_python(
     env: Environment = None,
     timeout: float = TIMEOUT_S,
     cwd: Path | None = None,
+    *,
+    warm: bool = False,
+    workers: int = 0,
 ) -> Iterator[Running]:
     """Start `python WORDS...`, in a temporary folder unless `cwd` is given, and end it on leaving."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.NamedTemporaryFile("ab") as log:
-        process = subprocess.Popen(
-            [sys.executable, *map(str, words)],
-            env=environment(megatron, env),
-            cwd=cwd or scratch,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        texts, variables, folder = list(map(str, words)), environment(megatron, env), str(cwd or scratch)
+        if warm:
+            process = warm_python.start(warm_python.Program(texts, variables, folder, log.name, workers))
+        else:
+            process = subprocess.Popen(
+                [sys.executable, *texts],
+                env=variables,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
         running = Running(process, Path(log.name), timeout)
         try:
             yield running
@@ -176,10 +188,11 @@ def run_python(
     *,
     args: Sequence[object] = (),
     cwd: Path | None = None,
+    warm: bool = False,
 ) -> Result:
     """Run a script (a Path) or source code (a string, which may be indented) in a fresh interpreter."""
     target = [code_or_script] if isinstance(code_or_script, Path) else ["-c", textwrap.dedent(code_or_script)]
-    with start_python([*target, *args], megatron, env, timeout, cwd) as running:
+    with start_python([*target, *args], megatron, env, timeout, cwd, warm=warm) as running:
         return running.wait()
 
 
@@ -204,7 +217,7 @@ def start_torchrun(
         *("--monitor-interval", "0.1", "-m", "mindspeed_perf", "run", "--cpu", script, *args),
     ]
     switch = {} if patched else {"MINDSPEED_PERF": "0"}
-    return start_python(words, megatron, {**(env or {}), **switch}, timeout, cwd)
+    return start_python(words, megatron, {**(env or {}), **switch}, timeout, cwd, warm=True, workers=nproc)
 
 
 def torchrun(script: str | Path, args: Sequence[object] = (), *more: Any, **options: Any) -> Result:

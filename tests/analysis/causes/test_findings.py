@@ -271,7 +271,7 @@ def test_every_printed_flag_passes_megatrons_own_checks(report_on):
             count = args.global_batch_size // args.micro_batch_size
             assert not args.virtual_pipeline_model_parallel_size or count % stages == 0
         """
-    run_python(code, megatron="0.17.1").check()
+    run_python(code, megatron="0.17.1", warm=True).check()
 
 
 def test_a_slow_rank_gets_its_gain_where_an_overlapped_sync_ends_before_it_arrives(report_on):

@@ -319,5 +319,6 @@ PLAIN_LOOP = """
 @pytest.mark.slow
 @pytest.mark.parametrize("loop, rank, notices", [("plain", "0", 1), ("plain", "1", 0), ("marked", "0", 0)])
 def test_rank_0_says_once_that_a_plain_loop_is_not_recorded(loop, rank, notices):
-    output = run_python(PLAIN_LOOP, env={"RANK": rank}, args=[loop]).check().output
+    # The notice needs a hook on torch, which the case that expects it loads after us.
+    output = run_python(PLAIN_LOOP, env={"RANK": rank}, args=[loop], warm=not notices).check().output
     assert output.count("nothing is recorded; put `with mindspeed_perf.record_step():`") == notices
