@@ -48,12 +48,13 @@ class LayerTiming:
 
     def hook(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
-            if _is_compiled(chunk.model) or not chunk.is_recognised:
-                self._tracker.not_measured[LAYERS] = BYPASSED
-            else:
+            if chunk.is_recognised and not _is_compiled(chunk.model):
                 self._hook_parts(chunk)
-            self._before(chunk.model, self._model_began)
-            self._after(chunk.model, self._model_ended)
+            else:
+                self._tracker.not_measured[LAYERS] = BYPASSED
+            if isinstance(chunk.model, torch.nn.Module):
+                self._before(chunk.model, self._model_began)
+                self._after(chunk.model, self._model_ended)
         owners = [self._tracker.guard]
         hooks = self._recomputation_hooks
         hooks.add(hooks_at(hook_targets.CHECKPOINT_BACKWARD, owners, self._wrap_checkpoint_backward))
