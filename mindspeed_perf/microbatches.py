@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.runtime import session
+from mindspeed_perf.runtime import notices, session
 from mindspeed_perf.runtime.features.calculator import ML_VERSION, Calculator, megatron
-from mindspeed_perf.runtime.features.calculator.batch_sizes import (
-    BatchSizeError,
-    BatchSizes,
-    BuiltInCalculator,
-)
+from mindspeed_perf.runtime.features.calculator.built_in import BuiltInCalculator
 from mindspeed_perf.schema.errors import UserError
-from mindspeed_perf.stacks import job_state
+from mindspeed_perf.stacks import calculators, job_state
+from mindspeed_perf.stacks.batch_sizes import BatchSizeError, BatchSizes
 
 __all__ = [
     "build_num_microbatches_calculator",
@@ -25,18 +22,18 @@ __all__ = [
 
 def build_num_microbatches_calculator(args: Any) -> Any:
     """Return a calculator for `args`, Megatron's own where there is one. The one in use stays."""
-    calculator = _state().last_built = _build(BatchSizes.of(args), position=None)
+    calculator = _state().last_built = _build(args, position=None)
     return calculator
 
 
 def rebuild_num_microbatches_calculator(args: Any = None) -> Any:
     """Replace the calculator in use, keeping a ramp-up's position. If that fails, the old one stays."""
     if args is None:
-        args = megatron.current_arguments(_state().start_up_arguments)
+        args = calculators.current_arguments(_state().start_up_arguments)
     if args is None:
         raise UserError("Megatron has no arguments yet: pass args to rebuild_num_microbatches_calculator")
     position = _position(args)
-    calculator = _build(BatchSizes.of(args), position)
+    calculator = _build(args, position)
     _state().rebuilt = None if job_state.install_calculator(calculator) else calculator
     _state().last_update = (calculator, position)
     return calculator
@@ -61,7 +58,8 @@ def _state() -> Calculator:
     return session.current().feature(Calculator)
 
 
-def _build(sizes: BatchSizes, position: int | None) -> Any:
+def _build(args: Any, position: int | None) -> Any:
+    sizes = BatchSizes.of(args, notices.rank())
     builder = megatron.find_builder(ML_VERSION.read()) or BuiltInCalculator
     try:
         calculator = builder(sizes)
@@ -95,4 +93,4 @@ def _position(args: Any) -> int:
         return int(counted)
     old = _in_use()
     updated, consumed = _state().last_update
-    return max(consumed if updated is old else 0, megatron.position_of(old))
+    return max(consumed if updated is old else 0, calculators.position_of(old))

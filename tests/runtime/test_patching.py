@@ -59,7 +59,8 @@ def test_the_layouts_that_no_wheel_has(tmp_path, label, package, ours_first):
     folder = tmp_path.joinpath(*package.split("."))
     folder.mkdir(parents=True)
     (folder / "microbatches.py").write_text(
-        "from mindspeed_perf.runtime.features.calculator.batch_sizes import BatchSizes, BuiltInCalculator\n"
+        "from mindspeed_perf.runtime.features.calculator.built_in import BuiltInCalculator\n"
+        "from mindspeed_perf.stacks.batch_sizes import BatchSizes\n"
         "def build_num_microbatches_calculator(args):\n"
         "    assert args.rampup_batch_size is None and args.rank == 0\n"
         "    return BuiltInCalculator(BatchSizes.of(args))\n"

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 import mindspeed_perf as perf
-from mindspeed_perf.runtime.features.calculator.batch_sizes import BatchSizes, BuiltInCalculator
+from mindspeed_perf.runtime.features.calculator.built_in import BuiltInCalculator
 from mindspeed_perf.schema.errors import SettingError, UserError
+from mindspeed_perf.stacks.batch_sizes import BatchSizes
 
 LABELS = {(0, 5): "1.0", (0, 6): "1.0.0", (0, 8): "2.0.0", (0, 12): "2.3.0", (0, 16): "26.0", (0, 17): "v2.2"}
 

@@ -9,12 +9,12 @@ from typing import Any, Callable
 
 from mindspeed_perf.runtime.feature import Feature, FeatureHost
 from mindspeed_perf.runtime.features.calculator import megatron
-from mindspeed_perf.runtime.features.calculator.batch_sizes import BatchSizes
 from mindspeed_perf.runtime.guard import SKIPPED
 from mindspeed_perf.runtime.hooks import Hook, hooks_at
 from mindspeed_perf.runtime.settings import Setting
 from mindspeed_perf.runtime.signals import Signals
-from mindspeed_perf.stacks import job_state, releases
+from mindspeed_perf.stacks import calculators, job_state, releases
+from mindspeed_perf.stacks.batch_sizes import BatchSizes
 
 NO_CALCULATOR = "this Megatron has no calculator; the built-in one is used"
 ML_VERSION = Setting(
@@ -71,8 +71,8 @@ class Calculator(Feature):
     def _wrap_configurer(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def check(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             given = inspect.signature(original).bind(*args, **kwargs).arguments
-            if given.get("rampup_batch_size") and not given.get("step_batch_size_schedule"):
-                megatron.warn_of_ignored_rampup(BatchSizes.of(SimpleNamespace(**given)))
+            if calculators.asks_for_rampup(given):
+                megatron.warn_of_what_is_ignored(self._found, BatchSizes.of(SimpleNamespace(**given)))
 
         @functools.wraps(original)
         def configure(*args: Any, **kwargs: Any) -> Any:
@@ -89,6 +89,5 @@ class Calculator(Feature):
             return
         self.start_up_arguments = {name: getattr(arguments, name, None) for name in BatchSizes._fields}
         if found is not None and found.layout.ignores_rampup and job_state.option("rampup_batch_size"):
-            megatron.warn_of_ignored_rampup(
-                BatchSizes.of(megatron.current_arguments(self.start_up_arguments))
-            )
+            sizes = BatchSizes.of(calculators.current_arguments(self.start_up_arguments))
+            megatron.warn_of_what_is_ignored(found, sizes)

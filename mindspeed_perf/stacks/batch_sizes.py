@@ -1,4 +1,4 @@
-"""The settings that decide the number of microbatches, and a calculator for use without Megatron."""
+"""Megatron's arguments that decide the number of microbatches, and its rule for a ramp-up."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ import math
 import operator
 from typing import Any, NamedTuple, Sequence
 
-from mindspeed_perf.runtime import notices
 from mindspeed_perf.schema.errors import UserError
+
+#: The release that replaced the ramp-up with a step schedule.
+STEP_SCHEDULE_SINCE = "0.18"
 
 
 class BatchSizeError(UserError, AssertionError):
@@ -27,7 +29,7 @@ class BatchSizes(NamedTuple):
     rank: int = 0
 
     @classmethod
-    def of(cls, args: Any) -> BatchSizes:
+    def of(cls, args: Any, default_rank: int = 0) -> BatchSizes:
         given: dict[str, Any] = {name: getattr(args, name, None) for name in cls._fields}
         required = cls._fields[1 if given["step_batch_size_schedule"] else 0 : 3]
         for name in required:
@@ -43,7 +45,7 @@ class BatchSizes(NamedTuple):
         )
         given["decrease_batch_size_if_needed"] = bool(given["decrease_batch_size_if_needed"])
         if given["rank"] is None:
-            given["rank"] = notices.rank()
+            given["rank"] = default_rank
         return cls(**given)
 
     def rampup_steps(self) -> list[tuple[int, int]]:
@@ -73,34 +75,3 @@ class BatchSizes(NamedTuple):
             f"cannot form microbatches from global batch size {self.global_batch_size}, micro batch size "
             f"{self.micro_batch_size} and data parallel size {self.data_parallel_size}{ramp}: {cause}"
         )
-
-
-class BuiltInCalculator:
-    """Answers as Megatron's calculators do, where none is installed."""
-
-    def __init__(self, sizes: BatchSizes) -> None:
-        if sizes.step_batch_size_schedule is not None:
-            raise sizes.error("step_batch_size_schedule needs Megatron 0.18 or later")
-        self._sizes = sizes
-        ramps = sizes.rampup_batch_size is not None
-        self.schedule = sizes.rampup_steps() if ramps else [(0, sizes.global_batch_size)]
-        if not self.schedule:
-            raise sizes.error(
-                "a ramp-up is a start size, an increment that leads to the global size, and samples"
-            )
-        self.update(0, consistency_check=not ramps)
-
-    def get(self) -> int:
-        return self.num_micro_batches
-
-    def get_current_global_batch_size(self) -> int:
-        return self.current_global_batch_size
-
-    def update(self, consumed_samples: int, consistency_check: bool = True) -> None:
-        sizes = self._sizes
-        batch_size = [size for samples, size in self.schedule if samples <= max(0, consumed_samples)][-1]
-        count, rest = divmod(batch_size, sizes.micro_batch_size * sizes.data_parallel_size)
-        if consistency_check and (count == 0 or (rest and not sizes.decrease_batch_size_if_needed)):
-            raise sizes.error(f"{batch_size} is not divisible by micro batch size times data parallel size")
-        self.current_global_batch_size = batch_size
-        self.num_micro_batches = count
