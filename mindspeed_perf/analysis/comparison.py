@@ -14,7 +14,7 @@ from mindspeed_perf.analysis.changed_settings import (
     has_every_argument,
 )
 from mindspeed_perf.analysis.noise import margin
-from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, ratio
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
@@ -89,16 +89,6 @@ class TooFewSteps(Note):
 @dataclass(frozen=True)
 class IncompleteArguments(Note):
     is_trace: bool
-
-
-@dataclass(frozen=True)
-class StageCountsDiffer(Note):
-    pass
-
-
-@dataclass(frozen=True)
-class BatchSizesDiffer(Note):
-    pass
 
 
 class _Side:
@@ -177,9 +167,9 @@ def _notes(a: _Side, b: _Side) -> list[Note]:
             own.append(IncompleteArguments(is_trace=not side.run.header.format))
         notes += [NoteOnRun(label, note) for note in own]
     if a.run.layout.stages != b.run.layout.stages:
-        notes.append(StageCountsDiffer())
+        notes.append(PlainNote.STAGE_COUNTS_DIFFER)
     if abs(median(a.samples) - median(b.samples)) > 0:
-        notes.append(BatchSizesDiffer())
+        notes.append(PlainNote.BATCH_SIZES_DIFFER)
     return notes
 
 

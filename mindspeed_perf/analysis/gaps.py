@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.analysis.numbers import int_or_none, largest, median, ratio
 from mindspeed_perf.analysis.sources.overview import STALL_FACTOR
 from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
@@ -23,29 +23,9 @@ class MissingRanks(Note):
 
 
 @dataclass(frozen=True)
-class NoSteps(Note):
-    pass
-
-
-@dataclass(frozen=True)
 class DroppedSteps(Note):
     ranks: list[int]
     most_on_a_rank: int
-
-
-@dataclass(frozen=True)
-class GraphedSteps(Note):
-    pass
-
-
-@dataclass(frozen=True)
-class MissingDeviceTimes(Note):
-    pass
-
-
-@dataclass(frozen=True)
-class MissingDataWait(Note):
-    pass
 
 
 class CannotTell(enum.Enum):
@@ -64,7 +44,7 @@ def missing_records(run: StepTable) -> list[Note]:
     if run.missing_ranks:
         notes.append(MissingRanks(run.missing_ranks))
     if not len(run.coverage.job_steps):
-        notes.append(NoSteps())
+        notes.append(PlainNote.NO_STEPS)
     lossy = [log for launch in run.launches for log in launch.logs.values() if _dropped_steps(log)]
     if lossy:
         notes.append(DroppedSteps([log.place.rank for log in lossy], max(map(_dropped_steps, lossy))))
@@ -82,13 +62,13 @@ def missing_measurements(run: StepTable, rows: Array) -> list[Note]:
     notes: list[Note] = []
     recorded, graphed, compute_ms = _coverage(run, rows)
     if graphed.any():
-        notes.append(GraphedSteps())
+        notes.append(PlainNote.GRAPHED_STEPS)
     untimed = recorded & ~graphed & np.isnan(compute_ms)
     # The last step may have ended before its device did.
     if untimed[:-1].any():
-        notes.append(MissingDeviceTimes())
+        notes.append(PlainNote.MISSING_DEVICE_TIMES)
     if np.isnan(run.table["data_ms"][rows]).all():
-        notes.append(MissingDataWait())
+        notes.append(PlainNote.MISSING_DATA_WAIT)
     return notes
 
 

@@ -5,12 +5,32 @@ from __future__ import annotations
 import functools
 
 from mindspeed_perf.analysis import comparison, gaps
-from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.analysis.sources import trace_run
 from mindspeed_perf.analysis.sources.trace_checks import quoted
 from mindspeed_perf.report import run_notes
 from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.wording import ranks_text
+
+PLAIN_SENTENCES = {
+    PlainNote.NO_STEPS: "No step has finished yet.",
+    PlainNote.GRAPHED_STEPS: (
+        "Steps replay as one CUDA graph, which hides their forwards, backwards and transfers. "
+        "To see those, run a few steps without the graph."
+    ),
+    PlainNote.MISSING_DEVICE_TIMES: (
+        "Some steps lack device times. If the job's log says that all device events were in use, "
+        "raise MINDSPEED_PERF_EVENTS."
+    ),
+    PlainNote.MISSING_DATA_WAIT: "Data wait is not measured: the loader is read where no hook sees it.",
+    PlainNote.OTHER_LAYOUTS: (
+        "Launches with another parallel layout than the latest are left out of the figures."
+    ),
+    PlainNote.STAGE_COUNTS_DIFFER: (
+        "The runs have different numbers of stages, so phases are compared over all stages."
+    ),
+    PlainNote.BATCH_SIZES_DIFFER: "The batch sizes differ, so go by throughput and not by step time.",
+}
 
 
 @functools.singledispatch
@@ -23,40 +43,19 @@ for sentence in run_notes.SENTENCES:
 
 
 @note_text.register
-def _missing_ranks(note: gaps.MissingRanks) -> str:
-    return f"No records from {ranks_text(note.ranks)}; only the other ranks are covered."
+def _plain(note: PlainNote) -> str:
+    return PLAIN_SENTENCES[note]
 
 
 @note_text.register
-def _no_steps(note: gaps.NoSteps) -> str:
-    return "No step has finished yet."
+def _missing_ranks(note: gaps.MissingRanks) -> str:
+    return f"No records from {ranks_text(note.ranks)}; only the other ranks are covered."
 
 
 @note_text.register
 def _dropped_steps(note: gaps.DroppedSteps) -> str:
     most = counted(note.most_on_a_rank, "step")
     return f"The disk failed or lagged for {ranks_text(note.ranks)}: up to {most} were dropped."
-
-
-@note_text.register
-def _graphed_steps(note: gaps.GraphedSteps) -> str:
-    return (
-        "Steps replay as one CUDA graph, which hides their forwards, backwards and transfers. "
-        "To see those, run a few steps without the graph."
-    )
-
-
-@note_text.register
-def _missing_device_times(note: gaps.MissingDeviceTimes) -> str:
-    return (
-        "Some steps lack device times. If the job's log says that all device events were in use, "
-        "raise MINDSPEED_PERF_EVENTS."
-    )
-
-
-@note_text.register
-def _missing_data_wait(note: gaps.MissingDataWait) -> str:
-    return "Data wait is not measured: the loader is read where no hook sees it."
 
 
 @note_text.register
@@ -90,13 +89,3 @@ def _incomplete_arguments(note: comparison.IncompleteArguments) -> str:
     return (
         "An older release recorded only some of its arguments (format 1), so the jobs may differ in others."
     )
-
-
-@note_text.register
-def _stage_counts_differ(note: comparison.StageCountsDiffer) -> str:
-    return "The runs have different numbers of stages, so phases are compared over all stages."
-
-
-@note_text.register
-def _batch_sizes_differ(note: comparison.BatchSizesDiffer) -> str:
-    return "The batch sizes differ, so go by throughput and not by step time."

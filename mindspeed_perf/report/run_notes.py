@@ -69,10 +69,6 @@ def _deleted_records(note: notes.DeletedRecords) -> str:
     )
 
 
-def _other_layouts(note: notes.OtherLayouts) -> str:
-    return "Launches with another parallel layout than the latest are left out of the figures."
-
-
 def _other_models(note: notes.OtherModels) -> str:
     differences = ", ".join(f"{name} {own}, not {other}" for name, (own, other) in note.differences.items())
     options = " or ".join(f"--launch {name}" for name in note.others)
@@ -104,6 +100,11 @@ def _only_latest_steps(note: notes.OnlyLatestSteps) -> str:
 
 SENTENCES = (
     *(_empty_folder, _stray_files, _packed_files, _unreachable_paths, _file_left_out, _damaged_records),
-    *(_file_cut_off, _oversized_heartbeat, _more_damaged_files, _deleted_records, _other_layouts),
+    *(
+        _file_cut_off,
+        _oversized_heartbeat,
+        _more_damaged_files,
+        _deleted_records,
+    ),
     *(_other_models, _sampled_steps, _rare_stalls, _only_latest_steps, _ranks_in_one_folder),
 )

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from mindspeed_perf import analysis
-from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.report import terminal
 
 
@@ -13,3 +13,4 @@ def test_every_kind_of_note_has_a_sentence():
         importlib.import_module(module.name)
     kinds = Note.__subclasses__()
     assert kinds and [kind for kind in kinds if kind not in terminal.note_text.registry] == []
+    assert all(map(terminal.note_text, PlainNote))

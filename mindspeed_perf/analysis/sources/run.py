@@ -9,7 +9,7 @@ from typing import Callable, Dict, Sequence, Tuple, TypeVar
 
 import numpy as np
 
-from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources import run_notes
 from mindspeed_perf.analysis.sources.detail_steps import some_detail_steps
@@ -116,7 +116,7 @@ class Run:
             i for i, launch in enumerate(self.launches) if launch.parallel_sizes == latest.parallel_sizes
         ]
         if len(alike) < len(self.launches):
-            self._notes.append(run_notes.OtherLayouts())
+            self._notes.append(PlainNote.OTHER_LAYOUTS)
         places = {rank: log.place for index in alike for rank, log in self.launches[index].logs.items()}
         self.ranks = [places[rank] for rank in sorted(places)]
 

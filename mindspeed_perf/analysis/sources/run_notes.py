@@ -80,11 +80,6 @@ class DeletedRecords(Note):
 
 
 @dataclass(frozen=True)
-class OtherLayouts(Note):
-    pass
-
-
-@dataclass(frozen=True)
 class OtherModels(Note):
     #: The latest launch of the model that is shown, and of each that is not.
     shown: str
