@@ -11,7 +11,7 @@ import numpy as np
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.numbers import largest, mean, median, ratio
-from mindspeed_perf.analysis.simulation.schedules import Schedule, default_schedule
+from mindspeed_perf.analysis.simulation.schedules import Interleaved, Schedule
 from mindspeed_perf.stacks import layer_splits
 from mindspeed_perf.stacks.launch_options import GLOBAL_BATCH_FLAG, MICRO_BATCH_FLAG, FlagChange
 
@@ -69,7 +69,7 @@ def _options(context: Context, schedule: Schedule, microbatches: int) -> list[Op
     for chunks in range(schedule.chunks + 1, max(_MOST_CHUNKS, 2 * schedule.chunks) + 1):
         flags = layer_splits.interleaving_flags(context.options, chunks, microbatches)
         if flags is not None:
-            interleaved = default_schedule(schedule.stages, chunks)
+            interleaved = Interleaved(schedule.stages, chunks)
             options.append(Option(Change.MORE_CHUNKS, interleaved, microbatches, flags))
     size = context.options.micro_batch_size
     if size is not None and size % 2 == 0:

@@ -46,10 +46,3 @@ def schedule_named(name: str, stages: int, chunks: int) -> Schedule | None:
         if schedule.name == name:
             return schedule(stages, chunks)
     return None
-
-
-def default_schedule(stages: int, chunks: int) -> Schedule:
-    """The one that Megatron picks for these sizes."""
-    if stages == 1:
-        return NoPipeline(stages, chunks)
-    return OneForwardOneBackward(stages) if chunks == 1 else Interleaved(stages, chunks)

@@ -10,7 +10,6 @@ from typing import Sequence
 import numpy as np
 
 from mindspeed_perf.analysis.notes import Note
-from mindspeed_perf.analysis.simulation.schedules import default_schedule
 from mindspeed_perf.analysis.sources.export_facts import exported_figures, exported_header, exported_place
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.optypes import OPTYPES, TRANSFERS, has_peer, kinds_and_flags
@@ -20,6 +19,7 @@ from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import KIND_KEYS, SpanKind
+from mindspeed_perf.stacks.arguments import schedule_name
 
 # A moment in several kinds counts for the first, so a transfer counts only where nothing hides it.
 _PRECEDENCE = (
@@ -141,7 +141,7 @@ def as_run(table: TraceTable, title: str) -> StepTable:
     present = figures["span_count"] > 0
     cube = np.array([np.where(present, figures.get(name, math.nan), math.nan) for name in COLUMNS])
 
-    layout = ranks[0].layout(chunks, default_schedule(ranks[0].stages, chunks).name)
+    layout = ranks[0].layout(chunks, schedule_name({}, ranks[0].stages, chunks))
     source = _Spans(table, order, start_ms, chunks)
     launch = RecordedLaunch("trace")
     for index, place in enumerate(ranks):
