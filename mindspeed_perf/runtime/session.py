@@ -98,16 +98,22 @@ class Session:
     def steps(self) -> Steps:
         """Connects the features to the loop, the first time that Megatron or `record_step` needs them."""
         if self._steps is None:
-            from mindspeed_perf.runtime.loop.hooks import LoopHooks
+            from mindspeed_perf.runtime.loop.hooks import hook_loop
 
             # Old MindSpeed probes every module for `get_num_microbatches` while it iterates over sys.modules.
             # Our package's lazy import of that name would break the loop.
             importlib.import_module("mindspeed_perf.microbatches")
-            loop = LoopHooks(self.signals, self.features, self._hooks, self._upkeep)
             for feature in self.features:
                 _start_up(feature, feature.connect, self.signals)
                 self._hooks.add(feature.attempt(feature.hooks) or ())
-            self._steps = loop.connect(at_rare_lookup=self._at_rare_lookup, before_step=self._before_step)
+            self._steps = hook_loop(
+                self.signals,
+                self.features,
+                self._hooks,
+                self._upkeep,
+                self._at_rare_lookup,
+                self._before_step,
+            )
         return self._steps
 
     def _megatron_loaded(self, module: ModuleType) -> None:

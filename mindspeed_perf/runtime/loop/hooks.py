@@ -17,62 +17,63 @@ from mindspeed_perf.stacks import timer_names
 Function = Callable[..., Any]
 
 
-class LoopHooks:
-    def __init__(self, signals: Signals, features: list[Feature], hooks: HookSet, upkeep: Guard) -> None:
-        self._signals = signals
-        self._features = features
-        self._hooks = hooks
-        self._upkeep = upkeep
+def hook_loop(
+    signals: Signals,
+    features: list[Feature],
+    hooks: HookSet,
+    upkeep: Guard,
+    at_rare_lookup: Callable[[], None],
+    before_step: Callable[[], None],
+) -> Steps:
+    """Call it after the features have connected, since it asks who listens."""
+    followers = [feature for feature in features if feature.follows_steps]
+    timer_users = [*followers, *(guard for guard, _ in signals.timer_found)]
+    span_users = [feature for feature in features if feature.needs_every_span]
+    lookup = TimerLookup(signals, upkeep, span_users, at_rare_lookup)
+    steps = Steps(signals, upkeep, lookup, before_step)
+    signals.timer_stopped[timer_names.LOAD_CHECKPOINT].connect(
+        upkeep, lambda span: signals.job_resumed.emit()
+    )
+    evaluate, checkpoint = (functools.partial(steps.wrap_phase, name) for name in ("evaluate", "checkpoint"))
+    set_timers = functools.partial(_wrap_set_timers, hooks, signals)
+    patcher = functools.partial(_wrap_patcher, hooks)
+    hooks.add(
+        [
+            *hooks_at(targets.TIMER_LOOKUP, timer_users, lookup.wrap),
+            *hooks_at(targets.SET_TIMERS, timer_users, set_timers),
+            *hooks_at(targets.TRAIN_STEP, followers, steps.wrap_train_step, late=True),
+            *hooks_at(targets.EVALUATE, followers, evaluate, late=True),
+            *hooks_at(targets.SAVE_CHECKPOINT, followers, checkpoint, late=True),
+            # Early, since a loop on megatron.core alone may never look a timer up.
+            *hooks_at(targets.SCHEDULES, followers, steps.wrap_schedule, repatched=True),
+            *hooks_at(targets.FULL_ITERATION_GRAPH, followers, steps.wrap_graph, repatched=True),
+            *hooks_at(targets.MINDSPEED_PATCHER, followers, patcher),
+        ]
+    )
+    return steps
 
-    def connect(self, at_rare_lookup: Callable[[], None], before_step: Callable[[], None]) -> Steps:
-        """Call it after the features have connected, since it asks who listens."""
-        signals = self._signals
-        followers = [feature for feature in self._features if feature.follows_steps]
-        timer_users = [*followers, *(guard for guard, _ in signals.timer_found)]
-        span_users = [feature for feature in self._features if feature.needs_every_span]
-        lookup = TimerLookup(signals, self._upkeep, span_users, at_rare_lookup)
-        steps = Steps(signals, self._upkeep, lookup, before_step)
-        signals.timer_stopped[timer_names.LOAD_CHECKPOINT].connect(
-            self._upkeep, lambda span: signals.job_resumed.emit()
-        )
-        evaluate, checkpoint = (
-            functools.partial(steps.wrap_phase, name) for name in ("evaluate", "checkpoint")
-        )
-        self._hooks.add(
-            [
-                *hooks_at(targets.TIMER_LOOKUP, timer_users, lookup.wrap),
-                *hooks_at(targets.SET_TIMERS, timer_users, self._wrap_set_timers),
-                *hooks_at(targets.TRAIN_STEP, followers, steps.wrap_train_step, late=True),
-                *hooks_at(targets.EVALUATE, followers, evaluate, late=True),
-                *hooks_at(targets.SAVE_CHECKPOINT, followers, checkpoint, late=True),
-                # Early, since a loop on megatron.core alone may never look a timer up.
-                *hooks_at(targets.SCHEDULES, followers, steps.wrap_schedule, repatched=True),
-                *hooks_at(targets.FULL_ITERATION_GRAPH, followers, steps.wrap_graph, repatched=True),
-                *hooks_at(targets.MINDSPEED_PATCHER, followers, self._wrap_patcher),
-            ]
-        )
-        return steps
 
-    def _wrap_set_timers(self, original: Function) -> Function:
-        @functools.wraps(original)
-        def set_timers(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            self._hooks.install(late=True)
-            self._signals.set_up_began.emit()
-            self._signals.job_resumed.emit()
-            return result
+def _wrap_set_timers(hooks: HookSet, signals: Signals, original: Function) -> Function:
+    @functools.wraps(original)
+    def set_timers(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        hooks.install(late=True)
+        signals.set_up_began.emit()
+        signals.job_resumed.emit()
+        return result
 
-        return set_timers
+    return set_timers
 
-    def _wrap_patcher(self, original: Function) -> Function:
-        """MindSpeed's `repatch` finds its functions by identity, so it must not meet our wrappers.
 
-        It would overwrite its own step with Megatron's, and erase the hooks that put the others back.
-        """
+def _wrap_patcher(hooks: HookSet, original: Function) -> Function:
+    """MindSpeed's `repatch` finds its functions by identity, so it must not meet our wrappers.
 
-        @functools.wraps(original)
-        def change_patches(*args: Any, **kwargs: Any) -> Any:
-            with self._hooks.stepping_aside():
-                return original(*args, **kwargs)
+    It would overwrite its own step with Megatron's, and erase the hooks that put the others back.
+    """
 
-        return change_patches
+    @functools.wraps(original)
+    def change_patches(*args: Any, **kwargs: Any) -> Any:
+        with hooks.stepping_aside():
+            return original(*args, **kwargs)
+
+    return change_patches
