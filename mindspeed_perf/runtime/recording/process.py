@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import time
 
+from mindspeed_perf.runtime.host_memory import HostMemory
+
 
 def resident_bytes() -> int | None:
-    try:
-        with open("/proc/self/statm", "rb", buffering=0) as file:
-            pages = int(file.read(256).split()[1])
-    except (OSError, IndexError, ValueError):
-        return None
-    return pages * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.closing(HostMemory()) as memory:
+        resident = memory.read()
+    return None if resident is None else resident.total_bytes
 
 
 @functools.lru_cache(maxsize=None)  # So that every header of a process has the very same value.

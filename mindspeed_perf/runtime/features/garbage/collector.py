@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import gc
-import os
 import sys
 import time
 from typing import Callable, NamedTuple
 
 from mindspeed_perf.runtime.device import Device
 from mindspeed_perf.runtime.guard import Guard
+from mindspeed_perf.runtime.host_memory import HostMemory
 
 _HOST_ALLOWANCE_BYTES = 256 * 2**20
 _DEVICE_ALLOWANCE_SHARE = 0.01
@@ -23,30 +23,6 @@ class Collection(NamedTuple):
     objects: int
     #: The memory that it freed, as a share of the growth that calls for an early collection.
     allowance_freed: float
-
-
-class _HostMemory:
-    def __init__(self) -> None:
-        try:
-            self._statm: int | None = os.open("/proc/self/statm", os.O_RDONLY)
-        except OSError:
-            self._statm = None
-
-    def used_bytes(self) -> int | None:
-        if self._statm is not None:
-            # The kernel answers from its counters. File pages are left out: mapped datasets only grow.
-            _, resident, shared = map(int, os.pread(self._statm, 128, 0).split()[:3])
-            return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
-        if sys.platform == "win32":
-            return None
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-    def close(self) -> None:
-        statm, self._statm = self._statm, None
-        if statm is not None:
-            os.close(statm)
 
 
 class _Growth:
@@ -84,7 +60,7 @@ class Collector:
         self._guard = guard
         self._was_enabled = gc.isenabled()
         self._was_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON
-        self._host = _HostMemory()
+        self._host = HostMemory()
         self._growths: list[_Growth] = []
 
     def take_over(self) -> None:
@@ -92,7 +68,7 @@ class Collector:
         # What start-up leaves is there to stay, and walking it is most of a collection's cost.
         gc.freeze()
         gc.disable()
-        self._growths = [_Growth(self._host.used_bytes, _HOST_ALLOWANCE_BYTES)]
+        self._growths = [_Growth(self._host_bytes, _HOST_ALLOWANCE_BYTES)]
         total_bytes = self._device.total_bytes() if self._device.is_initialized() else None
         if total_bytes:
             self._growths.append(_Growth(self._device_bytes, _DEVICE_ALLOWANCE_SHARE * total_bytes))
@@ -124,6 +100,16 @@ class Collector:
         self._guard.count("collected_objects", objects)
         freed = [growth.after_collection() for growth in self._growths]
         return Collection(elapsed_ms, objects, max(freed, default=0.0))
+
+    def _host_bytes(self) -> int | None:
+        resident = self._host.read()
+        if resident is not None:
+            return resident.total_bytes - resident.shared_bytes  # Mapped datasets only grow.
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def _device_bytes(self) -> int | None:
         stats = self._device.allocator_stats()
