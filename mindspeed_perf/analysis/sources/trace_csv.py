@@ -29,7 +29,9 @@ from mindspeed_perf.analysis.sources.trace_checks import (
 )
 from mindspeed_perf.schema.errors import UserError
 
-_SEPARATORS = ",;\t| "
+#: Where a line has several, the first is meant: titles hold commas and spaces, but seldom tabs.
+_SEPARATORS = "\t;|, "
+_SNIFFED_CHARACTERS = 500
 _MOST_TITLE_LINES = 50
 _FEWEST_KNOWN_TITLES = 3
 _ROWS_AT_ONCE = 4096
@@ -67,15 +69,24 @@ def _text(content: bytes) -> io.StringIO:
 
 
 def _find_header(lines: Iterable[str]) -> tuple[int, str]:
-    """The line number and separator that give the most known titles."""
-    title_counts = {
-        (number, separator): len(set(map(column_name, line[:10_000].split(separator))) - {""})
-        for number, line in enumerate(lines, 1)
-        for separator in _SEPARATORS
-    }
-    if max(title_counts.values(), default=0) < _FEWEST_KNOWN_TITLES:
+    """The number of the line with the most known titles, and the separator that `csv` finds in it.
+
+    The rows would mislead it, with their decimal commas and their padding.
+    """
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    header, most_titles = None, _FEWEST_KNOWN_TITLES - 1
+    for number, line in enumerate(lines, 1):
+        try:
+            separator = sniffer.sniff(line[:_SNIFFED_CHARACTERS], _SEPARATORS).delimiter
+        except csv.Error:
+            continue
+        titles = set(map(column_name, line[:10_000].split(separator))) - {""}
+        if len(titles) > most_titles:
+            header, most_titles = (number, separator), len(titles)
+    if header is None:
         raise NotATrace(f"it is neither Parquet nor CSV with the columns {', '.join(TRACE_COLUMNS)}")
-    return max(title_counts, key=lambda candidate: title_counts[candidate])
+    return header
 
 
 def _records(lines: Iterator[str], separator: str, first_line: int) -> Iterator[tuple[int, list[str]]]:
