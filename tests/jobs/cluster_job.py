@@ -1,4 +1,4 @@
-"""The demo's job for the simulated cluster. It can have experts or MTP, and sum each loss over the replicas."""
+"""The demo's job for the simulated cluster. It can have experts or MTP, and sum losses over replicas."""
 
 import functools
 
