@@ -6,7 +6,7 @@ import statistics
 
 import numpy as np
 
-from mindspeed_perf.analysis.groups import by_group, group_ids, medians_by_group
+from mindspeed_perf.analysis.groups import medians_by_group
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.layout import Rank
 
@@ -39,10 +39,13 @@ def shifts_ms(
         (a, b, (quickest[b, a] - ms) / 2) for (a, b), ms in quickest.items() if a < b and (b, a) in quickest
     ]
     gaps += _sync_gaps(ranks, node_of, *sync_ends)
-    normal, target = np.eye(nodes) * _STEP_END_WEIGHT, np.zeros(nodes)
+    normal, target = np.diag(np.full(nodes, _STEP_END_WEIGHT)), np.zeros(nodes)
     for a, b, gap_ms in gaps:
-        normal[[a, b, a, b], [a, b, b, a]] += (1, 1, -1, -1)
-        target[[a, b]] += np.array([-1, 1]) * (gap_ms - rough_ms[b] + rough_ms[a])
+        rest_ms = gap_ms - rough_ms[b] + rough_ms[a]
+        for own, other, sign in ((a, b, -1), (b, a, 1)):
+            normal[own, own] += 1
+            normal[own, other] -= 1
+            target[own] += sign * rest_ms
     shift_ms = rough_ms + np.linalg.solve(normal, target)
 
     # Whatever the estimate, nothing arrives before it is sent.
@@ -58,12 +61,16 @@ def shifts_ms(
 
 def _quickest(senders: Array, receivers: Array, flight_ms: Array) -> dict[tuple[int, int], float]:
     """The quickest message each way is assumed to take equally long, as NTP assumes."""
-    crossing = senders != receivers
-    route = group_ids(senders[crossing], receivers[crossing])
-    sender, receiver, least_ms = (
-        by_group(np.minimum, route, values[crossing]).tolist() for values in (senders, receivers, flight_ms)
-    )
-    return dict(zip(zip(sender, receiver), least_ms))
+    crossing = np.flatnonzero(senders != receivers)
+    if not len(crossing):
+        return {}
+    nodes = int(receivers.max()) + 1
+    routes = senders[crossing] * nodes + receivers[crossing]
+    order = np.argsort(routes, kind="stable")  # Quick, since a rank's messages come together.
+    routes = routes[order]
+    firsts = np.flatnonzero(np.diff(routes, prepend=-1))
+    least_ms = np.minimum.reduceat(flight_ms[crossing[order]], firsts)
+    return {divmod(route, nodes): ms for route, ms in zip(routes[firsts].tolist(), least_ms.tolist())}
 
 
 def _sync_gaps(

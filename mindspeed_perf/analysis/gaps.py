@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from mindspeed_perf.analysis.notes import Note, PlainNote
-from mindspeed_perf.analysis.numbers import int_or_none, largest, median, ratio
+from mindspeed_perf.analysis.numbers import median, ratio
 from mindspeed_perf.analysis.sources.overview import STALL_FACTOR
 from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
 from mindspeed_perf.analysis.sources.run_notes import RareStalls
@@ -52,7 +53,8 @@ def missing_records(run: StepTable) -> list[Note]:
 
 
 def _dropped_steps(log: RankLog) -> int:
-    recorded = int_or_none(largest(log.column("dropped_steps"))) or 0
+    counts = log.column("dropped_steps").tolist()
+    recorded = int(max((count for count in counts if not math.isnan(count)), default=0))
     return max(recorded, log.heartbeat.dropped_steps if log.heartbeat else 0)
 
 

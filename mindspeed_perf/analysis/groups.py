@@ -10,11 +10,16 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 
 def group_ids(*keys: Array) -> Array:
     """The same number, from 0, for entries that agree in every key. The functions below take these."""
-    combined = np.zeros(len(keys[0]), dtype=np.int64)
-    for key in keys:
-        ids = dense_ids(key)
-        combined = dense_ids(combined * (ids.max(initial=0) + 1) + ids)
-    return combined
+    combined, count = np.zeros(len(keys[0]), dtype=np.int64), 1
+    for key in keys if len(combined) else ():
+        least = int(key.min())
+        width = int(key.max()) - least + 1
+        # Numbering takes several passes, so it waits for as long as the range stays small.
+        if count * width > len(key):
+            combined, key = dense_ids(combined), dense_ids(key)
+            count, least, width = int(combined.max()) + 1, 0, int(key.max()) + 1
+        combined, count = combined * width + (key.astype(np.int64) - least), count * width
+    return dense_ids(combined)
 
 
 def members_of(groups: Array) -> list[Array]:
@@ -30,12 +35,12 @@ def by_group(reducer: np.ufunc, groups: Array, values: Array) -> Array:
         return values
     order = np.argsort(groups, kind="stable")
     firsts = np.flatnonzero(np.diff(groups[order], prepend=-1))
-    return np.asarray(reducer.reduceat(values[order], firsts))
+    return np.asarray(reducer.reduceat(values.take(order, axis=0), firsts))
 
 
 def over_groups(reducer: np.ufunc, groups: Array, values: Array) -> Array:
     """For each entry, the reduction over its group."""
-    return np.asarray(by_group(reducer, groups, values)[groups])
+    return np.asarray(by_group(reducer, groups, values).take(groups, axis=0))
 
 
 def group_means(groups: Array, values: Array) -> Array:

@@ -31,9 +31,16 @@ def _ignoring_gaps(
 
 mean = _ignoring_gaps(np.nanmean)
 median = _ignoring_gaps(np.nanmedian, np.median)
-largest = _ignoring_gaps(np.nanmax)
+largest = _ignoring_gaps(np.nanmax, np.maximum.reduce)
 smallest = _ignoring_gaps(np.nanmin)
 percentile = _ignoring_gaps(np.nanpercentile)
+
+
+def plain_median(values: Array) -> Any:
+    """As `np.median` in one dimension, and several times quicker for a few hundred values."""
+    ranked = np.sort(values)
+    middle = (ranked[(len(ranked) - 1) // 2] + ranked[len(ranked) // 2]) / 2
+    return math.nan if math.isnan(ranked[-1]) else middle
 
 
 def robust_std(values: Array) -> float:

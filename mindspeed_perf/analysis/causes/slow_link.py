@@ -11,6 +11,7 @@ from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.groups import by_group, group_ids, members_of
 from mindspeed_perf.analysis.job_facts import rank_attribute
+from mindspeed_perf.analysis.numbers import plain_median
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.layout import Rank
@@ -79,7 +80,9 @@ def _pipeline_pairs(context: Context, graph: StepGraph) -> Iterator[_Path]:
         columns, events = np.array([low[members[0]], high[members[0]]]), links.event[members]
         if links.seen[members].sum() >= _FEWEST_TRANSFERS:
             # Transfers that nobody was seen waiting for still count in a link's favour.
-            yield _Path(columns, events, graph.delays[events].ravel(), _crosses_hosts(context, columns))
+            yield _Path(
+                columns, events, graph.delays.take(events, axis=0).ravel(), _crosses_hosts(context, columns)
+            )
 
 
 def _replica_groups(context: Context, graph: StepGraph, by_stage: bool) -> Iterator[_Path]:
@@ -113,7 +116,7 @@ def _slow_paths(paths: list[_Path], least_factor: float) -> list[_SlowPath]:
     for family in families.values():
         if len(family) < 2:
             continue
-        usual = np.array([np.median(path.times_ms) / path.size for path in family])
+        usual = np.array([plain_median(path.times_ms) / path.size for path in family])
         for path, own, others in zip(family, usual, _median_of_others(usual)):
             normal_ms = float(others * path.size)
             # Its quicker transfers must be slow too, or it is noise.

@@ -58,7 +58,7 @@ def build_graph(operations: Operations) -> StepGraph:
     graph = EventGraph(events.count, np.concatenate(events.later), np.concatenate(events.earlier))
     delays = graph.delays(np.concatenate(events.times))
     if operations.lead_in is None:
-        delays[starts] = 0
+        delays[: len(starts)] = 0
     else:
         delays[starts[operations.lead_in.first_operations]] = operations.lead_in.ms
     return StepGraph(
@@ -67,7 +67,7 @@ def build_graph(operations: Operations) -> StepGraph:
         operations.measured_ms,
         **{name: np.concatenate(parts) for name, parts in events.labels.items()},
         delays=delays,
-        pauses=_pauses(operations, delays, starts, ends),
+        pauses=_pauses(operations, delays),
         links=links,
     )
 
@@ -88,8 +88,10 @@ def _add_messages(events: _Events, operations: Operations, starts: Array, ends: 
     return Links(arrivals, sender, receiver, transfers.seen)
 
 
-def _pauses(operations: Operations, delays: Array, starts: Array, ends: Array) -> dict[SpanKind, Array]:
+def _pauses(operations: Operations, delays: Array) -> dict[SpanKind, Array]:
     pauses = {}
+    count = len(operations.kind)
+    starts, ends = slice(count), slice(count, 2 * count)  # The first events that were added.
     alike = group_ids(operations.column, operations.kind, operations.chunk)
     for kind, pause in operations.pauses.items():
         most_ms = delays[ends]
@@ -99,7 +101,7 @@ def _pauses(operations: Operations, delays: Array, starts: Array, ends: Array) -
             calm_ms = over_groups(np.add, alike, (most_ms * calm).sum(axis=1, dtype=float))
             calm_count = over_groups(np.add, alike, calm.sum(axis=1))
             most_ms = np.maximum(most_ms - (calm_ms / np.maximum(calm_count, 1))[:, None], 0)
-        pauses[kind] = np.zeros_like(delays)
+        pauses[kind] = np.zeros(delays.shape, delays.dtype)
         pauses[kind][ends] = np.minimum(pause.inside_ms, most_ms)
         pauses[kind][starts] = np.minimum(pause.before_ms, delays[starts])
     return pauses

@@ -124,9 +124,10 @@ def _end_together(collectives: Collectives, start_ms: Array, end_ms: Array) -> b
     has_peers = np.bincount(groups)[groups] > 1
     if not has_peers.any():
         return False
-    last_start_ms = over_groups(np.maximum, groups, start_ms[members])
-    early_ms = np.maximum(last_start_ms - end_ms[members], 0)[has_peers]
-    lead_ms = (last_start_ms - start_ms[members])[has_peers]
+    start_ms, end_ms = start_ms.take(members, axis=0), end_ms.take(members, axis=0)
+    last_start_ms = over_groups(np.maximum, groups, start_ms)
+    early_ms = np.maximum(last_start_ms - end_ms, 0)[has_peers]
+    lead_ms = (last_start_ms - start_ms)[has_peers]
     # An overlapped sync is launched before its span, so it can end a little before the last rank's begins.
     sat_out_their_lead = early_ms.sum() < _MOST_UNWAITED_LEAD * lead_ms.sum()
     return bool((early_ms > SLACK_MS).mean() < _MOST_EARLY_ENDS or sat_out_their_lead)
@@ -153,7 +154,10 @@ def _syncs(run: StepTable, operations: Operations, is_embedding_sync: Array) -> 
 def _couple_computes(run: StepTable, operations: Operations, computes: Array) -> None:
     """The ranks of a TP, CP or EP group compute in step: one that comes early waits inside its span."""
     column = operations.column[computes]
-    coupled = Collectives(computes, group_ids(compute_groups(run)[column], ordinals(column)))
+    group_of = compute_groups(run)
+    if group_of.max() + 1 == len(group_of):
+        return  # Each rank is a group of its own.
+    coupled = Collectives(computes, group_ids(group_of[column], ordinals(column)))
     if _end_together(coupled, operations.start_ms, operations.end_ms):
         operations.collectives.append(coupled)
     # They also sit out each other's pauses.

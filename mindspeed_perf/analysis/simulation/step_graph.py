@@ -7,8 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mindspeed_perf.analysis.groups import members_of
-from mindspeed_perf.analysis.numbers import dense_ids, ratio
+from mindspeed_perf.analysis.numbers import ratio
 from mindspeed_perf.analysis.simulation.engine import EventGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.spans import SpanKind, Trait
@@ -60,10 +59,14 @@ class StepGraph:
         With the measured gaps a replay would equal the measurement by construction. This way its error
         shows how much of the time the recorded operations do not explain.
         """
-        gaps, delays = self.kind == GAP, self.delays.copy()
+        gaps, delays = np.flatnonzero(self.kind == GAP), self.delays.copy()
         paused_ms = self._paused_ms(gaps)
-        unexplained_ms = np.maximum(delays[gaps] - paused_ms, 0)
-        delays[gaps] = np.median(unexplained_ms, axis=1, keepdims=True) + paused_ms
+        unexplained_ms = np.maximum(delays.take(gaps, axis=0) - paused_ms, 0)
+        # Sorting millions of short rows is quicker than `np.median` over them.
+        unexplained_ms.sort(axis=1)
+        low, high = (len(self.rows) - 1) // 2, len(self.rows) // 2
+        median_ms = (unexplained_ms[:, low] + unexplained_ms[:, high]) / 2
+        delays[gaps] = median_ms[:, None] + paused_ms
         return delays
 
     @cached_property
@@ -74,7 +77,7 @@ class StepGraph:
     def compute(self) -> tuple[Array, Array]:
         """The events that end forwards and backwards, and their delays without pauses."""
         events = np.flatnonzero(np.isin(self.kind, SpanKind.having(Trait.COMPUTE)))
-        return events, np.maximum(self.delays[events] - self._paused_ms(events), 0)
+        return events, np.maximum(self.delays.take(events, axis=0) - self._paused_ms(events), 0)
 
     def gain(self, events: Array | slice, saved_ms: Array, since_row: int = 0) -> float:
         """The share of step time that is saved if those events take that much less."""
@@ -87,13 +90,14 @@ class StepGraph:
     def slowdown(self) -> float:
         """Operations as recorded, over the same with compute at its mean and transfers at their median."""
         recorded = np.where((self.kind == GAP)[:, None], 0, self.delays)
-        ideal = recorded.copy()
-        timed = np.flatnonzero(~np.isin(self.kind, (GAP, MEETING)))
-        for members in members_of(dense_ids(self.type[timed])):
-            events = timed[members]
+        # By type, and last for the events that have none.
+        usual_ms = np.zeros(self.type.max() + 2, recorded.dtype)
+        for each in np.flatnonzero(np.bincount(self.type + 1)[1:]):
+            events = np.flatnonzero(self.type == each)
             average = np.median if self.is_transfer[events[0]] else np.mean
-            ideal[events] = average(recorded[events])
-        return ratio(self.step_ms(recorded).mean(), self.step_ms(ideal).mean())
+            usual_ms[each] = average(recorded.take(events, axis=0))
+        # Every step is the same then, so one is replayed.
+        return ratio(self.step_ms(recorded).mean(), self.step_ms(usual_ms[self.type][:, None]).mean())
 
     def _paused_ms(self, events: Array) -> Array | int:
-        return sum(pause[events] for pause in self.pauses.values())
+        return sum(pause.take(events, axis=0) for pause in self.pauses.values())
