@@ -14,9 +14,10 @@ from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.timeline import load_timeline, rows_with_spans
 from mindspeed_perf.report.files import replacing
-from mindspeed_perf.report.perfetto.events import EventStream
+from mindspeed_perf.report.perfetto.events import SEPARATOR, EventStream
 from mindspeed_perf.schema.errors import UserError
 
+_OPENING = b'{"displayTimeUnit":"ms","traceEvents":[\n'
 _NO_SPANS = "no span detail is on disk for these steps; the oldest goes at MINDSPEED_PERF_DISK_MB"
 
 
@@ -48,14 +49,14 @@ def write(
         put = file.write
         if os.fspath(path).endswith(".gz"):
             put = closing.enter_context(gzip.GzipFile("", "wb", compresslevel=3, fileobj=file)).write
-        separator = b'{"displayTimeUnit":"ms","traceEvents":[\n'
+        is_first = True
         for row in tracked(rows.tolist(), Work.WRITING_STEPS):
             timeline = load_timeline(run, row)
             if timeline is None:
                 continue
             for events in stream.step_events(row, timeline):
-                put(separator + ",\n".join(events).encode())
-                separator = b",\n"
+                put(_OPENING + events[len(SEPARATOR) :] if is_first else events)
+                is_first = False
         if not stream.steps:
             raise UserError(_NO_SPANS)
         put(b"\n]}\n")

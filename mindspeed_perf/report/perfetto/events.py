@@ -1,4 +1,7 @@
-"""Slices and arrows as Chrome's trace events. Built as text, since json.dumps for each is too slow."""
+"""Slices and arrows as Chrome's trace events. Built as text, since json.dumps for each is too slow.
+
+Each event's text begins with the SEPARATOR from the one before.
+"""
 
 from __future__ import annotations
 
@@ -12,12 +15,21 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.timeline import Timeline
 from mindspeed_perf.report.perfetto.clock import Clock
-from mindspeed_perf.report.perfetto.labels import span_labels
+from mindspeed_perf.report.perfetto.labels import Labels
 from mindspeed_perf.report.perfetto.slices import Arrows, Slices, device_and_host_slices, message_arrows
 from mindspeed_perf.report.perfetto.tracks import Track
 from mindspeed_perf.report.wording import printable
 from mindspeed_perf.schema.layout import Rank
 
+SEPARATOR = b",\n"
+_SLICE_BEGINNING = b',\n{"ph":"X","pid":%d,"tid":%d,"ts":'
+_SLICE = b'%s%d,"dur":%d,%s%s}'
+# A tail attaches to the slice around it, and a head to the next slice that begins. So the tail lies a quarter
+# of a microsecond after its slice's start, and the head as much before.
+_ARROW = (
+    b',\n{"ph":"s","name":"message","cat":"p2p","id":%d,"pid":%d,"tid":%d,"ts":%d.25}'
+    b',\n{"ph":"f","name":"message","cat":"p2p","id":%d,"pid":%d,"tid":%d,"ts":%d.75}'
+)
 _ARROWS_AT_ONCE = 4096
 
 
@@ -31,15 +43,15 @@ class EventStream:
         self.arrow_count = 0
         self.partial_steps = 0
         self.early_messages = 0
-        self._clock = Clock(run)
+        self._clock, self._labels = Clock(run), Labels()
         self._tracks: dict[tuple[int, str], list[Track]] = {}
         self._last_tid = max(place.rank for place in run.ranks) + 1
 
-    def step_events(self, row: int, timeline: Timeline) -> Iterator[list[str]]:
+    def step_events(self, row: int, timeline: Timeline) -> Iterator[bytes]:
         """A rank at a time, so that memory holds no more than one step's spans."""
         device, host = device_and_host_slices(row, timeline, self._clock)
         arrows, too_early = message_arrows(timeline, device, host)
-        labels = span_labels(timeline)
+        labels = self._labels.of(timeline)
         columns, firsts = np.unique(timeline.column, return_index=True)
         parts = list(zip(columns.tolist(), np.split(np.arange(len(timeline.spans)), firsts[1:])))
         for column, own in tracked(parts, Work.WRITING_RANKS):
@@ -54,79 +66,70 @@ class EventStream:
         if len(columns) < len(timeline.ranks):
             self.partial_steps += 1
 
-    def _introduce(self, place: Rank) -> list[str]:
+    def _introduce(self, place: Rank) -> bytes:
         if place.rank in self.ranks:
-            return []
+            return b""
         self.ranks.add(place.rank)
         digits = len(str(place.world_size - 1))  # Viewers sort by name.
         host = f", {printable(place.host)}" if place.host else ""
         title = f"Rank {place.rank:0{digits}d} (stage {place.stage}{host})"
-        return [_name_event("process_name", place, _pid(place), title)]
+        return _name_event("process_name", place, _pid(place), title)
 
-    def _slice_events(
-        self, place: Rank, slices: Slices, own: Array, labels: tuple[Array, Array]
-    ) -> list[str]:
+    def _slice_events(self, place: Rank, slices: Slices, own: Array, labels: tuple[Array, Array]) -> bytes:
         own = own[np.lexsort((slices.sends[own], -slices.end_us[own], slices.start_us[own]))]
-        new_tracks = self._put_on_tracks(place, slices, own)
-        opening_of_track = {
-            track.tid: f'{{"ph":"X","pid":{_pid(place)},"tid":{track.tid},"ts":'
-            for track in self._tracks[place.rank, slices.title]
-        }
         starts_us = slices.start_us[own]
-        fields = (slices.tid[own], starts_us, slices.end_us[own] - starts_us, labels[0][own], labels[1][own])
-        events = [
-            f'{opening_of_track[tid]}{start_us},"dur":{length_us},{opening}{ending}}}'
-            for tid, start_us, length_us, opening, ending in zip(*(values.tolist() for values in fields))
-        ]
-        for first_slice, name_event in reversed(new_tracks):
-            events.insert(first_slice, name_event)
+        values = np.empty((len(own), 5), dtype=object)
+        values[:, 0] = self._put_on_tracks(place, slices, own)
+        values[:, 1], values[:, 2] = starts_us, slices.end_us[own] - starts_us
+        values[:, 3], values[:, 4] = labels[0][own], labels[1][own]
         self.slice_count += len(own)
-        return events
+        return _repeated(_SLICE, values)
 
-    def _put_on_tracks(self, place: Rank, slices: Slices, own: Array) -> list[tuple[int, str]]:
-        """Returns for each new track the place of its first slice, and the event that names it."""
-        tracks, new_tracks = self._tracks.setdefault((place.rank, slices.title), []), []
+    def _put_on_tracks(self, place: Rank, slices: Slices, own: Array) -> Array:
+        """Returns each slice's text up to its start. Before a new track's first comes the track's name."""
+        tracks = self._tracks.setdefault((place.rank, slices.title), [])
+        beginnings = np.empty(len(own), dtype=object)
         left, number = np.arange(len(own)), 0
         while len(left):
+            naming = b""
             if number == len(tracks):
                 self._last_tid += 1
                 tracks.append(Track(self._last_tid))
                 title = slices.title + (f" (overlap {number})" if number else "")
-                new_tracks.append((int(left[0]), _name_event("thread_name", place, self._last_tid, title)))
-            offered = own[left]
-            taken = tracks[number].take(
-                slices.start_us[offered], slices.end_us[offered], slices.sends[offered]
-            )
-            slices.tid[offered[taken]] = tracks[number].tid
+                naming = _name_event("thread_name", place, self._last_tid, title)
+            track, offered = tracks[number], own[left]
+            taken = track.take(slices.start_us[offered], slices.end_us[offered], slices.sends[offered])
+            slices.tid[offered[taken]] = track.tid
+            beginnings[left[taken]] = _SLICE_BEGINNING % (_pid(place), track.tid)
+            if naming:
+                beginnings[left[0]] = naming + beginnings[left[0]]
             left, number = left[~taken], number + 1
-        return new_tracks
+        return beginnings
 
     def _arrow_events(
         self, timeline: Timeline, arrows: Arrows, device: Slices, host: Slices
-    ) -> Iterator[list[str]]:
+    ) -> Iterator[bytes]:
         pids = np.array([_pid(place) for place in timeline.ranks])
-        fields = [self.arrow_count + 1 + np.arange(len(arrows.tails.span))]
-        for ends in arrows:
-            starts_us = ends.pick(device.start_us, host.start_us)
-            fields += [pids[timeline.column[ends.span]], ends.pick(device.tid, host.tid), starts_us]
-        table = np.stack(fields, 1)
-        self.arrow_count += len(table)
-        for first in range(0, len(table), _ARROWS_AT_ONCE):
-            # A tail attaches to the slice around it, and a head to the next slice that begins. So the tail
-            # lies a quarter of a microsecond after its slice's start, and the head as much before.
-            part = table[first : first + _ARROWS_AT_ONCE].tolist()
-            yield [
-                f'{{"ph":"s","name":"message","cat":"p2p","id":{number},'
-                f'"pid":{tail_pid},"tid":{tail_tid},"ts":{tail_us}.25}},\n'
-                f'{{"ph":"f","name":"message","cat":"p2p","id":{number},'
-                f'"pid":{head_pid},"tid":{head_tid},"ts":{head_us - 1}.75}}'
-                for number, tail_pid, tail_tid, tail_us, head_pid, head_tid, head_us in part
-            ]
+        numbers = self.arrow_count + 1 + np.arange(len(arrows.tails.span))
+        fields = []
+        for ends, earlier_us in ((arrows.tails, 0), (arrows.heads, 1)):
+            whole_us = ends.pick(device.start_us, host.start_us) - earlier_us
+            fields += [numbers, pids[timeline.column[ends.span]], ends.pick(device.tid, host.tid), whole_us]
+        values = np.stack(fields, 1)
+        self.arrow_count += len(values)
+        for first in range(0, len(values), _ARROWS_AT_ONCE):
+            yield _repeated(_ARROW, values[first : first + _ARROWS_AT_ONCE])
+
+
+def _repeated(template: bytes, values: Array) -> bytes:
+    """The template once for each row of values."""
+    return (template * len(values)) % tuple(values.ravel().tolist())
 
 
 def _pid(place: Rank) -> int:
     return place.rank + 1  # Perfetto keeps 0 for the kernel's idle task.
 
 
-def _name_event(kind: str, place: Rank, tid: int, name: str) -> str:
-    return json.dumps({"ph": "M", "name": kind, "pid": _pid(place), "tid": tid, "args": {"name": name}})
+def _name_event(kind: str, place: Rank, tid: int, name: str) -> bytes:
+    event = {"ph": "M", "name": kind, "pid": _pid(place), "tid": tid, "args": {"name": name}}
+    return SEPARATOR + json.dumps(event).encode()

@@ -12,14 +12,30 @@ from mindspeed_perf.analysis.timeline import Timeline
 from mindspeed_perf.report.spans import describe_span
 
 
-def span_labels(timeline: Timeline) -> tuple[Array, Array]:
-    """By span: the first part of the text, and the rest."""
-    spans = timeline.spans
-    keys, opening_of = _distinct(timeline.column, spans["name"], spans["kind"], spans["flags"])
-    openings = np.array([_opening(timeline, *key) for key in keys], dtype=object)
-    keys, ending_of = _distinct(spans["microbatch"], spans["chunk"])
-    endings = np.array([_ending(*key) for key in keys], dtype=object)
-    return openings[opening_of], endings[ending_of]
+class Labels:
+    def __init__(self) -> None:
+        #: The text before and after the step's number, by all that it depends on.
+        self._around_step: dict[tuple[object, ...], tuple[bytes, bytes]] = {}
+
+    def of(self, timeline: Timeline) -> tuple[Array, Array]:
+        """By span: the first part of the text, and the rest."""
+        spans = timeline.spans
+        keys, opening_of = _distinct(timeline.column, spans["name"], spans["kind"], spans["flags"])
+        openings = np.array([self._opening(timeline, *key) for key in keys], dtype=object)
+        keys, ending_of = _distinct(spans["microbatch"], spans["chunk"])
+        endings = np.array([_ending(*key) for key in keys], dtype=object)
+        return openings[opening_of], endings[ending_of]
+
+    def _opening(self, timeline: Timeline, column: int, name: int, kind: int, flags: int) -> bytes:
+        names, place = timeline.names[column], timeline.ranks[column]
+        neighbours = (place.prev_rank, place.next_rank) if flags else None
+        key = (names[name] if name < len(names) else "", kind, flags, neighbours)
+        if key not in self._around_step:
+            title, category, peers, marks = describe_span(names, place, name, kind, flags)
+            before = f'"name":{json.dumps(title)},"cat":"{category}","args":{{"step":'
+            after = (f',"peers":"{peers}"' if peers else "") + (f',"marks":"{marks}"' if marks else "")
+            self._around_step[key] = before.encode(), after.encode()
+        return str(timeline.step).encode().join(self._around_step[key])
 
 
 def _distinct(*fields: Array) -> tuple[list[tuple[int, ...]], Array]:
@@ -30,20 +46,8 @@ def _distinct(*fields: Array) -> tuple[list[tuple[int, ...]], Array]:
     return list(zip(*(field[examples].tolist() for field in fields))), places
 
 
-def _opening(timeline: Timeline, column: int, name: int, kind: int, flags: int) -> str:
-    title, category, peers, marks = describe_span(
-        timeline.names[column], timeline.ranks[column], name, kind, flags
-    )
-    opening = f'"name":{json.dumps(title)},"cat":"{category}","args":{{"step":{timeline.step}'
-    if peers:
-        opening += f',"peers":"{peers}"'
-    if marks:
-        opening += f',"marks":"{marks}"'
-    return opening
-
-
-def _ending(microbatch: int, chunk: int) -> str:
+def _ending(microbatch: int, chunk: int) -> bytes:
     ending = f',"microbatch":{microbatch}' if microbatch >= 0 else ""
     if chunk >= 0:
         ending += f',"chunk":{chunk}'
-    return ending + "}"
+    return ending.encode() + b"}"
