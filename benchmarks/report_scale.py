@@ -1,8 +1,9 @@
 """How `report` and `trace` scale with steps and ranks, on simulated runs.
 
-    python benchmarks/report_scale.py [steps] [large] [wide] [--scale 0.1]
+    python benchmarks/report_scale.py [steps] [large] [wide] [--scale 0.1] [--keep DIR]
 
-Each run is written to a temporary folder, and deleted. The largest needs about 9 GB of disk.
+Each run is written to a temporary folder and deleted, unless --keep is given.
+The largest needs about 9 GB of disk.
 """
 
 from __future__ import annotations
@@ -54,16 +55,22 @@ def write_job(folder: str, ranks: int, steps: int) -> None:
 
 
 @contextmanager
-def simulated_run(ranks: int, steps: int) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        needed = ranks * (steps * BYTES_PER_STEP_LINE + STEPS_WITH_SPANS * 200 * SPAN_BYTES)
-        if shutil.disk_usage(folder).free < 1.2 * needed:
-            raise SystemExit(
-                f"this needs {needed / 1e9:.0f} GB free in {folder}; set TMPDIR, or lower --scale"
-            )
-        # In a process of its own: a child's peak memory starts from its parent's.
-        with ProcessPoolExecutor(1) as writer:
-            writer.submit(write_job, folder, ranks, steps).result()
+def simulated_run(ranks: int, steps: int, keep: str | None) -> Iterator[str]:
+    if keep is not None:
+        os.makedirs(keep, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=keep) as scratch:
+        folder = os.path.abspath(os.path.join(keep or scratch, f"{ranks}x{steps}"))
+        if not os.path.isdir(folder):
+            needed = ranks * (steps * BYTES_PER_STEP_LINE + STEPS_WITH_SPANS * 200 * SPAN_BYTES)
+            if shutil.disk_usage(scratch).free < 1.2 * needed:
+                raise SystemExit(
+                    f"this needs {needed / 1e9:.0f} GB free in {scratch}; set TMPDIR, or lower --scale"
+                )
+            draft = os.path.join(scratch, "draft")  # So that half a run is never kept.
+            # In a process of its own: a child's peak memory starts from its parent's.
+            with ProcessPoolExecutor(1) as writer:
+                writer.submit(write_job, draft, ranks, steps).result()
+            os.rename(draft, folder)
         yield folder
 
 
@@ -102,10 +109,10 @@ def meets(title: str, value: float, most: float) -> bool:
     return value <= most
 
 
-def ten_times_the_steps(scale: float) -> list[bool]:
+def ten_times_the_steps(scale: float, keep: str | None) -> list[bool]:
     costs = []
     for steps in (int(20_000 * scale), int(200_000 * scale)):
-        with simulated_run(64, steps) as folder:
+        with simulated_run(64, steps, keep) as folder:
             costs.append(measure_report(folder, 64, steps))
     short, long = costs
     return [
@@ -114,17 +121,18 @@ def ten_times_the_steps(scale: float) -> list[bool]:
     ]
 
 
-def large_run(scale: float) -> list[bool]:
+def large_run(scale: float, keep: str | None) -> list[bool]:
     ranks, steps = 1024, max(100, int(10_000 * scale))
-    with simulated_run(ranks, steps) as folder:
+    with simulated_run(ranks, steps, keep) as folder:
         whole = measure_report(folder, ranks, steps)
         met = [meets("Seconds", whole.wall_s, 30), meets("GB", whole.peak_gb, 2)]
         window = measure_report(folder, ranks, steps, "--steps", f"{steps - 99}:{steps}")
         met.append(meets("Seconds", window.wall_s, 10))
-        trace, _ = measure("trace", folder, "-o", os.path.join(folder, "trace.json"))
+        with tempfile.TemporaryDirectory() as output:
+            trace, _ = measure("trace", folder, "-o", os.path.join(output, "trace.json"))
         print(f"trace over three steps: {trace}")
         met.append(meets("Seconds", trace.wall_s, 10))
-    with simulated_run(ranks, steps // 5) as folder:
+    with simulated_run(ranks, steps // 5, keep) as folder:
         short = measure_report(folder, ranks, steps // 5)
     # Only the indexes and the events grow with the steps, and they do so in proportion.
     reach = (200_000 - steps) / (steps - steps // 5)
@@ -134,9 +142,9 @@ def large_run(scale: float) -> list[bool]:
     return met
 
 
-def wide_run(scale: float) -> list[bool]:
+def wide_run(scale: float, keep: str | None) -> list[bool]:
     ranks = max(2, int(16_384 * scale) // STAGES) * STAGES
-    with simulated_run(ranks, 10) as folder:
+    with simulated_run(ranks, 10, keep) as folder:
         cost = measure_report(folder, ranks, 10)
         spans = sum(path.stat().st_size for path in Path(folder).glob("*/*.spans")) / SPAN_BYTES
         size = sum(path.stat().st_size for path in Path(folder).glob("*/*"))
@@ -152,10 +160,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)} (default: all)")
     parser.add_argument("--scale", type=float, default=1, help="shrinks the runs; the targets are for 1")
+    parser.add_argument("--keep", metavar="DIR", help="keeps the runs there, and uses those that it finds")
     options = parser.parse_args()
     if not set(options.cases) <= set(cases) or options.scale < 0.01:
         parser.error(f"the cases are {', '.join(cases)}, and --scale is at least 0.01")
-    met = [each for name in options.cases or cases for each in cases[name](options.scale)]
+    met = [each for name in options.cases or cases for each in cases[name](options.scale, options.keep)]
     return int(not all(met))
 
 
