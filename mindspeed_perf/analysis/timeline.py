@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Iterator, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -67,17 +67,11 @@ def rows_with_spans(run: StepTable, rows: Array) -> Array:
 
 def load_timeline(run: StepTable, row: int) -> Timeline | None:
     """None if no rank has span detail for that step."""
-    return next(load_timelines(run, [row]))
+    return build_timeline(run, row, span_records(run, [row])[0])
 
 
-def load_timelines(run: StepTable, rows: Sequence[int]) -> Iterator[Timeline | None]:
-    """As `load_timeline` for each row. It opens each file once, so all the rows' spans must fit in memory."""
-    for row, records in zip(rows, _span_records(run, rows)):
-        yield _timeline(run, row, records)
-
-
-def _span_records(run: StepTable, rows: Sequence[int]) -> list[list[bytes]]:
-    """By row and column."""
+def span_records(run: StepTable, rows: Sequence[int]) -> list[list[bytes]]:
+    """By row and column: the spans as stored. For several rows at once, each file is opened only once."""
     records = [[b""] * len(run.ranks) for _ in rows]
     every_place = np.stack([run.table[name][rows].T for name in SPAN_PLACE], axis=-1)
     for launch in np.unique(run.launch_of[rows]):
@@ -98,8 +92,8 @@ def _ask_for_spans(read: tuple[int, RankLog, list[Place]]) -> None:
     log.ask_for_spans(places)
 
 
-def _timeline(run: StepTable, row: int, records: list[bytes]) -> Timeline | None:
-    """Empties `records`, to free their memory."""
+def build_timeline(run: StepTable, row: int, records: list[bytes]) -> Timeline | None:
+    """Takes the row's part of `span_records`, and empties it to free its memory."""
     spans = np.frombuffer(bytearray().join(records), SPAN_DTYPE)
     column = np.repeat(np.arange(len(records)), [len(own) // SPAN_DTYPE.itemsize for own in records])
     records.clear()

@@ -10,6 +10,7 @@ import numpy as np
 from mindspeed_perf.analysis.groups import group_ids, over_groups
 from mindspeed_perf.analysis.job_facts import compute_groups, rank_attribute, schedule_of
 from mindspeed_perf.analysis.numbers import median, sample_evenly
+from mindspeed_perf.analysis.parallel import in_threads
 from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.recorded_step import PAUSES, Pause, RecordedStep, recorded_step
 from mindspeed_perf.analysis.simulation.engine import Obstacle, Unreplayable
@@ -17,10 +18,18 @@ from mindspeed_perf.analysis.simulation.operations import SLACK_MS, Collectives,
 from mindspeed_perf.analysis.sources.export_columns import exported_step
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
-from mindspeed_perf.analysis.timeline import load_timelines, match_messages, ordinals, rows_with_spans
+from mindspeed_perf.analysis.timeline import (
+    build_timeline,
+    match_messages,
+    ordinals,
+    rows_with_spans,
+    span_records,
+)
 from mindspeed_perf.schema.spans import FUSED, SpanKind, Trait
 
 _SPAN_BUDGET = 4_000_000
+#: In a smaller step, threads would mostly wait for each other.
+_MANY_SPANS = 50_000
 _FEWEST_STEPS, _MOST_STEPS = 4, 64
 _MOST_EARLY_ENDS = 0.03
 _MOST_UNWAITED_LEAD = 0.1
@@ -84,7 +93,8 @@ def _sample(run: StepTable, rows: Array) -> dict[int, RecordedStep]:
     spans_per_step = max(1.0, float(np.nansum(run.table["span_count"][rows[-1]])))
     rows = sample_evenly(rows, int(np.clip(_SPAN_BUDGET / spans_per_step, _FEWEST_STEPS, _MOST_STEPS)))
     by_shape: dict[bytes, dict[int, RecordedStep]] = {}
-    for row, step in zip(tracked(rows.tolist(), Work.LOADING_STEPS), _steps(run, rows.tolist())):
+    steps = _steps(run, rows.tolist(), is_much=spans_per_step >= _MANY_SPANS)
+    for step, row in zip(steps, tracked(rows.tolist(), Work.LOADING_STEPS)):
         if step is not None:
             by_shape.setdefault(step.shape, {})[row] = step
     if not by_shape:
@@ -93,13 +103,16 @@ def _sample(run: StepTable, rows: Array) -> dict[int, RecordedStep]:
     return max(by_shape.values(), key=lambda steps: (len(steps), max(steps)))
 
 
-def _steps(run: StepTable, rows: list[int]) -> Iterator[RecordedStep | None]:
-    if run.trace is not None:
-        for row in rows:
-            yield exported_step(run.trace, int(run.steps[row]), rank_attribute(run, "rank"))
-    else:
-        for timeline in load_timelines(run, rows):
-            yield None if timeline is None else recorded_step(timeline)
+def _steps(run: StepTable, rows: list[int], is_much: bool) -> Iterator[RecordedStep | None]:
+    if (trace := run.trace) is not None:
+        return (exported_step(trace, int(run.steps[row]), rank_attribute(run, "rank")) for row in rows)
+    records = dict(zip(rows, span_records(run, rows)))
+
+    def step_of(row: int) -> RecordedStep | None:
+        timeline = build_timeline(run, row, records[row])
+        return None if timeline is None else recorded_step(timeline)
+
+    return in_threads(step_of, rows, is_much)
 
 
 def _stacked_pauses(steps: list[RecordedStep]) -> dict[SpanKind, Pause]:

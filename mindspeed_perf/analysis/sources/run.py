@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import math
 import os
-from typing import Callable, Dict, Sequence, Tuple, TypeVar
+from typing import Callable, Dict, NamedTuple, Sequence, Tuple, TypeVar
 
 import numpy as np
 
 from mindspeed_perf.analysis.notes import Note, PlainNote
+from mindspeed_perf.analysis.parallel import in_processes
 from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources import run_notes
 from mindspeed_perf.analysis.sources.detail_steps import some_detail_steps
 from mindspeed_perf.analysis.sources.figures import COLUMNS, TIMER_FIGURES, Figures
-from mindspeed_perf.analysis.sources.folders import find_step_files
+from mindspeed_perf.analysis.sources.folders import FoundStepFile, find_step_files
 from mindspeed_perf.analysis.sources.launches import (
     drop_files_of_unknown_rank,
     group_into_launches,
@@ -34,8 +35,7 @@ from mindspeed_perf.analysis.sources.rank_log import (
     ask_for_rank_log,
     read_rank_log,
 )
-from mindspeed_perf.analysis.sources.read_ahead import asking_ahead
-from mindspeed_perf.analysis.sources.step_file import StaleIndex
+from mindspeed_perf.analysis.sources.step_file import StaleIndex, StepFile
 from mindspeed_perf.analysis.sources.step_table import EVERY_STEP, Coverage, StepTable, Window
 from mindspeed_perf.schema.errors import UserError
 
@@ -45,6 +45,8 @@ MOST_LINES = 300_000
 FEWEST_STEPS = 64
 _MOST_FILE_NOTES = 6
 _MOST_TIMERS = 64
+#: With fewer, starting other processes would gain little.
+_MANY_FILES, _MANY_LINES = 128, 20_000
 #: How many steps have been seen, by launch and rank. Start with an empty one.
 Cursor = Dict[Tuple[str, int], int]
 Result = TypeVar("Result")
@@ -133,11 +135,14 @@ class Run:
         files, self._notes = find_step_files(self._folders)
         logs: list[RankLog] = []
         self._left_out = []
-        for file in asking_ahead(files, ask_for_rank_log, Work.OPENING_RANKS):
-            try:
-                logs.append(read_rank_log(file, self._check_every_block, logs[-1].header if logs else None))
-            except (UnreadableLog, OSError) as error:
-                self._left_out.append(run_notes.FileLeftOut(file.path, str(error)))
+        read = functools.partial(_read_ranks, check_every_block=self._check_every_block)
+        results = in_processes(read, files, is_much=len(files) >= _MANY_FILES)
+        for result, file in zip(results, tracked(files, Work.OPENING_RANKS)):
+            if isinstance(result, RankLog):
+                result.homes = [file]
+                logs.append(result)
+            else:
+                self._left_out.append(result)
         if not logs:
             raise UserError(f"{self._left_out[0].path} cannot be read: {self._left_out[0].cause}")
         self._notes += drop_files_of_unknown_rank(logs)
@@ -193,17 +198,20 @@ class Run:
         timers: dict[str, Array] = {}
         damaged = {}
         own_steps = {index: steps[launch_of == index] for index in np.unique(launch_of).tolist()}
-        for column, place in enumerate(tracked(self.ranks, Work.READING_RANKS)):
-            for index, own in own_steps.items():
-                log = self.launches[index].logs.get(place.rank)
-                if log is not None and log.file is not None:
-                    figures = log.file.figures(own)
-                    rows = np.searchsorted(steps, figures.column("step").astype(np.int64)).clip(
-                        0, len(steps) - 1
-                    )
-                    cube[:, rows, column] = figures.rows.T
-                    _add_timers(timers, figures, rows, column, cube.shape[1:])
-                    damaged[index, place.rank] = figures.damaged
+        reads = [
+            _Read(column, index, log.file, own)
+            for column, place in enumerate(self.ranks)
+            for index, own in own_steps.items()
+            if (log := self.launches[index].logs.get(place.rank)) is not None and log.file is not None
+        ]
+        lines = sum(len(read.steps) for read in reads if not read.file.holds_figures)
+        results = in_processes(_read_figures, reads, is_much=lines >= _MANY_LINES)
+        for figures, read in zip(results, tracked(reads, Work.READING_RANKS)):
+            rows = np.searchsorted(steps, figures.column("step").astype(np.int64))
+            rows = np.minimum(rows, len(steps) - 1)
+            cube[:, rows, read.column] = figures.rows.T
+            _add_timers(timers, figures, rows, read.column, cube.shape[1:])
+            damaged[read.launch, self.ranks[read.column].rank] = figures.damaged
         table = StepTable(
             title=self.title,
             launches=self.launches,
@@ -218,6 +226,36 @@ class Run:
         table.coverage = Coverage(self.steps, int(self.warm_up.sum()), np.isin(steps, chosen))
         table.timers = {name: dict(zip(TIMER_FIGURES, values)) for name, values in timers.items()}
         return table
+
+
+class _Read(NamedTuple):
+    column: int
+    launch: int
+    file: StepFile
+    steps: Array
+
+
+def _read_figures(reads: Sequence[_Read]) -> list[Figures]:
+    return [read.file.figures(read.steps) for read in reads]
+
+
+def _read_ranks(
+    files: Sequence[FoundStepFile], check_every_block: bool
+) -> list[RankLog | run_notes.FileLeftOut]:
+    """The logs lack their `homes`, since a listing can be too long to send back from another process."""
+    for file in files:
+        ask_for_rank_log(file)
+    results: list[RankLog | run_notes.FileLeftOut] = []
+    neighbour = None
+    for file in files:
+        try:
+            log = read_rank_log(file, check_every_block, neighbour)
+        except (UnreadableLog, OSError) as error:
+            results.append(run_notes.FileLeftOut(file.path, str(error)))
+        else:
+            log.homes, neighbour = [], log.header
+            results.append(log)
+    return results
 
 
 def _add_timers(

@@ -39,6 +39,7 @@ class SmallStepFile(StepFile):
         figures = read_figures(lines)
         # Timers would take much memory, and damage is counted among the steps that are asked for.
         self._rows = None if figures.damaged or figures.timers else figures.rows
+        self.holds_figures = self._rows is not None
 
     @cached_property
     def blocks(self) -> NDArray[Any]:

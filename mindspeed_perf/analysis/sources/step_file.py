@@ -46,6 +46,8 @@ class StepFile(abc.ABC):
     path: Path
     #: Where reading ended early, at a line that is too long or after too many that are no step.
     stopped_at: int | None = None
+    #: Whether `figures` answers from memory.
+    holds_figures = False
 
     @property
     @abc.abstractmethod
@@ -138,7 +140,11 @@ class IndexedStepFile(StepFile):
 
     def step_numbers(self) -> NDArray[Any]:
         counts = self.blocks["steps"].astype(np.int64)
-        places = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        before = counts.cumsum() - counts
+        starts = self.blocks["first_step"] - before
+        if len(counts) and (self.blocks["stride"] == 1).all() and (starts == starts[0]).all():
+            return np.arange(starts[0], starts[0] + counts.sum())  # No gap, as in nearly every file.
+        places = np.arange(counts.sum()) - np.repeat(before, counts)
         first, stride = (np.repeat(self.blocks[name], counts) for name in ("first_step", "stride"))
         return np.asarray(first + places * stride)
 
