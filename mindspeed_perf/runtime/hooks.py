@@ -62,8 +62,10 @@ class Hook:
                 owner.count("hooks_put_back")
         replacement = self._wrap(original)
         setattr(replacement, _MARK, self._wrap)
+        # A class written in C++ stores its method in a descriptor, without which it would get no `self`.
+        stored = vars(self._namespace()).get(self._attribute, original) if self._class else original
         self._swap(original, replacement)
-        self._replacements.append((original, replacement))
+        self._replacements.append((stored, replacement))
         self._seen = True
 
     def remove(self) -> None:
@@ -88,6 +90,7 @@ class Hook:
             if self._current() is old:
                 owner = self._namespace()
                 static = isinstance(vars(owner).get(self._attribute), staticmethod)
+                static &= not isinstance(new, staticmethod)
                 setattr(owner, self._attribute, staticmethod(new) if static else new)
             return
         # From-imports made copies, some under other names.

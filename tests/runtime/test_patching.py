@@ -9,7 +9,10 @@ import pytest
 
 import mindspeed_perf as perf
 from mindspeed_perf.runtime.features.calculator import ML_VERSION
+from mindspeed_perf.runtime.guard import Guard
+from mindspeed_perf.runtime.hooks import Hook
 from mindspeed_perf.schema.errors import SettingError
+from mindspeed_perf.stacks.hook_targets import Target
 from tests.support.in_process import Trainer
 from tests.support.launch import run_python
 
@@ -210,3 +213,15 @@ def test_a_bad_setting_stops_the_import(patch, variable, text, accepted):
 def test_an_unknown_label_names_the_installed_megatron_too(patch):
     with pytest.raises(SettingError, match=r"'3\.0'.*Megatron 0\.17\.1 is installed.*ML_VERSION=auto"):
         patch(ML_VERSION="3.0")
+
+
+def test_a_method_written_in_cpp_still_binds_after_its_hook_is_removed():
+    from torch.distributed import ProcessGroup
+
+    before = vars(ProcessGroup)["allreduce"]
+    target = Target("torch.distributed.distributed_c10d", "ProcessGroup.allreduce")
+    hook = Hook(target, [Guard("test")], lambda original: lambda *args: original(*args))
+    hook.install()
+    assert hook.in_place
+    hook.remove()
+    assert vars(ProcessGroup)["allreduce"] is before
