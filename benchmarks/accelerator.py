@@ -215,7 +215,7 @@ class Part(NamedTuple):
 
 
 PARTS = (
-    Part("the device checks", device_checks, 10, 0.2),
+    Part("the device checks", device_checks, 15, 0.2),
     Part("pretrain() with the package off and on", off_and_on, 40, 0.5),
     Part("event timers against wall time", event_truth, 10, 0.15),
     Part("cleaning for an allocation outside the allocator", starvation, 15, 0.2),

@@ -6,21 +6,30 @@ They are plain functions, so that the machine with the GPU needs no test framewo
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import os
+import tempfile
+import threading
+import time
+from pathlib import Path
 from typing import Any, Iterator
 from unittest import mock
 
 import torch
 
-from mindspeed_perf import Timer
-from mindspeed_perf.runtime import device
+from mindspeed_perf import Timer, get_timers, record_step
+from mindspeed_perf.runtime import device, session
 from mindspeed_perf.runtime.features.cleaning.cache import release_cache
 from mindspeed_perf.runtime.timing.pool import POOL
+from mindspeed_perf.schema.files import HEARTBEAT_SUFFIX
 
 MIB = 2**20
 _MATRIX_SIZE, _PRODUCTS = 4096, 40
 _SIMULATED_WORK_MS = 100
+# About four seconds on a GPU.
+_HUNG_CYCLES = 8 * 10**9
+_HEARTBEAT_WAIT_S = 30
 
 
 class RealRig:
@@ -38,6 +47,15 @@ class RealRig:
         """Queues tens of milliseconds of work on the current stream, and returns at once."""
         for _ in range(_PRODUCTS):
             torch.mm(self._matrix, self._matrix)
+
+    def hang(self) -> None:
+        """Queues seconds of work. A thread waits for it inside the driver, as a hung job's host does."""
+        if self._kind == "cuda":
+            self._api._sleep(_HUNG_CYCLES)
+        else:
+            for _ in range(20):
+                self.work()
+        threading.Thread(target=self._api.current_stream().synchronize).start()
 
     def allocate(self, nbytes: int) -> object:
         return torch.empty(nbytes, dtype=torch.uint8, device=self._kind)
@@ -64,6 +82,9 @@ class SimulatedRig:
 
     def work(self) -> None:
         self._sim.launch(_SIMULATED_WORK_MS)
+
+    def hang(self) -> None:
+        self._sim.launch(1000 * _SIMULATED_WORK_MS)
 
     def on_side_stream(self) -> Any:
         return self._api.stream(self._side_stream)
@@ -156,6 +177,45 @@ def running_out_of_memory_is_recognised(rig: Any) -> None:
     assert not device.is_out_of_memory(RuntimeError("other"))
 
 
+def the_position_of_a_hung_kernel_is_recorded(rig: Any) -> None:
+    with _recording() as folder, record_step():
+        timers = get_timers()
+        with timers.before:
+            rig.work()
+        device.current().synchronize()
+        with timers.hung:
+            rig.hang()
+        with timers.after:
+            beat = _beat_with_device_position(folder)
+        device.current().synchronize()
+    on_host, on_device = ([span["name"] for span in one["open_spans"]] for one in (beat, beat["device"]))
+    assert (on_host, beat["device"]["state"], on_device) == (["after"], "behind", ["hung"]), beat
+
+
+@contextlib.contextmanager
+def _recording() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MINDSPEED_PERF_DIR=folder):
+        os.environ["MINDSPEED_PERF_STALL_S"] = "0.4"
+        session.renew()
+        session.apply()
+        try:
+            yield Path(folder)
+        finally:
+            session.renew()
+
+
+def _beat_with_device_position(folder: Path) -> dict[str, Any]:
+    deadline_s = time.monotonic() + _HEARTBEAT_WAIT_S
+    while time.monotonic() < deadline_s:
+        time.sleep(0.05)
+        for path in folder.rglob("*" + HEARTBEAT_SUFFIX):
+            with contextlib.suppress(ValueError):  # It is being overwritten.
+                beat: dict[str, Any] = json.loads(path.read_text())
+                if beat.get("device") and [span["name"] for span in beat["open_spans"]] == ["after"]:
+                    return beat
+    raise AssertionError("no heartbeat said where the device is")
+
+
 #: Capture comes last, since one that fails can leave the process unable to use the device.
 CHECKS = (
     spans_are_timed_by_events_and_the_host_runs_on,
@@ -163,5 +223,6 @@ CHECKS = (
     spans_follow_stream_changes,
     the_cache_is_seen_and_released,
     running_out_of_memory_is_recognised,
+    the_position_of_a_hung_kernel_is_recorded,
     spans_skip_graph_capture,
 )
