@@ -53,6 +53,8 @@ EVALUATE = _in_each(_TRAINING_MODULES, "evaluate")
 SAVE_CHECKPOINT = _in_each(
     ("megatron.training.checkpointing", "megatron.checkpointing", *_TRAINING_MODULES), "save_checkpoint"
 )
+#: Not hooked, but looked for in the stack of an exit.
+LOAD_CHECKPOINT_NAME = "load_checkpoint"
 SCHEDULES = _in_each(
     (_SCHEDULES,),
     "forward_backward_no_pipelining",

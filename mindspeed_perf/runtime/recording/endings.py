@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import sys
 import threading
@@ -15,7 +16,7 @@ from mindspeed_perf.runtime.hooks import hooks_at
 from mindspeed_perf.runtime.recording.position import position
 from mindspeed_perf.runtime.recording.step import Step
 from mindspeed_perf.schema.stack_dumps import frame_text
-from mindspeed_perf.stacks.hook_targets import EXITS
+from mindspeed_perf.stacks.hook_targets import EXITS, LOAD_CHECKPOINT_NAME
 from mindspeed_perf.stacks.lost_peers import is_lost_peer
 
 #: The heartbeat's `ended`.
@@ -38,26 +39,39 @@ def describe(error: BaseException | None, step: Step | None) -> Ending:
 
 
 def is_failure(ending: Ending | None) -> bool:
-    return ending is not None and (ending["how"] == "exception" or bool(ending.get("status")))
+    if ending is None:
+        return False
+    if ending["how"] != "exit":
+        return bool(ending["how"] == "exception")
+    if ending["status"] is None:
+        return ending["step"] is None
+    # Megatron exits with status 0 when it cannot load a checkpoint.
+    loading = any(frame.endswith(f" in {LOAD_CHECKPOINT_NAME}\n") for frame in ending["stack"])
+    return bool(ending["status"]) or loading
 
 
 class ExitWatch:
     """Sees what ends the script outside a step, with no wrapper around the job and no `sys.excepthook`.
 
     Python leaves an uncaught exception in `sys.last_value`. An exit leaves nothing, so `sys.exit` is hooked.
+    Of a bare `raise SystemExit` we learn only that the script did not return.
     """
 
     def __init__(self, current_step: Callable[[], Step | None]) -> None:
         self._current_step = current_step
         self._guard = Guard("noting the exit status")
         self._hooks = hooks_at(EXITS, [self._guard], self._wrap_exit)
+        self._script: FrameType | None = None
         self.forget()
 
     def start(self) -> None:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        self._script = next(filter(_is_script, frames), None)
         for hook in self._hooks:
             self._guard.attempt(hook.install)
 
     def stop(self) -> None:
+        self._script = None
         for hook in self._hooks:
             hook.remove()
 
@@ -71,11 +85,7 @@ class ExitWatch:
         if error is None or error is self._earlier_error or hasattr(sys, "ps1"):
             return None
         # An interactive prompt, and an extension that prints an error and goes on, also set that value.
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        left_script = any(
-            (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("__main__", "<module>")
-            for frame in frames
-        )
+        left_script = any(_is_script(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
         return error if left_script else None
 
     def ending(self) -> Ending | None:
@@ -83,6 +93,8 @@ class ExitWatch:
         error = self.uncaught_error()
         if error is not None and (self._ending is None or "status" in self._ending):
             self._ending = describe(error, self._current_step())
+        if self._ending is None and self._script is not None and not _has_returned(self._script):
+            self._ending = {**describe(SystemExit(), self._current_step()), "status": None}
         return self._ending
 
     def ending_during_shutdown(self) -> Ending | None:
@@ -113,9 +125,19 @@ class ExitWatch:
         status, cause = _exit_status(request.code), request.__context__
         if status and is_failure(self._ending):
             return  # multiprocessing passes a worker's status on with an exit of its own.
+        ending = describe(request, self._current_step())
         # In `except Exception: sys.exit(1)`, the exception says more.
-        error = cause if status and isinstance(cause, Exception) else request
-        self._ending = {**describe(error, self._current_step()), "status": status}
+        if is_failure(ending) and isinstance(cause, Exception):
+            ending = {**describe(cause, self._current_step()), "status": status}
+        self._ending = ending
+
+
+def _is_script(frame: FrameType) -> bool:
+    return (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("__main__", "<module>")
+
+
+def _has_returned(frame: FrameType) -> bool:
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
 
 
 def _exit_status(code: object) -> int:
@@ -127,5 +149,8 @@ def _stack_of(error: BaseException) -> list[str]:
     trace = error.__traceback__
     caller: FrameType | None = None if trace is None else trace.tb_frame.f_back
     callers = [] if caller is None else list(traceback.walk_stack(caller))
-    frames = [*reversed(callers), *traceback.walk_tb(trace)][-_MOST_FRAMES:]
-    return [frame_text(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
+    return [
+        frame_text(frame.f_code.co_filename, line, frame.f_code.co_name)
+        for frame, line in [*reversed(callers), *traceback.walk_tb(trace)][-_MOST_FRAMES:]
+        if frame.f_globals is not globals()  # Our wrapper of `sys.exit`.
+    ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import sys
 import traceback
@@ -21,6 +22,7 @@ _RECORDERS = {
     "nccl": ("torch._C._distributed_c10d", "_dump_nccl_trace_json"),
     "hccl": ("torch_npu._C._distributed_c10d", "_dump_hccl_trace_json"),
 }
+_DEVICES = {"nccl": "cuda", "hccl": "npu"}
 
 
 def collective_in(frame: FrameType) -> dict[str, Any] | None:
@@ -69,6 +71,7 @@ def read_flight_recorder() -> list[dict[str, Any]]:
         # Only the entries name a group, but to list those of a device torch would query their events.
         trace = json.loads(dump(backend == "gloo", False))
         names = {str(entry["pg_id"]): entry["process_group"][0] for entry in trace.get("entries", ())}
+        names = names or _names_by_uid(backend)
         for number, status in trace.get("pg_status", {}).items():
             counts = {
                 stage: int(status.get(f"last_{stage}_collective", -1))
@@ -77,6 +80,15 @@ def read_flight_recorder() -> list[dict[str, Any]]:
             known = {stage: None if count < 0 else count for stage, count in counts.items()}
             statuses.append({"backend": backend, "id": int(number), "group": names.get(number), **known})
     return statuses
+
+
+def _names_by_uid(backend: str) -> dict[str, str]:
+    """A device backend's `uid` is its id in Flight Recorder."""
+    names = {}
+    for group, name in list(getattr(_world(), "pg_names", {}).items()):
+        with contextlib.suppress(AttributeError, KeyError, RuntimeError):
+            names[str(group._get_backend(sys.modules["torch"].device(_DEVICES[backend])).uid)] = name
+    return names
 
 
 def as_ranges(ranks: Sequence[int]) -> list[list[int]]:

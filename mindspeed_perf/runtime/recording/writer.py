@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import os
 import threading
 import time
@@ -27,8 +28,9 @@ MOST_QUEUED_STEPS = 2048
 _MOST_QUEUED_SPANS = 200_000
 # Waking for every step of a quick job would cost more than the writing.
 _BATCH_S = 0.5
-# A signal ends a rank with no chance to write, so a quick job's steps are written sooner, in pairs.
-_STEPS_THAT_WAKE, _SHORTEST_BATCH_S = 2, 0.05
+# A signal leaves a rank no time to write, so quick steps are written sooner, in pairs. Only in a job
+# that is too small to load a shared file system.
+_STEPS_THAT_WAKE, _SHORTEST_BATCH_S, _SMALL_JOB_RANKS = 2, 0.05, 8
 CLOSE_TIMEOUT_S = 5.0
 
 
@@ -62,7 +64,8 @@ class Writer:
         self._queue: collections.deque[Step | dict[str, Any]] = collections.deque()
         # One counter for each thread, so that neither needs a lock.
         self._spans_in = self._spans_out = 0
-        self._cost_s = self._next_wake_s = 0.0
+        self._cost_s = 0.0
+        self._next_wake_s = 0.0 if header["world_size"] <= _SMALL_JOB_RANKS else math.inf
         self._closing, self._wake = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="mindspeed_perf-writer", daemon=True)
         self._thread.start()

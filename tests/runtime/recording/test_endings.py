@@ -55,6 +55,12 @@ ENDINGS = {
     "peer": (f"train(); raise {PEER}", 1, "failed", {"how": "exception", "peer_lost": True}),
     "exit in a step": ("train(1, lambda: sys.exit(3))", 3, "failed", {"how": "exit", "status": 3, "step": 1}),
     "exit in set-up": ("set_up(); exit('bad')", 1, "failed", {"how": "exit", "status": 1, "step": None}),
+    "bare exit in set-up": ("set_up(); raise SystemExit(4)", 4, "failed", {"how": "exit", "status": None}),
+    "bare exit at the end": ("train(); raise SystemExit", 0, "finished", {"how": "exit", "status": None}),
+    "exit while loading": (
+        "def load_checkpoint(): sys.exit()\nset_up(); load_checkpoint()",
+        *(0, "failed", {"how": "exit", "status": 0}),
+    ),
     "clean exit": ("train(); sys.exit()", 0, "finished", {"how": "exit", "status": 0}),
     "exit for an error": (
         "train()\ntry: {}[1]\nexcept KeyError: sys.exit(2)",
@@ -125,7 +131,7 @@ def test_sigterm_kills_a_rank_in_native_code_and_leaves_its_stack(launch, folder
 
 
 @pytest.mark.slow
-def test_after_sigterm_the_last_recorded_step_is_recent(launch, folder):
+def test_after_sigterm_a_small_jobs_last_recorded_step_is_recent(launch, folder):
     code = """
         from mindspeed_perf.runtime.recording import writer
         from tests.support import internals
@@ -160,6 +166,9 @@ def test_a_worker_that_exits_or_is_terminated_leaves_no_trace(launch, folder):
             if os.fork() == 0:
                 end()
             assert os.wait()[1] == status
+        for _ in range(20):  # Also before it has run any Python.
+            os.kill(os.fork() or time.sleep(60), signal.SIGTERM)
+            os.wait()
         block_in_native_code(True)
         """
     launch(code, MINDSPEED_PERF_STALL_S=1).wait_for("blocking")
@@ -169,7 +178,10 @@ def test_a_worker_that_exits_or_is_terminated_leaves_no_trace(launch, folder):
 
 @pytest.mark.slow
 def test_a_held_lock_leaves_a_stack_and_then_a_line_when_it_recovers(launch, folder):
-    code = "faulthandler.enable(); train(); train(1, lambda: block_in_native_code(True, 3)); train()"
+    code = """
+        faulthandler.enable(); faulthandler.register(signal.SIGUSR1)
+        train(); train(1, lambda: block_in_native_code(True, 3)); train()
+        """
     launch(code, MINDSPEED_PERF_STALL_S=1).wait().check()
     (stall,) = [line for line in lines(folder, "stall") if line["held_lock"]]
     assert stall["stack"][-1].endswith("in block_in_native_code\n") and stall["quiet_s"] >= 1
@@ -177,11 +189,19 @@ def test_a_held_lock_leaves_a_stack_and_then_a_line_when_it_recovers(launch, fol
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("code", ["{}; train()", "train(); {}"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "{}(1.5, exit=True); train()",
+        "train(); {}(1.5, exit=True)",
+        "faulthandler.enable(2); {}(1.5, 0, 2, 1); train()",
+    ],
+    ids=["before", "after", "to a descriptor, as pytest's"],
+)
 def test_the_jobs_own_faulthandler_timer_still_fires(launch, code):
-    code = code.format("faulthandler.dump_traceback_later(2.5, exit=True)") + "; time.sleep(30)"
+    code = code.format("faulthandler.dump_traceback_later") + "; time.sleep(30)"
     result = launch(code, MINDSPEED_PERF_STALL_S=1).wait()
-    assert result.returncode == 1 and re.search(r"Timeout \(0:00:02.5", result.output)
+    assert result.returncode == 1 and re.search(r"Timeout \(0:00:01.5", result.output)
 
 
 @pytest.mark.slow

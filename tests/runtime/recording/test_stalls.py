@@ -28,7 +28,7 @@ def stall(folder):
     def stall(condition=lambda beat: "device" in beat, goes_on=False):
         heartbeat, deadline_s = internals.recorder()._heartbeat, time.monotonic() + 60
         heartbeat.interval_s = 0.02
-        heartbeat.has_news = True
+        internals.recorder().writer.beat_now()
         time.sleep(0.05)
         heartbeat.stall_s = 0.05
         while time.monotonic() < deadline_s:
@@ -202,7 +202,10 @@ def test_a_devices_flight_recorder_is_read_without_its_entries(monkeypatch):
     monkeypatch.setitem(
         sys.modules, "torch_npu._C._distributed_c10d", SimpleNamespace(_dump_hccl_trace_json=dump)
     )
-    entry = {"backend": "hccl", "id": 2, "group": None, "enqueued": 7, "started": None, "completed": 5}
+    group = mock.Mock(**{"_get_backend.return_value.uid": 2})
+    monkeypatch.setattr(process_groups, "_world", lambda: SimpleNamespace(pg_names={group: "5"}))
+    monkeypatch.setattr(torch, "device", str)
+    entry = {"backend": "hccl", "id": 2, "group": "5", "enqueued": 7, "started": None, "completed": 5}
     assert entry in process_groups.read_flight_recorder() and dump.call_args == mock.call(False, False)
 
 
@@ -224,6 +227,7 @@ def test_members_are_stored_as_ranges(ranks, count):
         (stall_probe.StallProbe, "ask"),
     ],
 )
+@pytest.mark.parametrize("make_sim", ["cuda"], indirect=True)
 def test_a_fault_in_a_stall_costs_one_warning(sim, start, stall, folder, monkeypatch, capsys, owner, name):
     fault = mock.Mock(side_effect=ZeroDivisionError("no luck"))
     monkeypatch.setattr(owner, name, fault)
