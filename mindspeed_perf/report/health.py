@@ -17,13 +17,14 @@ STACK_FRAMES = 6
 _MOST_GROUPS = 6
 _MOST_HOSTS = 3
 _NO_SPAN = "no timed span"
+_OUR_FRAME = "/mindspeed_perf/runtime/"
 _LAST_PRINTABLE_S = 2**35
 _EVIDENCE = {
     Reason.DEVICE_ERROR: "the device reports an error",
     Reason.DEVICE_STUCK: "the device does not finish its work, and no other rank is seen to hold it up",
     Reason.HOLDS_LOCK: "native code holds Python's lock",
     Reason.WAITS_FOR_NOBODY: "no progress, and no other rank is seen to hold it up",
-    Reason.SKIPPED_COLLECTIVE: "not in the collective that most ranks wait in",
+    Reason.SKIPPED_COLLECTIVE: "not in the same collective as the rest of the group",
     Reason.STILL_RUNNING: "still at work while all other ranks wait",
 }
 _CHECK_DEVICE = (
@@ -37,19 +38,20 @@ _ADVICE = {
     Reason.HOLDS_LOCK: "look at the last call of the suspect's stack. `py-spy dump --native` shows more.",
     Reason.WAITS_FOR_NOBODY: "look at what the last call of the suspect's stack waits for, such as storage, "
     "a data worker or the device.",
-    Reason.SKIPPED_COLLECTIVE: "find the collective in the waiting ranks' stack, and the condition that "
-    "lets the suspect pass it by. Every member of a group must call the same collectives in the same order.",
+    Reason.SKIPPED_COLLECTIVE: "find the collective in the stacks below, and the condition under which the "
+    "suspect skips or adds one. Every member of a group must call the same collectives in the same order.",
     Reason.STILL_RUNNING: "check whether the suspect has more batches or iterations than the other ranks.",
 }
 _ADVICE_BY_ENDING = {
     "exception": "read the suspect's traceback in the job's log. Later errors usually follow from it.",
-    "exit": "find the call of sys.exit in the suspect's stack, and its message in the job's log.",
+    "exit": "find why the suspect exits, from its stack and the job's log.",
     "return": "check whether the suspect has fewer batches or iterations than the other ranks.",
     "signal": "look in the scheduler's log and the host's for who sent the signal.",
-    "vanished": "look in the launcher's log for the exit status, and in the host's dmesg for the "
-    "out-of-memory killer or a device fault. Check that the host is up and can write to the run directory.",
+    "vanished": "look in the launcher's log for the exit status or signal, and in the host's dmesg for the "
+    "out-of-memory killer or a device fault. If the process still exists, it is frozen or cannot write to "
+    "the run directory.",
 }
-# The first that a group's roles contain names it.
+# The first that begins one of a group's roles names it.
 _GROUP_NAMES = {
     "world": "world",
     "pipeline_model_parallel": "pipeline",
@@ -72,7 +74,7 @@ def trouble(health: Health) -> list[str]:
     shown: dict[tuple[str, ...], int] = {}
     for group in groups[:_MOST_GROUPS]:
         lines.append(_group_text(group))
-        if frames := group.position.stack[-STACK_FRAMES:]:
+        if frames := _last_frames(group.position.stack):
             if frames in shown:
                 lines[-1] += f" The stack ends as that of rank {shown[frames]}."
             else:
@@ -81,6 +83,12 @@ def trouble(health: Health) -> list[str]:
     if len(groups) > _MOST_GROUPS:
         lines.append(f"--json lists {counted(len(groups) - _MOST_GROUPS, 'more group')} of ranks.")
     return lines
+
+
+def _last_frames(stack: tuple[str, ...]) -> tuple[str, ...]:
+    """Without our wrappers, which only pass a call on. A rank that is inside our code is shown there."""
+    callers = [frame for frame in stack[:-1] if _OUR_FRAME not in frame]
+    return (*callers, *stack[-1:])[-STACK_FRAMES:]
 
 
 def _suspects_text(health: Health) -> str:
@@ -129,7 +137,7 @@ def _wait_text(wait: Wait) -> str:
         name += f" {wait.sequence}"
     else:
         name = ("an " if name.startswith("a") else "a ") + name
-    known = [text for role, text in _GROUP_NAMES.items() if role in wait.roles]
+    known = [text for role, text in _GROUP_NAMES.items() if any(one.startswith(role) for one in wait.roles)]
     names = known or [role.replace("_", " ") for role in wait.roles]
     group = f"the {names[0]} group" if names else "a process group"
     verb, have = ("waits" if len(wait.ranks) == 1 else "wait"), ("has" if len(wait.absent) == 1 else "have")
@@ -142,7 +150,9 @@ def _wait_text(wait: Wait) -> str:
 def position_text(position: Position) -> str:
     if position.open_spans:
         return spans_text(position.open_spans)
-    return "set-up" if position.step is None else _NO_SPAN
+    if position.step is None:
+        return "set-up"
+    return "an unknown span" if position.holds_lock else _NO_SPAN
 
 
 def spans_text(spans: Sequence[OpenSpan]) -> str:
@@ -177,12 +187,18 @@ def _who(ranks: list[int], hosts: list[str]) -> str:
 
 def _ending_text(ending: Ending) -> str:
     if ending.how == "exception":
-        return f"with {ending.error or 'an exception'}" + (" after losing a peer" if ending.peer_lost else "")
+        after = " after losing a peer" if ending.peer_lost else ""
+        status = "" if ending.status is None else f" (exit status {ending.status})"
+        return f"with {ending.error or 'an exception'}{after}{status}"
     if ending.how == "exit":
-        return f"by sys.exit with status {ending.status or 0}"
+        return (
+            "by raising SystemExit" if ending.status is None else f"by sys.exit with status {ending.status}"
+        )
     if ending.how == "signal":
         return f"by {ending.signal or 'a signal'}"
-    return "at the end of the script" if ending.how == "return" else "by vanishing without a trace"
+    return (
+        "at the end of the script" if ending.how == "return" else "by vanishing: its heartbeat just stopped"
+    )
 
 
 def _group_text(group: RankGroup) -> str:
@@ -190,9 +206,10 @@ def _group_text(group: RankGroup) -> str:
     what = "is running" if position.state == "running" else position.state
     if position.ending is not None and position.ending.how != "vanished":
         what += " " + _ending_text(position.ending)
-    text = (
-        f"R{_who(group.ranks, group.hosts)[1:]} {what}{_in_step(position.step)}, in {position_text(position)}"
-    )
+    # A rank that was killed at work has moved on since its last beat.
+    is_stale = position.state == "stopped" and (group.quiet_s or 0.0) < 1 and not position.holds_lock
+    where = f"{'last seen ' * is_stale}in {position_text(position)}"
+    text = f"R{_who(group.ranks, group.hosts)[1:]} {what}{_in_step(position.step)}, {where}"
     if position.collective:
         text += f", calling {position.collective}"
     if position.holds_lock:

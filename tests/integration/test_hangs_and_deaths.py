@@ -12,101 +12,98 @@ from tests.support.simulated_cluster.layouts import TWO_CHUNKS
 
 pytestmark = pytest.mark.slow
 
-STALL = {"MINDSPEED_PERF_STALL_S": 1}
-THREE_STAGES = "--pipeline-model-parallel-size 3 --num-layers 6 --global-batch-size 12"
-PRELUDE = """
-import os, sys, torch
-from tests.jobs import pretrain_job
-from megatron.training import training
-RANK = int(os.environ["RANK"])
-"""
+STALL = {"MINDSPEED_PERF_STALL_S": 0.4}
+THREE_STAGES = "--pipeline-model-parallel-size 3 --num-layers 6 --global-batch-size 6"
 
 
-def settled_health(folder, ranks, step, key):
-    """Once every rank has stalled in that step and has recorded `key`, which the first beat lacks."""
+def health_when_hung(running, step):
+    """Once every rank has stalled in that step, and has recorded its device."""
+    running.wait_until_hung()
+    time.sleep(STALL["MINDSPEED_PERF_STALL_S"])  # On a busy machine, a beat can be that of an earlier pause.
     for _ in range(300):
         time.sleep(0.2)
-        if any(folder.glob("*/*.jsonl")):
-            health = report_json(folder)["health"]
-            stalled = [one for one in health["groups"] if (one["state"], one["step"]) == ("stalled", step)]
-            if sum(len(one["ranks"]) for one in stalled) == ranks and all(
-                f'"{key}":' in path.read_text() for path in folder.glob("*/*.heartbeat.json")
-            ):
-                return report_json(folder)["health"]
-    pytest.fail(report_text(folder))
+        if any(running.run.glob("*/*.jsonl")):
+            health = report_json(running.run)["health"]
+            settled = [one for one in health["groups"] if one["step"] == step and one["device"]]
+            if sum(len(one["ranks"]) for one in settled) == running.job.ranks:
+                return health
+    pytest.fail(report_text(running.run))
 
 
-@pytest.mark.parametrize(
-    ("fault", "overlapped", "device", "reason"),
-    [
-        (HungKernel(0, step=2, microbatch=1), True, "cuda", "device_stuck"),
-        (HungKernel(1, step=2, microbatch=1), False, "npu", "device_stuck"),
-        (HostPause(1, math.inf, steps=[2], microbatch=1), True, "npu", "waits_for_nobody"),
-        (HostPause(2, math.inf, steps=[2], microbatch=1), False, "cuda", "waits_for_nobody"),
-    ],
-    ids=["kernel, first, overlapped", "kernel, middle", "host, middle, overlapped", "host, last"],
-)
-def test_a_hang_is_traced_to_its_rank(cluster, fault, overlapped, device, reason):
+@pytest.mark.parametrize("overlapped", [False, True], ids=["blocking", "overlapped"])
+@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("hung", ["kernel", "host"])
+def test_a_hang_is_traced_to_its_rank(cluster, hung, stage, overlapped):
+    fault, reason = {
+        "kernel": (HungKernel(stage, step=2, microbatch=1), "device_stuck"),
+        "host": (HostPause(stage, math.inf, steps=[2], microbatch=1), "waits_for_nobody"),
+    }[hung]
     flags = f"{THREE_STAGES} {TWO_CHUNKS if overlapped else ''}"
-    with cluster.start(Job(3, flags, steps=3, device=device, faults=[fault], env=STALL)) as running:
-        running.wait_until_hung()
-        health = settled_health(running.run, ranks=3, step=2, key="device")
-    assert (health["suspect_ranks"], health["suspect_reason"]) == ([fault.rank], reason)
-
-
-def start(tmp_path, code, nproc, **env):
-    script = tmp_path / "job.py"
-    script.write_text(PRELUDE + code)
-    return start_pretrain(tmp_path, nproc=nproc, script=script, env={"MINDSPEED_PERF_DIR": "run", **env})
+    device = ("cuda", "npu")[(stage + overlapped) % 2]
+    with cluster.start(Job(3, flags, steps=2, device=device, faults=[fault], env=STALL)) as running:
+        health = health_when_hung(running, step=2)
+    assert (health["suspect_ranks"], health["suspect_reason"]) == ([stage], reason)
 
 
 SKIPPED_COLLECTIVE = """
-from megatron.core import mpu
-log = training.training_log
-def log_an_extra_loss(*args, **options):
-    if RANK == 0:
-        print("skipped")
-    else:
-        torch.distributed.all_reduce(torch.zeros(4), group=mpu.get_pipeline_model_parallel_group())
-    return log(*args, **options)
-training.training_log = log_an_extra_loss
-pretrain_job.main()
-"""
+    import torch
+    from megatron.core import mpu
+    def reduce_an_extra_loss(place):
+        if place.phase == "after_step" and place.rank != 0:
+            loss = torch.zeros(1, device={device!r})
+            torch.distributed.all_reduce(loss, group=mpu.get_pipeline_model_parallel_group())
+            loss.item()
+    rank.on_entering.append(reduce_an_extra_loss)
+    """
+
+
+@pytest.mark.parametrize(("device", "name"), [("cpu", "an all-reduce"), ("cuda", "a collective")])
+def test_the_rank_that_skipped_a_collective_is_the_suspect(cluster, device, name):
+    """With a device's tensor, the hosts have left the call, and wait for its result."""
+    job = Job(3, THREE_STAGES, steps=2, hook=SKIPPED_COLLECTIVE.format(device=device), env=STALL)
+    with cluster.start(job) as running:
+        health = health_when_hung(running, step=1)
+        text = report_text(running.run)
+    assert (health["suspect_ranks"], health["suspect_reason"]) == ([0], "skipped_collective")
+    assert f"Ranks 1-2 wait in {name} of the pipeline group, which rank 0 has not entered" in text
+
+
+@pytest.mark.parametrize(
+    ("hook", "error"),
+    [
+        ("rank.on_model.append(lambda model: 1 / 0)", "ZeroDivisionError"),
+        # Megatron answers this one with a `sys.exit()` of status 0.
+        ("open('latest_checkpointed_iteration.txt', 'w').close()", "ValueError"),
+    ],
+    ids=["building the model", "loading a checkpoint"],
+)
+def test_a_crash_in_the_set_up_is_a_failure(cluster, hook, error):
+    with cluster.start(Job(flags="--load .", hook=hook)) as running:
+        running.wait()
+    health = report_json(running.run)["health"]
+    (group,) = health["groups"]
+    assert (health["state"], health["suspect_ranks"]) == ("failed", [0])
+    assert (group["step"], group["error"]) == (None, error)
+
+
 EXIT_IN_STEP = """
+import os, sys
+from tests.jobs import pretrain_job
 def forward_step(data_iterator, model):
-    if (RANK, pretrain_job.finished_iterations()) == (1, 2):
+    if (os.environ["RANK"], pretrain_job.finished_iterations()) == ("1", 2):
         sys.exit(3)
     return pretrain_job.train.forward_step(data_iterator, model)
 pretrain_job.main(forward_step)
 """
-CRASH_IN_SET_UP = """
-training.get_model = lambda *args, **options: 1 / 0
-pretrain_job.main()
-"""
-
-
-def test_the_rank_that_skipped_a_collective_is_the_suspect(tmp_path):
-    with start(tmp_path, SKIPPED_COLLECTIVE, nproc=4, **STALL) as job:
-        job.wait_for("skipped")
-        health = settled_health(tmp_path / "run", ranks=4, step=1, key="groups")
-        text = report_text(tmp_path / "run")
-    assert health["suspect_ranks"] == [0] and text.count("in log_an_extra_loss") >= 1
-    assert "Ranks 1-3 wait in an all-reduce of the pipeline group, which rank 0 has not entered" in text
 
 
 def test_the_rank_that_exited_is_the_suspect_and_not_the_one_that_lost_it(tmp_path):
-    with start(tmp_path, EXIT_IN_STEP, nproc=2) as job:
+    """Under torchrun, since a simulated rank never loses a connection."""
+    script = tmp_path / "job.py"
+    script.write_text(EXIT_IN_STEP)
+    with start_pretrain(tmp_path, script=script, env={"MINDSPEED_PERF_DIR": "run"}) as job:
         assert job.wait().returncode != 0
     health = report_json(tmp_path / "run")["health"]
     first = health["groups"][0]
     assert (health["state"], health["suspect_ranks"], first["step"]) == ("failed", [1], 3)
     assert (first["ended"]["how"], first["ended"]["status"]) == ("exit", 3)
-
-
-def test_a_crash_in_the_set_up_is_a_failure(tmp_path):
-    with start(tmp_path, CRASH_IN_SET_UP, nproc=1) as job:
-        assert job.wait().returncode != 0
-    health = report_json(tmp_path / "run")["health"]
-    (group,) = health["groups"]
-    assert (health["state"], health["suspect_ranks"]) == ("failed", [0])
-    assert (group["step"], group["error"]) == (None, "ZeroDivisionError")

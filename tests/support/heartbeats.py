@@ -17,6 +17,7 @@ RECEIVE = {"name": "forward-recv", "kind": "p2p"}
 GRAD_SYNC = {"name": "all-grads-sync", "kind": "grad_sync"}
 OPTIMIZER = {"name": "optimizer", "kind": "optimizer"}
 CHECKPOINT = {"name": "checkpoint", "kind": "checkpoint"}
+EVALUATE = {"name": "evaluate", "kind": "evaluate"}
 THREAD = 0x7F00
 
 

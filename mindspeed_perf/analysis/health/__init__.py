@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mindspeed_perf.analysis.health.collectives import Wait, find_waits
+from mindspeed_perf.analysis.health.collectives import Wait, find_waits, join_waits
 from mindspeed_perf.analysis.health.deaths import Deaths
 from mindspeed_perf.analysis.health.hangs import hang_suspects
 from mindspeed_perf.analysis.health.liveness import life_signs
@@ -49,6 +49,7 @@ class Health:
     suspect_groups: list[RankGroup]
     #: The ranks in trouble, the likeliest cause first.
     groups: list[RankGroup]
+    #: Those for a suspect first.
     waits: list[Wait]
     #: The latest of any rank, on that rank's clock.
     last_progress_s: float | None
@@ -66,14 +67,15 @@ def check_health(run: StepTable) -> Health:
     state = min((one.position.state for one in statuses.values()), key=_STATES_WORST_FIRST.index)
     waits = find_waits(statuses) if state in _TROUBLE else []
     suspects = _suspects(statuses, waits) if state in _TROUBLE else None
-    groups = _groups(statuses, set(suspects.ranks if suspects else ()))
+    suspect_ranks = set(suspects.ranks if suspects else ())
+    groups = _groups(statuses, suspect_ranks)
     progress_s = [one.beat.progress_s for one in statuses.values() if one.beat.progress_s is not None]
     return Health(
         state=state,
         suspects=suspects,
         suspect_groups=[group for group in groups if group.differs],
         groups=[group for group in groups if group.position.state in _TROUBLE],
-        waits=waits,
+        waits=sorted(join_waits(waits), key=lambda wait: suspect_ranks.isdisjoint(wait.absent)),
         last_progress_s=max(progress_s, default=None),
         hung=any(one.stuck for one in statuses.values()),
         unrecorded_ranks=max(0, launch.first.place.world_size - len(statuses)),

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Iterator
+from typing import Dict, Iterator
 
 from mindspeed_perf.analysis.health.positions import COMPUTE_KEYS, RankStatus
 from mindspeed_perf.analysis.sources.records import GroupProgress
 from mindspeed_perf.schema.spans import SpanKind
 
-_MICROBATCH_KEYS = (*COMPUTE_KEYS, SpanKind.P2P.key, SpanKind.P2P_WAIT.key)
+_MICROBATCH_KEYS = frozenset((*COMPUTE_KEYS, SpanKind.P2P.key, SpanKind.P2P_WAIT.key))
+#: One process group, as each of its members has recorded it.
+_Group = Dict[int, GroupProgress]
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Wait:
 
     ranks: list[int]
     absent: list[int]
-    #: None if the host has run on, so that only the sequence numbers show the collective.
+    #: None if the host has run on, so that only the counters show the collective.
     op: str | None
     #: What Megatron uses the group for.
     roles: tuple[str, ...]
@@ -27,16 +29,21 @@ class Wait:
 
 
 def find_waits(statuses: dict[int, RankStatus]) -> list[Wait]:
-    """A rank is in one wait at most. Like waits in parallel groups are joined. The largest comes first."""
-    progress: dict[tuple[str, tuple[range, ...]], dict[int, GroupProgress]] = {}
+    """Each is within one process group, and a rank can be in several. Those that say most come first."""
+    by_identity: dict[tuple[str, tuple[range, ...]], _Group] = {}
     for rank, status in statuses.items():
-        for group in status.beat.groups:
-            progress.setdefault((group.name, group.members), {})[rank] = group
-    waits = [wait for group in progress.values() for wait in _host_waits(group, statuses)]
+        for progress in status.beat.groups:
+            by_identity.setdefault((progress.name, progress.members), {})[rank] = progress
     # A small group says more about who is late than the world does.
-    for group_progress in sorted(progress.values(), key=len):
-        waits += _sequence_waits(group_progress, statuses)
+    groups = sorted(by_identity.values(), key=len)
+    return [
+        *(wait for group in groups for wait in _host_waits(group, statuses)),
+        *(wait for group in groups if len(group) > 1 for wait in _counter_waits(group, statuses)),
+    ]
 
+
+def join_waits(waits: list[Wait]) -> list[Wait]:
+    """A rank stays in its first wait only. Like waits in parallel groups become one. The largest is first."""
     joined: dict[tuple[object, ...], Wait] = {}
     placed: set[int] = set()
     for wait in waits:
@@ -55,69 +62,58 @@ def find_waits(statuses: dict[int, RankStatus]) -> list[Wait]:
     )
 
 
-def _host_waits(progress: dict[int, GroupProgress], statuses: dict[int, RankStatus]) -> Iterator[Wait]:
+def _host_waits(group: _Group, statuses: dict[int, RankStatus]) -> Iterator[Wait]:
     """Hosts that are inside a collective of this group. A transfer does not concern all members."""
     callers: dict[str, set[int]] = {}
-    for rank, group in progress.items():
-        status = statuses[rank]
-        op = status.position.collective or ""
-        if status.collective_group == group and not (is_behind(status) or op.endswith(("send", "recv"))):
-            callers.setdefault(op, set()).add(rank)
+    for rank, progress in group.items():
+        call = statuses[rank].beat.collective
+        if call is None or call.group != progress.name:
+            continue
+        if not (statuses[rank].device_is_behind or call.op.endswith(("send", "recv"))):
+            callers.setdefault(call.op, set()).add(rank)
     inside = {rank for ranks in callers.values() for rank in ranks}
     for op, ranks in callers.items():
-        group = progress[min(ranks)]
-        counts = {progress[rank].enqueued for rank in ranks}
+        progress = group[min(ranks)]
+        counts = {group[rank].enqueued for rank in ranks}
         sequence = counts.pop() if len(counts) == 1 else None
-        absent = [
-            rank for rank in statuses if rank not in ranks and any(rank in part for part in group.members)
-        ]
-        if sequence is not None and not _carries_transfers(group, statuses[min(ranks)]):
+        absent = {rank for part in progress.members for rank in part if rank in statuses} - ranks
+        if sequence is not None and not _carries_transfers(progress, statuses[min(ranks)]):
             # A host that only enqueued the collective has entered it, and has gone on.
-            entered = {rank for rank, other in progress.items() if (other.enqueued or 0) >= sequence} - inside
-            absent = [rank for rank in absent if rank not in entered]
+            absent -= {rank for rank, other in group.items() if (other.enqueued or 0) >= sequence} - inside
         if absent:
-            yield Wait(sorted(ranks), absent, op, group.roles, sequence)
+            yield Wait(sorted(ranks), sorted(absent), op, progress.roles, sequence)
 
 
-def _sequence_waits(progress: dict[int, GroupProgress], statuses: dict[int, RankStatus]) -> Iterator[Wait]:
+def _counter_waits(group: _Group, statuses: dict[int, RankStatus]) -> Iterator[Wait]:
     """Ranks that have come further in this group than another member."""
-    first = min(progress)
+    first = min(group)
     by_stage: dict[int, list[int]] = {}
-    for rank in progress:
+    for rank in group:
         by_stage.setdefault(statuses[rank].log.place.stage, []).append(rank)
-    comparisons = [(ranks, ranks) for ranks in by_stage.values()]
-    if len(by_stage) > 1 and not _carries_transfers(progress[first], statuses[first]):
+    if len(by_stage) > 1:
         # A host runs ahead of its device, and so may enqueue what another stage has not reached. That is
         # not what holds up a device which is still in a microbatch or in a transfer.
-        comparisons.insert(
-            0, (list(progress), [rank for rank in progress if not _in_microbatch(statuses[rank])])
-        )
-    for members, candidates in comparisons:
-        for counter in ("enqueued", "started"):
-            counts = {rank: getattr(progress[rank], counter) for rank in members}
-            least = min((count for count in counts.values() if count is not None), default=0)
-            if ahead := [rank for rank in candidates if (counts[rank] or 0) > least]:
-                absent = [rank for rank in members if counts[rank] == least]
-                yield Wait(ahead, absent, None, progress[first].roles, least + 1)
+        outside = [rank for rank in group if _MICROBATCH_KEYS.isdisjoint(statuses[rank].oldest_kinds)]
+        if not _carries_transfers(group[first], statuses[first]):
+            yield from _ahead_of_others(group, list(group), outside)
+        elif 0 < len(waiting := [rank for rank in outside if group[rank].unfinished]) < len(group):
+            yield Wait(waiting, sorted(set(group) - set(waiting)), None, group[first].roles, None)
+    for ranks in by_stage.values():
+        if len(ranks) > 1:
+            yield from _ahead_of_others(group, ranks, ranks)
 
 
-def _carries_transfers(group: GroupProgress, status: RankStatus) -> bool:
+def _ahead_of_others(group: _Group, members: list[int], candidates: list[int]) -> Iterator[Wait]:
+    for counter in ("enqueued", "started"):
+        counts = {rank: getattr(group[rank], counter) for rank in members}
+        least = min((count for count in counts.values() if count is not None), default=0)
+        if ahead := [rank for rank in candidates if (counts[rank] or 0) > least]:
+            absent = [rank for rank in members if counts[rank] == least]
+            yield Wait(ahead, absent, None, group[members[0]].roles, least + 1)
+
+
+def _carries_transfers(progress: GroupProgress, status: RankStatus) -> bool:
     """Some backends count sends and receives too, of which stages make different numbers."""
-    if "world" in group.roles and status.log.place.stages == 2 and status.log.header.layout.chunks > 1:
+    if "world" in progress.roles and status.log.place.stages == 2 and status.log.header.layout.chunks > 1:
         return True  # Megatron sends one direction of overlapped transfers through the default group.
-    return any("pipeline" in role for role in group.roles)
-
-
-def is_behind(status: RankStatus) -> bool:
-    return status.position.device is not None and status.position.device.state == "behind"
-
-
-def oldest_kinds(status: RankStatus) -> list[str]:
-    """The kinds of the spans around the rank's oldest unfinished work, the outermost first."""
-    device = status.position.device
-    spans = device.open_spans if device and is_behind(status) else status.position.open_spans
-    return [span.kind for span in spans]
-
-
-def _in_microbatch(status: RankStatus) -> bool:
-    return any(kind in _MICROBATCH_KEYS for kind in oldest_kinds(status))
+    return any("pipeline" in role for role in progress.roles)

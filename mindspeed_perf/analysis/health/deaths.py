@@ -13,6 +13,8 @@ from mindspeed_perf.analysis.sources.records import Ending
 _SLACK_S = 1.0
 # A rank that was quiet for so long was probably ended because of that.
 _LONG_QUIET_S = 30
+# A launcher takes longer than this to see that a rank has died, and less to signal all the others.
+_LAUNCHER_DELAY_S = 0.08
 # What torch raises when a peer has gone. Format 1 records only the class.
 _MAY_BE_A_LOST_PEER = (
     None,
@@ -31,6 +33,14 @@ class _End(NamedTuple):
     earliest_s: float
     latest_s: float
 
+    @property
+    def is_clean(self) -> bool:
+        return self.ending.how in ("return", "exit") and self.status.position.state != "failed"
+
+    @property
+    def is_crash(self) -> bool:
+        return self.ending.how in ("exception", "exit") and not (self.ending.peer_lost or self.is_clean)
+
 
 class Deaths:
     def __init__(self, statuses: dict[int, RankStatus]) -> None:
@@ -42,7 +52,7 @@ class Deaths:
 
     def crashed_first(self) -> list[int]:
         """Ranks that raised, exited with an error or were killed while the others went on."""
-        crashes = {end.ending for end in self._early if _is_crash(end.ending)}
+        crashes = {end.ending for end in self._early if end.is_crash}
         if crashes:
             ends = [end for end in self._ends if end.ending in crashes]
             if len(ends) < len(self._early) and all(_may_have_lost_peer(end.ending) for end in ends):
@@ -50,10 +60,11 @@ class Deaths:
             alone = ends[0].status.log.place.world_size == 1
             return _ranks(ends) if alone or len(ends) < len(self._statuses) else []
         vanished = self._while_working("vanished")
-        if vanished or any(_is_clean(end.ending) for end in self._early):
+        if vanished or any(end.is_clean for end in self._early):
             return self._if_few(vanished)
-        # A launcher signals all that are left within a moment, which hides who had a signal first.
         signalled = self._while_working("signal")
+        signalled = _signalled_first(signalled) or signalled
+        # Else the launcher's own signals hide who had one first, unless a whole node was ended.
         nodes = {end.status.log.place.node for end in signalled}
         on_those_nodes = sum(one.log.place.node in nodes for one in self._statuses.values())
         return self._if_few(signalled) if len(signalled) in (1, on_those_nodes) else []
@@ -62,8 +73,8 @@ class Deaths:
         """Ranks that ended without an error, while others still needed them."""
         if not any(one.stuck or one.lost_peer for one in self._statuses.values()):
             return []
-        clean = [end for end in self._ends if _is_clean(end.ending)]
-        return self._if_few(clean) if any(_is_clean(end.ending) for end in self._early) else []
+        clean = [end for end in self._ends if end.is_clean]
+        return self._if_few(clean) if any(end.is_clean for end in self._early) else []
 
     def _while_working(self, how: str) -> list[_End]:
         # A rank that was killed just before it would have counted as stalled did not cause the stall.
@@ -85,12 +96,15 @@ def _ranks(ends: list[_End]) -> list[int]:
     return [end.status.rank for end in ends]
 
 
-def _is_clean(ending: Ending) -> bool:
-    return ending.how == "return" or (ending.how == "exit" and not ending.status)
-
-
-def _is_crash(ending: Ending) -> bool:
-    return ending.how in ("exception", "exit") and not (ending.peer_lost or _is_clean(ending))
+def _signalled_first(ends: list[_End]) -> list[_End]:
+    """One rank that had SIGTERM well before its launcher sent it to the rest of the node in one sweep."""
+    times_s = sorted((end.status.sigterm_s or 0.0, index) for index, end in enumerate(ends))
+    if len(ends) < 2 or not times_s[0][0]:
+        return []
+    (first_s, first), *later = ((time_s, ends[index]) for time_s, index in times_s)
+    sweep_s = [time_s for time_s, end in later if end.status.log.place.node == first.status.log.place.node]
+    lead_s = later[0][0] - first_s
+    return [first] if sweep_s and lead_s > _LAUNCHER_DELAY_S + 4 * (sweep_s[-1] - sweep_s[0]) else []
 
 
 def _may_have_lost_peer(ending: Ending) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import time
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 
 from mindspeed_perf.analysis.sources.rank_log import RankLog, read_heartbeat, read_stack_dumps
 from mindspeed_perf.analysis.sources.records import Heartbeat
-from mindspeed_perf.schema.stack_dumps import StackDumps
+from mindspeed_perf.schema.stack_dumps import STACKS_SUFFIX, StackDumps
 
 #: Two beats and a little more.
 BEAT_GAP_S = 5.0
@@ -23,6 +24,8 @@ class LifeSigns:
     beat: Heartbeat
     dumps: StackDumps
     alive: bool = False
+    #: When SIGTERM came, on the file system's clock.
+    sigterm_s: float | None = None
 
 
 def life_signs(logs: dict[int, RankLog]) -> dict[int, LifeSigns]:
@@ -52,7 +55,16 @@ def life_signs(logs: dict[int, RankLog]) -> dict[int, LifeSigns]:
 
 def _first_look(log: RankLog) -> LifeSigns:
     beat = log.heartbeat or Heartbeat()
-    return LifeSigns(beat, read_stack_dumps(log, beat.thread) if beat.state == "running" else StackDumps())
+    dumps = read_stack_dumps(log, beat.thread) if beat.state == "running" else StackDumps()
+    return LifeSigns(beat, dumps, sigterm_s=None if dumps.sigterm is None else _dump_time_s(log, beat))
+
+
+def _dump_time_s(log: RankLog, beat: Heartbeat) -> float | None:
+    """None if the files have lost their times, as in a copy."""
+    if abs((beat.written_s or 0.0) - (beat.time_s or 0.0)) <= BEAT_GAP_S:
+        with contextlib.suppress(OSError):
+            return min(map(os.path.getmtime, log.files_named(STACKS_SUFFIX)))
+    return None
 
 
 def _is_recent(beat: Heartbeat, oldest_s: float) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from mindspeed_perf.analysis.health.liveness import LifeSigns
 from mindspeed_perf.analysis.numbers import int_or_none, largest
@@ -14,7 +15,6 @@ from mindspeed_perf.analysis.sources.records import (
     Ended,
     Ending,
     Event,
-    GroupProgress,
     Heartbeat,
     OpenSpan,
 )
@@ -62,6 +62,8 @@ class RankStatus:
     stuck: bool
     #: When it ended, on its own clock. None if it left no word of that.
     ended_s: float | None
+    #: When SIGTERM came, on the file system's clock.
+    sigterm_s: float | None
 
     @property
     def rank(self) -> int:
@@ -71,32 +73,51 @@ class RankStatus:
     def lost_peer(self) -> bool:
         return bool(self.position.ending and self.position.ending.peer_lost)
 
+    @cached_property
+    def device_is_behind(self) -> bool:
+        return self.position.device is not None and self.position.device.state == "behind"
+
+    @cached_property
+    def oldest_kinds(self) -> frozenset[str]:
+        """The kinds of the spans around the rank's oldest unfinished work, on its device or its host."""
+        return frozenset(span.kind for span in self._oldest.open_spans)
+
     @property
-    def collective_group(self) -> GroupProgress | None:
-        name = self.beat.collective and self.beat.collective.group
-        return next((group for group in self.beat.groups if group.name == name), None)
+    def oldest_step(self) -> int:
+        return self._oldest.step or 0
+
+    @property
+    def _oldest(self) -> Position | DevicePosition:
+        return self.position.device if self.position.device and self.device_is_behind else self.position
 
 
 def rank_status(log: RankLog, signs: LifeSigns) -> RankStatus:
     beat, dumps = signs.beat, signs.dumps
-    holds_lock, ended = dumps.held_lock is not None, _ended(log, beat)
+    ended = _ended(log, beat)
+    # A lock that was taken after the stall began is not its cause. Our own query of the device can hold it.
+    holds_lock = dumps.held_lock is not None and not beat.stack
     state = _state(signs, ended)
     source = ended or beat
     step, spans = source.step, simplified(source.open_spans)
     last_done = int_or_none(largest(log.column("step")))
-    if step is not None and last_done is not None and last_done > step:
-        step, spans = last_done, ()  # The heartbeat is older than the step file.
+    beats_no_more = ended is None and (state == "stopped" or holds_lock)
+    if holds_lock:
+        spans = ()  # Those of its last beat, from before the native call.
+    if last_done is not None and beats_no_more and last_done >= (step or 0):
+        step, spans = last_done + 1, ()  # A step is written once the next has begun, and the beat is older.
+    elif step is not None and last_done is not None and last_done > step:
+        step, spans = last_done, ()
     ending = ended.ending if ended else None
     if ending is None and dumps.sigterm is not None:
         ending = Ending("signal", signal="SIGTERM")
-    elif ending is None and state == "stopped" and not holds_lock:
+    elif ending is None and state == "stopped" and dumps.held_lock is None:
         ending = Ending("vanished")
-    stack = dumps.held_lock or (ended and ended.stack) or beat.stack or dumps.sigterm or ()
+    stack = (ended and ended.stack) or beat.stack or dumps.held_lock or dumps.sigterm or ()
     call = beat.collective or _collective_in(stack)
     device = beat.device and replace(beat.device, open_spans=simplified(beat.device.open_spans))
     position = Position(state, step, spans, stack, call.op if call else None, device, holds_lock, ending)
     stuck = holds_lock or (bool(beat.stack) and (ending is None or ending.how not in ("return", "exit")))
-    return RankStatus(log, beat, position, stuck, ended.time_s if ended else None)
+    return RankStatus(log, beat, position, stuck, ended.time_s if ended else None, signs.sigterm_s)
 
 
 def _state(signs: LifeSigns, ended: Ended | None) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from mindspeed_perf.analysis.sources.records import (
+    LARGEST_WORLD,
     Collective,
     DevicePosition,
     Ended,
@@ -87,6 +88,7 @@ def _groups(beat: Json) -> tuple[GroupProgress, ...]:
                     tuple(map(str, items(group, "roles"))),
                     _count(recorder.get("enqueued")) if sequence is None else sequence,
                     _count(recorder.get("started")),
+                    recorder.get("enqueued") != recorder.get("completed"),
                 )
             )
     return tuple(groups)
@@ -100,4 +102,4 @@ def _count(value: Any) -> int | None:
 def _is_range(bounds: Any) -> bool:
     if not (isinstance(bounds, list) and len(bounds) == 3):
         return False
-    return all(isinstance(bound, int) for bound in bounds) and bounds[2] != 0
+    return all(isinstance(bound, int) and 0 <= bound <= LARGEST_WORLD for bound in bounds) and bounds[2] > 0

@@ -87,6 +87,8 @@ class GroupProgress:
     #: The operations that the host has enqueued, and that the device has started.
     enqueued: int | None
     started: int | None
+    #: Flight Recorder says that the last one has not completed.
+    unfinished: bool = False
 
 
 @dataclass(frozen=True)

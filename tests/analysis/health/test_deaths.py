@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from mindspeed_perf.schema.stack_dumps import STACKS_SUFFIX
 from tests.support.heartbeats import FORWARD, RECEIVE
 from tests.support.runs import report_json
 
@@ -112,3 +113,20 @@ def test_stalls_that_recovered_stay_in_the_history(run):
     stalls = [(one["step"], one["ranks"], one["length_s"]) for one in report["job"]["stalls"]]
     assert stalls == [(2, [0, 1, 2, 3], 603), (5, [1], 310)] and report["health"]["state"] == "finished"
     assert "2 recovered; the longest took 10.1 min, in step 2" in run.text()
+
+
+@pytest.mark.parametrize(
+    ("delays_s", "copied", "expected"),
+    [
+        ((0.120, 0, 0.121, 0.124), False, [1]),
+        ((0.120, 0, 0.121, 0.124), True, []),
+        ((0.003, 0, 0.002, 0.001), False, []),
+        ((0.1, 0, 0.2, 0.3), False, []),
+    ],
+    ids=["one rank first", "a copy of the folder", "all at once", "one after another"],
+)
+def test_the_stacks_files_times_tell_who_had_sigterm_before_the_launchers(run, delays_s, copied, expected):
+    for rank, delay_s in enumerate(delays_s):
+        sigterm(run, rank, at_s=-600 * copied)
+        os.utime(run.path(rank, STACKS_SUFFIX), (run.now_s + delay_s,) * 2)
+    assert run.suspects()[0] == expected

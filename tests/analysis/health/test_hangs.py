@@ -5,7 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.heartbeats import CHECKPOINT, FORWARD, GRAD_SYNC, OPTIMIZER, RECEIVE, behind, group, stack
+from tests.support.heartbeats import (
+    CHECKPOINT,
+    EVALUATE,
+    FORWARD,
+    GRAD_SYNC,
+    OPTIMIZER,
+    RECEIVE,
+    behind,
+    group,
+    stack,
+)
 
 NOBODY = ([], None)
 PIPELINE, TENSOR = "pipeline_model_parallel", "tensor_model_parallel"
@@ -123,7 +133,7 @@ def test_within_a_tensor_parallel_group(make_run, enqueued, started, expected):
 def test_a_rank_that_holds_the_lock_shows_its_training_threads_stack(run):
     for rank in run.ranks:
         run.stall(rank, RECEIVE)
-    run.beat(2, FORWARD, at_s=-300)
+    run.beat(2, RECEIVE, at_s=-300)  # Where it happened to be at its last beat.
     run.hold_lock(2, "native_call")
     assert run.suspects() == ([2], "holds_lock")
     assert "in native_call" in run.text() and "another_thread" not in run.text()
@@ -158,4 +168,48 @@ def test_the_hung_rank_stays_the_suspect_after_its_peers_time_out(run):
         run.lose_peer(rank, at_s=-100)
     run.stall(1, FORWARD, at_s=-100)
     run.terminate(1)
+    assert run.suspects() == ([1], "waits_for_nobody")
+
+
+def skip_in_first_group(run, size, others):
+    """Rank 1 skips collective 8 of its TP group. The other groups have come to collective `others`."""
+    for rank in run.ranks:
+        first, waits = rank - rank % size, rank < size and rank != 1
+        sequence = others if first else 7 + waits
+        groups = [group("world", run.ranks, 11 - waits), group(TENSOR, range(first, first + size), sequence)]
+        run.stall(rank, groups=groups)
+
+
+@pytest.mark.parametrize(
+    ("size", "others", "expected"),
+    [(4, 8, [1]), (2, 8, [1]), (2, 7, [])],
+    ids=["a majority", "a tie that the other groups break", "a tie"],
+)
+def test_ranks_that_wait_for_the_one_that_skipped_are_not_accused(make_run, size, others, expected):
+    run = make_run(stages=1, dp=12)
+    skip_in_first_group(run, size, others)
+    assert run.suspects()[0] == expected
+
+
+def test_a_rank_that_went_on_to_an_evaluations_next_transfer_has_skipped_the_collective(run):
+    for rank in run.ranks:
+        call(run, rank, "all_reduce", PIPELINE, 11, EVALUATE)
+    run.stall(2, EVALUATE, RECEIVE)
+    assert run.suspects() == ([2], "skipped_collective")
+
+
+@pytest.mark.parametrize(("completed", "expected"), [(10, [0]), (None, [])], ids=["on", "off"])
+def test_only_flight_recorder_shows_a_pipeline_collective_that_the_hosts_have_left(run, completed, expected):
+    recorder = [{"group": PIPELINE, "enqueued": 11, "completed": completed}] if completed else []
+    for rank in run.ranks:
+        groups = [group("world", run.ranks, 10), group(PIPELINE, run.ranks, 11)]
+        run.stall(rank, groups=groups, flight_recorder=recorder)
+    call(run, 0, "barrier", "world", 11)
+    assert run.suspects()[0] == expected
+
+
+def test_a_lock_that_was_taken_after_the_stall_began_is_not_its_cause(run):
+    for rank in run.ranks:
+        run.stall(rank, *([] if rank == 0 else [FORWARD] if rank == 1 else [RECEIVE]))
+    run.hold_lock(0, "query")
     assert run.suspects() == ([1], "waits_for_nobody")

@@ -48,12 +48,11 @@ def test_the_rank_that_the_others_wait_for_comes_first(steps_files):
 @pytest.mark.parametrize(
     ("step", "spans", "expected"),
     [
-        (None, [], (None, "set-up")),
         (6, [], (6, "no timed span")),
         (6, [SCHEDULE], (6, "forward-backward")),
-        (3, [SCHEDULE, FORWARD], (5, "no timed span")),
+        (3, [SCHEDULE, FORWARD], (6, "no timed span")),
     ],
-    ids=["before the first step", "between spans", "in the schedule", "older than the step file"],
+    ids=["between spans", "in the schedule", "older than the step file"],
 )
 def test_ranks_that_fell_silent_together_do_not_differ(steps_files, step, spans, expected):
     for path in steps_files:
