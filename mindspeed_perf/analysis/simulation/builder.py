@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mindspeed_perf.analysis.groups import group_ids, over_groups
+from mindspeed_perf.analysis.groups import group_ids
 from mindspeed_perf.analysis.simulation.engine import EventGraph
 from mindspeed_perf.analysis.simulation.operations import Operations
 from mindspeed_perf.analysis.simulation.step_graph import GAP, MEETING, Links, StepGraph
@@ -67,7 +67,7 @@ def build_graph(operations: Operations) -> StepGraph:
         operations.measured_ms,
         **{name: np.concatenate(parts) for name, parts in events.labels.items()},
         delays=delays,
-        pauses=_pauses(operations, delays),
+        pauses=_pauses(operations, delays, starts, ends),
         links=links,
     )
 
@@ -88,20 +88,27 @@ def _add_messages(events: _Events, operations: Operations, starts: Array, ends: 
     return Links(arrivals, sender, receiver, transfers.seen)
 
 
-def _pauses(operations: Operations, delays: Array) -> dict[SpanKind, Array]:
+def _pauses(operations: Operations, delays: Array, starts: Array, ends: Array) -> dict[SpanKind, Array]:
     pauses = {}
-    count = len(operations.kind)
-    starts, ends = slice(count), slice(count, 2 * count)  # The first events that were added.
-    alike = group_ids(operations.column, operations.kind, operations.chunk)
     for kind, pause in operations.pauses.items():
-        most_ms = delays[ends]
-        if Trait.HOST_ONLY in kind.traits:
+        # By operation and step. Few operations have a pause, so only those are looked at.
+        inside, before = np.nonzero(pause.inside_ms), np.nonzero(pause.before_ms)
+        at_ends, at_starts = (ends[inside[0]], inside[1]), (starts[before[0]], before[1])
+        most_ms = delays[at_ends]
+        if Trait.HOST_ONLY in kind.traits and len(most_ms):
             # The device lost only what the operation took beyond the same operations without a pause.
-            calm = pause.inside_ms == 0
-            calm_ms = over_groups(np.add, alike, (most_ms * calm).sum(axis=1, dtype=float))
-            calm_count = over_groups(np.add, alike, calm.sum(axis=1))
-            most_ms = np.maximum(most_ms - (calm_ms / np.maximum(calm_count, 1))[:, None], 0)
+            calm_ms = _calm_ms(operations, delays.take(ends, axis=0), pause.inside_ms == 0)
+            most_ms = np.maximum(most_ms - calm_ms[inside[0]], 0)
         pauses[kind] = np.zeros(delays.shape, delays.dtype)
-        pauses[kind][ends] = np.minimum(pause.inside_ms, most_ms)
-        pauses[kind][starts] = np.minimum(pause.before_ms, delays[starts])
+        pauses[kind][at_ends] = np.minimum(pause.inside_ms[inside], most_ms)
+        pauses[kind][at_starts] = np.minimum(pause.before_ms[before], delays[at_starts])
     return pauses
+
+
+def _calm_ms(operations: Operations, own_ms: Array, is_calm: Array) -> Array:
+    """By operation: the mean time of such operations on its rank, where they had no pause."""
+    alike = group_ids(operations.column, operations.kind, operations.chunk)
+    # `einsum` sums short rows several times quicker than `sum`.
+    total_ms = np.bincount(alike, np.einsum("ij->i", own_ms * is_calm, dtype=float))
+    count = np.bincount(alike, np.einsum("ij->i", is_calm, dtype=int))
+    return np.asarray((total_ms / np.maximum(count, 1))[alike])
