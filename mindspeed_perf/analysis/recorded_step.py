@@ -52,7 +52,8 @@ class RecordedStep:
     def shape(self) -> bytes:
         """Equal for steps that have the same operations."""
         labels = (self.spans["kind"], self.spans["chunk"], self.spans["flags"])
-        return b"".join(part.tobytes() for part in (self.column, *labels, np.isnan(self.loss_start_ms)))
+        parts = (np.bincount(self.column), *labels, np.isnan(self.loss_start_ms))
+        return b"".join(np.ascontiguousarray(part).tobytes() for part in parts)
 
 
 def operation_spans(timeline: Timeline) -> Array:

@@ -8,13 +8,16 @@ from typing import Sequence
 import numpy as np
 
 from mindspeed_perf.analysis import clocks
-from mindspeed_perf.analysis.progress import Work
+from mindspeed_perf.analysis.parallel import in_processes
+from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources.figures import SPAN_PLACE
 from mindspeed_perf.analysis.sources.rank_log import SPAN_DTYPE, Array, Place, RankLog, are_sound
-from mindspeed_perf.analysis.sources.read_ahead import asking_ahead
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import LAUNCH_ONLY, RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV, SpanKind
+
+#: From this many on, other processes ask the disk for the spans while this one reads them.
+_MANY_READS = 8192
 
 
 @dataclass
@@ -81,15 +84,17 @@ def span_records(run: StepTable, rows: Sequence[int]) -> list[list[bytes]]:
             for column, (rank, places) in enumerate(zip(run.ranks, every_place[:, own].tolist()))
             if rank.rank in logs
         ]
-        for column, log, places in asking_ahead(reads, _ask_for_spans, Work.READING_RANKS):
+        asked = in_processes(_ask_for_spans, reads, is_much=len(reads) * len(own) >= _MANY_READS)
+        for _, (column, log, places) in zip(asked, tracked(reads, Work.READING_RANKS)):
             for index, found in zip(own, log.span_records(places)):
                 records[index][column] = found
     return records
 
 
-def _ask_for_spans(read: tuple[int, RankLog, list[Place]]) -> None:
-    _, log, places = read
-    log.ask_for_spans(places)
+def _ask_for_spans(reads: Sequence[tuple[int, RankLog, list[Place]]]) -> list[None]:
+    for _, log, places in reads:
+        log.ask_for_spans(places)
+    return [None] * len(reads)
 
 
 def build_timeline(run: StepTable, row: int, records: list[bytes]) -> Timeline | None:

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from mindspeed_perf.analysis import parallel
+from mindspeed_perf.analysis import parallel, timeline
 from mindspeed_perf.analysis.simulation import recorded
 from mindspeed_perf.analysis.sources import run as run_module
 from tests.support.runs import report_json
@@ -101,5 +101,6 @@ def test_a_report_is_the_same_on_several_cores(tmp_path, monkeypatch):
         patch.setattr(run_module, "_MANY_FILES", 0)
         patch.setattr(run_module, "_MANY_LINES", 0)
         patch.setattr(recorded, "_MANY_SPANS", 0)
+        patch.setattr(timeline, "_MANY_READS", 0)
         spread = report_json(tmp_path)
     assert expected != spread == report_json(tmp_path)

@@ -6,12 +6,7 @@ A run is thousands of small reads. Unless they are cached, waiting for each in t
 from __future__ import annotations
 
 import os
-from typing import Callable, Iterable, Iterator, Sequence, TypeVar
-
-from mindspeed_perf.analysis.progress import Work, tracked
-
-Item = TypeVar("Item")
-_ITEMS_AHEAD = 32
+from typing import Iterable
 
 
 def ask_for(descriptor: int, ranges: Iterable[tuple[int, int]]) -> None:
@@ -32,13 +27,3 @@ def ask_for_file(path: str | os.PathLike[str], ranges: Iterable[tuple[int, int]]
             return  # Whoever reads the file reports that.
         ask_for(descriptor, ranges)
         os.close(descriptor)
-
-
-def asking_ahead(items: Sequence[Item], ask: Callable[[Item], None], work: Work) -> Iterator[Item]:
-    """The items, each a while after `ask` was called with it."""
-    for item in items[:_ITEMS_AHEAD]:
-        ask(item)
-    for place, item in enumerate(tracked(items, work)):
-        if place + _ITEMS_AHEAD < len(items):
-            ask(items[place + _ITEMS_AHEAD])
-        yield item
