@@ -1,14 +1,12 @@
 """The stand-ins compute what they replace, and appear only for the stacks that need them."""
 
-import subprocess
-import sys
 import textwrap
 
 import pytest
 import torch
 
 from mindspeed_perf.cpu_mode.stand_ins import apex, operators, transformer_engine
-from tests.support.launch import environment
+from tests.support.launch import run_python
 
 NEW_MEGATRON = {"megatron/core/__init__.py": "", "megatron/core/num_microbatches_calculator.py": ""}
 OLD_MEGATRON = {
@@ -41,15 +39,8 @@ def output_of(tmp_path):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        result = subprocess.run(
-            [sys.executable, "-c", PRELUDE + textwrap.dedent(code)],
-            env=environment(env={"PYTHONPATH": str(tmp_path)}),
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        assert result.returncode == 0, result.stderr
-        return result.stdout.splitlines()
+        result = run_python(PRELUDE + textwrap.dedent(code), env={"PYTHONPATH": tmp_path}, warm=True)
+        return result.check().output.splitlines()
 
     return run
 

@@ -10,6 +10,7 @@ import atexit
 import functools
 import gc
 import importlib
+import inspect
 import os
 import runpy
 import subprocess
@@ -93,6 +94,7 @@ def main(descriptor: int) -> None:
     gc.disable()
     for name in _PRELOADED:
         importlib.import_module(name)
+    index_source_files()
     gc.freeze()
     gc.enable()
     libraries = sys.path[1:]
@@ -105,6 +107,11 @@ def main(descriptor: int) -> None:
     sys.path[:] = [*filter(None, folders), *libraries]
     importlib.invalidate_caches()
     _run(program.words)
+
+
+def index_source_files() -> None:
+    """Megatron's first step asks `inspect` about a frame, which resolves and keeps every module's path."""
+    inspect.getmodule(compile("", __name__, "exec"), _filename=os.devnull)
 
 
 def _serve(tests: Connection) -> Program:

@@ -20,6 +20,7 @@ from torch.distributed import distributed_c10d
 
 import mindspeed_perf.runtime.device
 from mindspeed_perf import cpu_mode
+from tests.support.warm_python import index_source_files
 
 from . import workload
 from .collectives import Collectives
@@ -47,6 +48,10 @@ def load_megatron():
     # Megatron reads its own source for the flags' help texts, which takes a quarter of a short job.
     inspect.getsource = functools.lru_cache(maxsize=None)(inspect.getsource)
     train.arguments.add_megatron_arguments(argparse.ArgumentParser())
+    # Loading these changes nothing. A patched rank still applies the patch itself.
+    for name in ("runtime.session", "runtime.loop.hooks", "runtime.recording.recorder", "microbatches"):
+        importlib.import_module(f"mindspeed_perf.{name}")
+    index_source_files()
     gc.freeze()
     return factories
 
