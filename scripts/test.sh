@@ -28,18 +28,29 @@ if $all_pythons; then
   install_python 3.12 pytorch-cpu
   export TEST_ALL_PYTHONS=1
 fi
-install_environment scripts/requirements-test.txt
+
+fetch_wheels() {
+  if $quick; then
+    fetch_megatron 0.17.1
+  else
+    fetch_megatron 0.5.0 0.6.0 0.8.0 0.12.1 0.16.1 0.17.1 0.21.0
+    fetch_torch_npu 2.1.0:3.8 2.1.0.post6:3.8 2.1.0.post10:3.8 2.1.0.post17:3.8 2.14.0:3.11
+  fi
+}
+
 if $quick; then
-  fetch_megatron 0.17.1
   # The simulated NPU also answers as CUDA, so one of the two devices will do.
   pytest_arguments=(-m "not slow" -k "not cuda" ${pytest_arguments[@]+"${pytest_arguments[@]}"})
-else
-  fetch_megatron 0.5.0 0.6.0 0.8.0 0.12.1 0.16.1 0.17.1 0.21.0
-  fetch_torch_npu 2.1.0:3.8 2.1.0.post6:3.8 2.1.0.post10:3.8 2.1.0.post17:3.8 2.14.0:3.11
 fi
 
+install_environment scripts/requirements-test.txt
+# The linters use one core, and need none of these wheels.
+fetch_wheels &
+fetching=$!
+trap wait EXIT
 "$python" -m ruff check .
 "$python" -m ruff format --check --quiet .
 "$python" -m mypy
 .venv/bin/lint-imports
+wait "$fetching"
 "$python" -m pytest -q -n 2 --dist worksteal ${pytest_arguments[@]+"${pytest_arguments[@]}"}
