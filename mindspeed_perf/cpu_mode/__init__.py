@@ -4,15 +4,10 @@ from __future__ import annotations
 
 import importlib
 import os
-import re
 import sys
 
 from mindspeed_perf.runtime import device, notices
-
-# Megatron refuses CUDA_DEVICE_MAX_CONNECTIONS=1 with FSDP, and with UCC between pipeline stages.
-_NEEDS_SEVERAL_CONNECTIONS = re.compile(
-    r"--use-(torch-fsdp2|custom-fsdp|megatron-fsdp)( |$)|--pipeline-model-parallel-comm-backend[ =]ucc"
-)
+from mindspeed_perf.stacks.launch_options import needs_several_connections
 
 _enabled = False
 
@@ -27,7 +22,7 @@ def enable() -> None:
 
 def _satisfy_connections_check() -> None:
     """The variable does nothing on a CPU, but Megatron demands 1 for many layouts, whatever the device."""
-    if not _NEEDS_SEVERAL_CONNECTIONS.search(" ".join(sys.argv)):
+    if not needs_several_connections(sys.argv):
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
-from typing import Any, Collection, Mapping, NamedTuple
+from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
 from mindspeed_perf.stacks.memory_options import MANUAL_GC
 
@@ -12,6 +13,10 @@ MANUAL_GC_FLAG, MANUAL_GC_INTERVAL_FLAG = "--manual-gc", "--manual-gc-interval"
 MICRO_BATCH_FLAG, GLOBAL_BATCH_FLAG = "--micro-batch-size", "--global-batch-size"
 #: MindSpeed-LLM's way to make interleaved stages uneven.
 EMPTY_LAYERS_FLAG = "--noop-layers"
+# Megatron refuses CUDA_DEVICE_MAX_CONNECTIONS=1 with FSDP, and with UCC between pipeline stages.
+_NEEDS_SEVERAL_CONNECTIONS = re.compile(
+    r"--use-(torch-fsdp2|custom-fsdp|megatron-fsdp)( |$)|--pipeline-model-parallel-comm-backend[ =]ucc"
+)
 
 
 class FlagChange(NamedTuple):
@@ -23,6 +28,10 @@ class FlagChange(NamedTuple):
 
 def flag_of(argument: str) -> str:
     return "--" + argument.replace("_", "-")
+
+
+def needs_several_connections(command_line: Sequence[str]) -> bool:
+    return _NEEDS_SEVERAL_CONNECTIONS.search(" ".join(command_line)) is not None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mindspeed_perf.schema.spans import SpanKind
 
+LOG_LEVEL_FLAG = "--timing-log-level"
 TOP_LOG_LEVEL = 2
 SCHEDULE = "forward-backward"
 BACKWARD = "backward-compute"

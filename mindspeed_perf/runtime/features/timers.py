@@ -16,7 +16,7 @@ from mindspeed_perf.runtime.timing.pool import EVENTS, POOL
 from mindspeed_perf.runtime.timing.registry import MEGATRON_WATCHES
 from mindspeed_perf.runtime.timing.stopwatch import Stopwatch
 from mindspeed_perf.schema.spans import Trait
-from mindspeed_perf.stacks import hook_targets
+from mindspeed_perf.stacks import hook_targets, timer_names
 from mindspeed_perf.stacks.timer_names import kind_of
 
 
@@ -69,8 +69,8 @@ class EventTimers(Feature):
         if writer is not None and hidden and not any(name in timers._timers for name in names):
             self._told_level = True
             notices.warn(
-                f"no timers are written at --timing-log-level {timers._log_level}; "
-                f"they need --timing-log-level {min(hidden)} or higher"
+                f"no timers are written at {timer_names.LOG_LEVEL_FLAG} {timers._log_level}; "
+                f"they need {timer_names.LOG_LEVEL_FLAG} {min(hidden)} or higher"
             )
 
 

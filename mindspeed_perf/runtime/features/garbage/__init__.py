@@ -17,6 +17,7 @@ from mindspeed_perf.runtime.guard import SKIPPED
 from mindspeed_perf.runtime.settings import Setting
 from mindspeed_perf.runtime.signals import Signals
 from mindspeed_perf.stacks import job_state, memory_options
+from mindspeed_perf.stacks.launch_options import MANUAL_GC_FLAG
 
 _LONGEST_INTERVAL = 10**9
 
@@ -87,7 +88,7 @@ class GarbageCollection(Feature):
 
     def _stand_aside(self) -> bool:
         if job_state.option(memory_options.MANUAL_GC):
-            self.set(SKIPPED, "--manual-gc already schedules collection")
+            self.set(SKIPPED, f"{MANUAL_GC_FLAG} already schedules collection")
         return not self.active
 
     def _step_began(self, iteration: int) -> None:
