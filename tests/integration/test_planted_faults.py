@@ -99,7 +99,12 @@ def test_the_demos_plant_is_named_first(cluster, flags, expected):
 def test_real_collections_are_named_first(tmp_path):
     """In CPU mode. The pauses dwarf what a busy machine adds."""
     flags = "--pipeline-model-parallel-size 1 --plant gc_pause --plant-ms 300 --train-iters 16"
-    pretrain(tmp_path, flags, script=DEMO_PLANTS, env={"MINDSPEED_PERF_DIR": tmp_path / "run"}).check()
+    script = tmp_path / "job.py"
+    # Python times its collections by the size of the heap, without the frozen part.
+    script.write_text(
+        f"import gc, runpy; gc.unfreeze(); runpy.run_path({str(DEMO_PLANTS)!r}, run_name='__main__')"
+    )
+    pretrain(tmp_path, flags, script=script, env={"MINDSPEED_PERF_DIR": tmp_path / "run"}).check()
     findings = report_json(tmp_path / "run")["findings"]
     assert place_of(findings[0]) == ["gc_pause", [0, 1], 0], findings
     assert findings[0]["gain_fraction"] is not None

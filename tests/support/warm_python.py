@@ -2,6 +2,7 @@
 
 A program gets its own arguments, environment, folder and session, and ends through Python's own exit.
 Neither Megatron nor the package is imported for it. torchrun is the real one, with forked workers.
+The server's objects are frozen: a test of real collections must call `gc.unfreeze()` in its job.
 """
 
 from __future__ import annotations
@@ -94,7 +95,7 @@ def main(descriptor: int) -> None:
     gc.disable()
     for name in _PRELOADED:
         importlib.import_module(name)
-    index_source_files()
+    speed_up_inspect()
     gc.freeze()
     gc.enable()
     libraries = sys.path[1:]
@@ -109,8 +110,10 @@ def main(descriptor: int) -> None:
     _run(program.words)
 
 
-def index_source_files() -> None:
-    """Megatron's first step asks `inspect` about a frame, which resolves and keeps every module's path."""
+def speed_up_inspect() -> None:
+    # Megatron reads its own source for the flags' help texts, each time that it parses arguments.
+    inspect.getsource = functools.lru_cache(maxsize=None)(inspect.getsource)
+    # Its first step asks about a frame, for which `inspect` resolves and keeps every module's path.
     inspect.getmodule(compile("", __name__, "exec"), _filename=os.devnull)
 
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import argparse
 import atexit
-import functools
 import gc
 import importlib
-import inspect
 import os
 import runpy
 import socket
@@ -20,7 +18,7 @@ from torch.distributed import distributed_c10d
 
 import mindspeed_perf.runtime.device
 from mindspeed_perf import cpu_mode
-from tests.support.warm_python import index_source_files
+from tests.support.warm_python import speed_up_inspect
 
 from . import workload
 from .collectives import Collectives
@@ -45,13 +43,11 @@ def load_megatron():
         if callable(value) and value is not old.get(name) and name not in _NOT_FACTORIES
     ]
     train = importlib.import_module("mindspeed_perf.demo.train")
-    # Megatron reads its own source for the flags' help texts, which takes a quarter of a short job.
-    inspect.getsource = functools.lru_cache(maxsize=None)(inspect.getsource)
+    speed_up_inspect()
     train.arguments.add_megatron_arguments(argparse.ArgumentParser())
     # Loading these changes nothing. A patched rank still applies the patch itself.
     for name in ("runtime.session", "runtime.loop.hooks", "runtime.recording.recorder", "microbatches"):
         importlib.import_module(f"mindspeed_perf.{name}")
-    index_source_files()
     gc.freeze()
     return factories
 
