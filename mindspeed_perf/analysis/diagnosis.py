@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes import CAUSES
+from mindspeed_perf.analysis.causes import CAUSES, blind_spots
 from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.details import read_details
+from mindspeed_perf.analysis.details.breakdown import Breakdown, break_down
+from mindspeed_perf.analysis.details.limits import notes_on_limits
 from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import float_or_none, ratio
 from mindspeed_perf.analysis.simulation.builder import build_graph
@@ -34,6 +38,10 @@ class Diagnosis:
     replay_error: float | None = None
     replayed_steps: int = 0
     estimates_reliable: bool = False
+    #: None without detail steps.
+    breakdown: Breakdown | None = None
+    #: Adds to the summary's reasons.
+    cannot_tell: CannotTell | None = None
     notes: list[Note] = field(default_factory=list)
 
     @property
@@ -51,7 +59,10 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
         except Unreplayable as error:
             graph = None
             diagnosis.notes.append(error.note)
-        context = Context(run, rows, graph)
+        details = read_details(run, rows)
+        diagnosis.breakdown = details and break_down(run, details)
+        diagnosis.notes += notes_on_limits(run, details and details.limits)
+        context = Context(run, rows, graph, details)
         if graph is not None:
             replay_error = abs(ratio(graph.baseline_ms.mean(), graph.measured_ms.mean()) - 1)
             diagnosis.slowdown = float_or_none(graph.slowdown())
@@ -61,6 +72,10 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
         if context.step_ms > 0:
             for find in CAUSES:
                 context.findings += find(context)
+            diagnosis.cannot_tell = blind_spots.why_cannot_tell(context)
+            if slowdown := blind_spots.unexplained_slowdown(context):
+                diagnosis.notes.append(slowdown)
+                diagnosis.cannot_tell = CannotTell.UNEXPLAINED_SLOWDOWN
     diagnosis.findings = sorted(context.findings, key=_order)
     # With a single step of our own there is no noise to measure against. A trace's steps are chosen ones.
     if len(rows) < _FEWEST_STEPS and not context.is_bare_trace:

@@ -38,6 +38,8 @@ class CannotTell(enum.Enum):
     NO_TIMERS = enum.auto()
     STALLS = enum.auto()
     MISSING_RANKS = enum.auto()
+    INSIDE_GROUPS = enum.auto()
+    UNEXPLAINED_SLOWDOWN = enum.auto()
 
 
 def missing_records(run: StepTable) -> list[Note]:

@@ -43,6 +43,17 @@ def over_groups(reducer: np.ufunc, groups: Array, values: Array) -> Array:
     return np.asarray(by_group(reducer, groups, values).take(groups, axis=0))
 
 
+def sums(groups: Array, values: Array, count: int) -> Array:
+    """For each of `count` groups; zero for one without entries."""
+    return np.bincount(groups, values, count).astype(float)
+
+
+def lower_medians(groups: Array, values: Array) -> Array:
+    """For each entry, the index of the one with its group's middle value, or the lower of two."""
+    sizes = np.bincount(groups)
+    return np.asarray(np.lexsort((values, groups))[np.cumsum(sizes) - sizes + (sizes - 1) // 2][groups])
+
+
 def group_means(groups: Array, values: Array) -> Array:
     sizes = np.bincount(groups)[groups]
     return np.asarray(over_groups(np.add, groups, values) / (sizes if values.ndim == 1 else sizes[:, None]))

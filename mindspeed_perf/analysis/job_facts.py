@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from mindspeed_perf.analysis.groups import group_ids
+from mindspeed_perf.analysis.groups import by_group, group_ids
 from mindspeed_perf.analysis.simulation.schedules import Schedule, schedule_named
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
@@ -33,8 +33,30 @@ def compute_groups(run: StepTable) -> Array:
 
     Such ranks wait for each other inside their forwards and backwards, so those cannot tell them apart.
     """
+    return group_ids(
+        rank_attribute(run, "stage"), rank_attribute(run, "dp_rank") // _replicas_in_a_group(run)
+    )
+
+
+def group_compute_ms(run: StepTable, rows: Array) -> Array:
+    """By step and group, without pauses and the loss function, where replicas may wait for each other.
+
+    A group's ranks sit out each other's pauses, so the least of their times is the truest.
+    """
+    table = run.table
+    own_ms = table["forward_ms"][rows] + table["backward_ms"][rows]
+    waits_ms = np.nan_to_num(table["loss_function_ms"][rows]) + np.nan_to_num(table["host_gc_ms"][rows])
+    # A host pause that a backlog hid took nothing from the span, hence the floor.
+    net_ms = np.where(own_ms > 0, np.maximum(own_ms - waits_ms, 0.05 * own_ms), np.nan)
+    return by_group(np.fmin, compute_groups(run), net_ms.T).T
+
+
+def compute_group_size(run: StepTable) -> int:
+    return run.ranks[0].tp_size * run.ranks[0].cp_size * _replicas_in_a_group(run)
+
+
+def _replicas_in_a_group(run: StepTable) -> int:
     first = run.ranks[0]
     expert_shards = launch_options(run).expert_tensor_shards or first.tp_size
     # An expert group spreads over neighbouring replicas once it outgrows one.
-    replicas = max(1, first.ep_size * expert_shards // (first.tp_size * first.cp_size))
-    return group_ids(rank_attribute(run, "stage"), rank_attribute(run, "dp_rank") // replicas)
+    return max(1, first.ep_size * expert_shards // (first.tp_size * first.cp_size))

@@ -1,4 +1,4 @@
-"""How far apart the means of two series of steps can be by chance."""
+"""How much a series of steps varies by chance, and how far apart the means of two can be."""
 
 from __future__ import annotations
 
@@ -6,11 +6,21 @@ import math
 
 import numpy as np
 
-from mindspeed_perf.analysis.numbers import ratio
+from mindspeed_perf.analysis.numbers import median, ratio
 from mindspeed_perf.analysis.sources.rank_log import Array
 
 _FEWEST_BLOCKS, _MOST_BLOCKS, _STEPS_PER_BLOCK = 5, 10, 20
 _MOST_CORRELATION = 0.9
+
+
+def step_noise(series: Array) -> float:
+    """The deviation from one step to the next, which neither a few outliers nor a lasting shift inflates."""
+    return float(step_noises(series[np.isfinite(series), None])[0])
+
+
+def step_noises(by_step: Array) -> Array:
+    """The same for each column."""
+    return np.asarray(np.nan_to_num(median(np.abs(np.diff(by_step, axis=0)), axis=0) * 1.4826 / np.sqrt(2)))
 
 
 def margin(a: Array, b: Array, alarm_chance: float) -> float:

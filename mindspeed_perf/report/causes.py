@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Sequence
 
 from mindspeed_perf.analysis.causes.bubble import Bubble, Change
 from mindspeed_perf.analysis.causes.data_wait import DataWait
+from mindspeed_perf.analysis.causes.expert_imbalance import ExpertImbalance
 from mindspeed_perf.analysis.causes.gc_pause import GC_SETTING, GcPause
 from mindspeed_perf.analysis.causes.memory_pressure import MemoryPressure
 from mindspeed_perf.analysis.causes.sequence_imbalance import SequenceImbalance
@@ -19,14 +20,26 @@ from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.report.plural import plural
 from mindspeed_perf.report.wording import ranks_text
 from mindspeed_perf.schema.layout import Rank
-from mindspeed_perf.schema.spans import SpanKind
 from mindspeed_perf.stacks import launch_options as flags
+from mindspeed_perf.stacks.expert_balancing import Method
 
-_MOST_HOSTS = 4
+_MOST_HOSTS = _MOST_LAYERS = 4
+_TRANSFERS = {"pp": "Pipeline transfers between", "dp": "Gradient syncs among"}
+_BALANCING = {
+    Method.BALANCING_LOSS: "add a balancing loss with {}",
+    Method.STRONGER_LOSS: "raise {}",
+    Method.DEVICE_LOSS: "balance the devices with a higher {}",
+    Method.EXPERT_BIAS: "steer the router without a loss with {}",
+    Method.FASTER_BIAS: "raise {}",
+    Method.CAPACITY: "drop a full expert's extra tokens with {}",
+    Method.MOVE_EXPERTS: "move experts between ranks with {}",
+    Method.COPY_HOT_EXPERTS: "copy the busiest experts to other ranks with {}",
+}
 _REFERENCES = {
     Reference.STAGE_PEERS: "on the stage's other ranks",
     Reference.OWN_PAST: "it did before",
     Reference.OTHER_STAGES: "the same layers on the other stages",
+    Reference.GROUP_PEERS: "the same work on the other ranks of its TP, CP or EP group",
 }
 
 
@@ -63,12 +76,16 @@ def _slow_rank(slow: SlowRank, finding: Finding[Any]) -> Description:
     )
     if len(finding.places) < len(members):
         evidence += f" Of these, only {who} is also slow in the optimizer's update."
-    elif len(members) > slow.slow_groups:
+    elif slow.reference is Reference.GROUP_PEERS:
+        evidence += f" The others wait for it in their collectives, as last seen in step {slow.detail_step}."
+    elif slow.names_groups and slow.detail_step is not None:
+        evidence += f" In detail step {slow.detail_step}, no one rank of the group stood out."
+    elif slow.names_groups:
         evidence += " Ranks of one TP, CP or EP group wait for each other, so any one may be the cause."
     if slow.from_trace:
         evidence += " A traced rank stands for any tensor-parallel peers that were not traced."
     advice = f"Check {who} for throttling, errors or another process, or move the job off that host."
-    if slow.has_experts:
+    if slow.may_be_routing:
         advice += " In a MoE model uneven routing can look the same, so check the experts' load first."
     figures = {
         "factor": round(slow.factor, 3),
@@ -79,6 +96,42 @@ def _slow_rank(slow: SlowRank, finding: Finding[Any]) -> Description:
     return Description(f"Slow compute: {ranks_text(finding.ranks)}", evidence, advice, figures)
 
 
+@describe.register(ExpertImbalance)
+def _expert_imbalance(uneven: ExpertImbalance, finding: Finding[Any]) -> Description:
+    layers = [f"{layer} ({load:.2f})" for layer, load in uneven.layers[:_MOST_LAYERS]]
+    if len(uneven.layers) > _MOST_LAYERS:
+        layers.append(f"... ({len(uneven.layers)} in all)")
+    whose = (
+        f"the experts on {_who(finding.places)}" if uneven.has_busiest_ranks else "the busiest rank's experts"
+    )
+    evidence = (
+        f"In step {uneven.last_step}, {whose} get {uneven.load:.2f} times the EP group's mean of tokens, "
+        f"in {plural('layer', len(uneven.layers))} {', '.join(layers)}. The other ranks wait."
+    )
+    if not uneven.has_busiest_ranks:
+        evidence += f" Which rank that is varies; most often it is among {_who(finding.places)}."
+    if uneven.growing is None:
+        evidence += " One detail step cannot tell whether that changes."
+    else:
+        trend = "It is growing: it" if uneven.growing else "It is not getting worse: it"
+        evidence += f" {trend} was {uneven.first_load:.2f} in step {uneven.first_step}."
+    if uneven.gain_on_healthy_devices is not None:
+        evidence += (
+            f" Once the slow rank is fixed, even routing would save {uneven.gain_on_healthy_devices:.0%}."
+        )
+    options = [_BALANCING[option.method].format(" ".join(option.words)) for option in uneven.options]
+    advice = f"Balance the routing{': ' if options else ''}{'; or '.join(options)}. "
+    advice += "A change to the router changes what the model learns, so watch the loss."
+    figures = {
+        "load": float_or_none(uneven.load, 3),
+        "layers": [layer for layer, _ in uneven.layers],
+        "layer_loads": [float_or_none(load, 3) for _, load in uneven.layers],
+        "growing": uneven.growing,
+        "first_load": float_or_none(uneven.first_load, 3),
+    }
+    return Description(f"Uneven expert load: {ranks_text(finding.ranks)}", evidence, advice, figures)
+
+
 @describe.register(StageImbalance)
 def _stage_imbalance(heavy: StageImbalance, finding: Finding[Any]) -> Description:
     evidence = (
@@ -87,7 +140,7 @@ def _stage_imbalance(heavy: StageImbalance, finding: Finding[Any]) -> Descriptio
     )
     if heavy.one_replica:
         evidence += " It has one replica, so a device that was slow from the start would look the same."
-    if heavy.has_experts:
+    if heavy.may_be_routing:
         evidence += " Uneven routing to experts could also explain it."
     if heavy.even_gain_fraction is not None:
         evidence += f" Perfectly even stages would save {heavy.even_gain_fraction:.0%}."
@@ -210,17 +263,21 @@ def _memory_pressure(memory: MemoryPressure, finding: Finding[Any]) -> Descripti
 
 @describe.register(SlowLink)
 def _slow_link(link: SlowLink, finding: Finding[Any]) -> Description:
-    what = "Pipeline transfers between" if link.kind is SpanKind.P2P else "Gradient syncs among"
+    what = _TRANSFERS.get(link.axis, f"A step's {link.axis.upper()} collectives among")
     evidence = (
         f"{what} {_who(link.slowest)} take {link.factor * link.normal_ms:,.1f} ms once all sides are there, "
-        f"against {link.normal_ms:,.1f} ms elsewhere."
+        f"against {link.normal_ms:,.1f} ms {'earlier in the run' if link.against_own_past else 'elsewhere'}."
     )
     if link.slow_paths > 1:
         evidence += f" In all, {link.slow_paths} links are slow."
     advice = (
         f"Test the network or interconnect between {_who(finding.places)}, or move the job off those hosts."
     )
-    figures = {"factor": round(link.factor, 2), "hosts": list(finding.remedy.hosts_to_check)}
+    figures = {
+        "factor": round(link.factor, 2),
+        "group": link.axis,
+        "hosts": list(finding.remedy.hosts_to_check),
+    }
     return Description(f"Slow link: {ranks_text(finding.ranks)}", evidence, advice, figures)
 
 

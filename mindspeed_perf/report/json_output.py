@@ -9,6 +9,7 @@ from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.health import Health, OutOfMemory, RankGroup
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.analysis.summary import StageSummary, Summary
+from mindspeed_perf.report.details import details_json, stage_json
 from mindspeed_perf.report.findings import diagnosis_json
 from mindspeed_perf.report.health import STACK_FRAMES, position_text, spans_text
 from mindspeed_perf.report.notes import note_text
@@ -30,7 +31,10 @@ def report_json(summary: Summary, diagnosis: Diagnosis) -> Json:
         "theoretical_bubble_fraction": summary.theoretical_bubble_fraction,
         "measured_bubble_fraction": summary.measured_bubble_fraction,
         "overhead_fraction": summary.overhead_fraction,
-        "stages": [_stage(stage) for stage in summary.stages],
+        "stages": [
+            {**_stage(stage), **stage_json(diagnosis.breakdown, stage.stage)} for stage in summary.stages
+        ],
+        "details": details_json(diagnosis.breakdown),
         "job": asdict(summary.job),
         "health": _health(summary.health),
         **diagnosis_json(diagnosis),

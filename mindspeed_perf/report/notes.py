@@ -8,7 +8,7 @@ from mindspeed_perf.analysis import comparison, gaps
 from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.analysis.sources import trace_run
 from mindspeed_perf.analysis.sources.trace_checks import quoted
-from mindspeed_perf.report import run_notes
+from mindspeed_perf.report import details, run_notes
 from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.wording import ranks_text
 
@@ -38,7 +38,7 @@ def note_text(note: Note) -> str:
     raise NotImplementedError(f"no sentence is registered for {type(note).__name__}")
 
 
-for sentence in run_notes.SENTENCES:
+for sentence in (*run_notes.SENTENCES, *details.SENTENCES):
     note_text.register(sentence)
 
 

@@ -25,6 +25,9 @@ _WHY_CANNOT_TELL = {
     "so compute times are not measured",
     CannotTell.MISSING_RANKS: "some ranks left no records",
     CannotTell.STALLS: "some steps took far longer than the others, and no known cause explains that",
+    CannotTell.INSIDE_GROUPS: "the waits inside its TP, CP or EP groups are not measured, "
+    "so a slow rank or a busy expert there would not show",
+    CannotTell.UNEXPLAINED_SLOWDOWN: "some ranks compute more slowly, and no detail step shows why",
 }
 
 
@@ -45,8 +48,8 @@ def verdict(summary: Summary, diagnosis: Diagnosis) -> str | None:
     """What it means that no fault was found. None after a fault, a hang or a death, or without a step."""
     if diagnosis.faults or summary.health.groups or not summary.analysed_steps.count:
         return None
-    if summary.cannot_tell is not None:
-        return f"Cannot tell whether this run has a fault: {_WHY_CANNOT_TELL[summary.cannot_tell]}."
+    if reason := summary.cannot_tell or diagnosis.cannot_tell:
+        return f"Cannot tell whether this run has a fault: {_WHY_CANNOT_TELL[reason]}."
     return "No fault stands out from this run's noise."
 
 

@@ -11,6 +11,7 @@ from rich.table import Table
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.summary import Summary
+from mindspeed_perf.report.details import detail_tables
 from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.health import trouble
 from mindspeed_perf.report.notes import note_text
@@ -37,7 +38,11 @@ def show(summary: Summary, diagnosis: Diagnosis) -> None:
     if summary.analysed_steps.count:
         _show_findings(screen, diagnosis)
         screen.print(_figure_table(summary, diagnosis))
-        screen.print(_stage_table(summary))
+        screen.print(
+            _table(STAGE_COLUMNS, stage_rows(summary), "Means per step. Communication includes waiting.")
+        )
+        for table in detail_tables(diagnosis.breakdown):
+            screen.print(_table(table.columns, table.rows, table.caption))
     show_notes(screen, (*summary.notes, *diagnosis.notes))
 
 
@@ -62,11 +67,10 @@ def _figure_table(summary: Summary, diagnosis: Diagnosis) -> Table:
     return table
 
 
-def _stage_table(summary: Summary) -> Table:
-    caption = "Means per step. Communication includes waiting."
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption)
-    for name in STAGE_COLUMNS:
+def _table(columns: Iterable[str], rows: list[list[str]], caption: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption, min_width=len(caption))
+    for name in columns:
         table.add_column(name, justify="right")
-    for row in stage_rows(summary):
+    for row in rows:
         table.add_row(*row)
     return table

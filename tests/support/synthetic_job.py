@@ -9,6 +9,7 @@ It shares no code with mindspeed_perf.analysis, so that it can judge it.
 
 from tests.support.synthetic.description import (
     DataWait,
+    ExpertImbalance,
     GcPause,
     Job,
     MemoryPressure,
@@ -22,6 +23,7 @@ from tests.support.synthetic.simulation import simulate
 
 __all__ = [
     "DataWait",
+    "ExpertImbalance",
     "GcPause",
     "Job",
     "MemoryPressure",

@@ -7,9 +7,11 @@ from typing import Callable, Sequence
 from mindspeed_perf.analysis.causes import (
     bubble,
     data_wait,
+    expert_imbalance,
     gc_pause,
     memory_pressure,
     sequence_imbalance,
+    slow_group_link,
     slow_link,
     slow_rank,
     stage_imbalance,
@@ -17,9 +19,11 @@ from mindspeed_perf.analysis.causes import (
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.finding import Evidence, Finding
 
-#: They run in this order, and each sees the earlier findings. The two imbalances leave out slow ranks.
+#: They run in this order, and each sees the earlier findings. The imbalances leave out what those explain.
 CAUSES: tuple[Callable[[Context], Sequence[Finding[Evidence]]], ...] = (
     slow_rank.find,
+    slow_group_link.find,
+    expert_imbalance.find,
     stage_imbalance.find,
     sequence_imbalance.find,
     data_wait.find,

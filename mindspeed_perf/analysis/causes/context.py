@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Iterable
+from typing import Iterable, NamedTuple
 
 import numpy as np
 
+from mindspeed_perf.analysis.causes.inside import Inside
+from mindspeed_perf.analysis.details import Details
 from mindspeed_perf.analysis.finding import Evidence, Finding
-from mindspeed_perf.analysis.groups import by_group
-from mindspeed_perf.analysis.job_facts import compute_groups, launch_options, rank_attribute, schedule_of
-from mindspeed_perf.analysis.numbers import mean, median
+from mindspeed_perf.analysis.groups import by_group, over_groups
+from mindspeed_perf.analysis.job_facts import (
+    compute_groups,
+    group_compute_ms,
+    launch_options,
+    rank_attribute,
+    schedule_of,
+)
+from mindspeed_perf.analysis.numbers import mean
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
@@ -23,14 +31,24 @@ _LEAST_GAIN = 0.025
 _LEAST_GAIN_ON_CPU = 0.08
 
 
+class Unexplained(NamedTuple):
+    factor: float
+    #: It came after the last detail step.
+    is_newer: bool
+
+
 class Context:
     """A column is a rank's place in `run.ranks`. A group is the ranks of one TP, CP and EP group."""
 
-    def __init__(self, run: StepTable, rows: Array, graph: StepGraph | None) -> None:
+    def __init__(self, run: StepTable, rows: Array, graph: StepGraph | None, details: Details | None) -> None:
         self.run = run
         self.rows = rows
         #: None if the steps cannot be replayed.
         self.graph = graph
+        #: None without detail steps, or where each rank computes alone.
+        self.inside = None
+        if details is not None and details.slots.group_size > 1 and len(details.passes.slot):
+            self.inside = Inside(run, rows, details)
         #: Those of the causes that have already looked.
         self.findings: list[Finding[Evidence]] = []
         self.options = launch_options(run)
@@ -41,9 +59,15 @@ class Context:
         on_cpu = run.header.device_kind == "cpu"
         self.least_gain = _LEAST_GAIN_ON_CPU if on_cpu else _LEAST_GAIN
         self.has_experts = self.options.has_experts or run.ranks[0].ep_size > 1
+        #: Uneven routing could explain slow compute, since nothing counted the experts' tokens.
+        self.may_be_routing = self.has_experts and (details is None or not (details.parts.tokens >= 0).any())
         self.stage_of = rank_attribute(run, "stage")
         self.group_of = compute_groups(run)
         self.stage_of_group = by_group(np.minimum, self.group_of, self.stage_of)
+        #: By group: the share of its compute that earlier findings put down to its links or its routing.
+        self.explained_share = np.zeros(len(self.stage_of_group))
+        #: Groups that are slow, for a reason that the detail steps do not give.
+        self.unexplained: dict[int, Unexplained] = {}
         #: On each stage, where that is known.
         self.layers = layers_per_stage(self.options) if self.stage_of.max() < self.options.stages else None
 
@@ -60,25 +84,20 @@ class Context:
         ranks = [rank for finding in found for rank in finding.ranks]
         return np.isin(rank_attribute(self.run, "rank"), ranks)
 
+    def in_named_group(self, evidence: type[Evidence]) -> Array:
+        """By column: such a finding names it, or a rank that it waits for inside its compute."""
+        return over_groups(np.logical_or, self.group_of, self.is_named(evidence))
+
     @cached_property
     def group_compute_ms(self) -> Array:
-        """By step and group, without pauses and the loss function, where replicas may wait for each other.
+        return group_compute_ms(self.run, self.rows)
 
-        A group's ranks sit out each other's pauses, so the least of their times is the truest.
-        """
-        own_ms = self.figure("forward_ms") + self.figure("backward_ms")
-        waits_ms = np.nan_to_num(self.figure("loss_function_ms")) + np.nan_to_num(self.figure("host_gc_ms"))
-        # A host pause that a backlog hid took nothing from the span, hence the floor.
-        net_ms = np.where(own_ms > 0, np.maximum(own_ms - waits_ms, 0.05 * own_ms), np.nan)
-        return by_group(np.fmin, self.group_of, net_ms.T).T
+    def rough_gain(self, share: Array) -> float:
+        """Without a replay: if each group's compute lost that share."""
+        saved_ms = np.nan_to_num(share * mean(self.group_compute_ms, axis=0))
+        return float(saved_ms.max() / self.step_ms)
 
     @cached_property
     def allocator_retries_often(self) -> Array:
         """By column. That explains slow compute."""
         return np.asarray(mean(np.diff(self.figure("alloc_retries"), axis=0) > 0, axis=0) > 0.25)
-
-
-def step_noise(series: Array) -> float:
-    """The deviation from one step to the next, which neither a few outliers nor a lasting shift inflates."""
-    noise = median(np.abs(np.diff(series[np.isfinite(series)]))) * 1.4826 / np.sqrt(2)
-    return float(noise) if np.isfinite(noise) else 0.0

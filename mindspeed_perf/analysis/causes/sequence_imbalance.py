@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.expert_imbalance import ExpertImbalance
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.groups import group_ids, group_means
@@ -34,7 +35,8 @@ def find(context: Context) -> list[Finding[SequenceImbalance]]:
         return []
     events, work_ms = graph.compute
     kind, column, chunk = graph.kind[events], graph.column[events], graph.chunk[events]
-    usable = ~context.is_named(SlowRank)[column]
+    # Routing that changes from one microbatch to the next also lengthens a forward and its backward.
+    usable = ~(context.in_named_group(SlowRank) | context.in_named_group(ExpertImbalance))[column]
     # What a microbatch would cost if all were alike: the stage's mean in that step, at this rank's pace.
     stage_ms = group_means(group_ids(context.stage_of[column], kind, chunk, usable), work_ms)
     over_stage = work_ms / np.maximum(stage_ms, 1e-9)

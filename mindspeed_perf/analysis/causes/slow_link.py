@@ -26,13 +26,15 @@ _FEWEST_TRANSFERS = 4
 @dataclass(frozen=True)
 class SlowLink(Evidence):
     cause = "slow_link"
-    #: P2P or GRAD_SYNC.
-    kind: SpanKind
+    #: "pp", "dp", "tp", "cp" or "ep".
+    axis: str
     slowest: Sequence[Rank]
     #: The slowest path's time, over `normal_ms`.
     factor: float
     normal_ms: float
     slow_paths: int
+    #: `normal_ms` is the group's own time in an earlier detail step, and not that of others.
+    against_own_past: bool = False
 
 
 class _Path(NamedTuple):
@@ -63,8 +65,8 @@ def find(context: Context) -> list[Finding[SlowLink]]:
     groups = list(_replica_groups(context, graph, by_stage=overlapped))
     slow_groups = _slow_paths(groups, _LEAST_FACTOR if overlapped else _LEAST_FACTOR_ACROSS_STAGES)
     return [
-        *_findings(context, graph, SpanKind.P2P, slow_pairs),
-        *_findings(context, graph, SpanKind.GRAD_SYNC, slow_groups),
+        *_findings(context, graph, "pp", slow_pairs),
+        *_findings(context, graph, "dp", slow_groups),
     ]
 
 
@@ -138,7 +140,7 @@ def _median_of_others(values: Array) -> Array:
 
 
 def _findings(
-    context: Context, graph: StepGraph, kind: SpanKind, slow: list[_SlowPath]
+    context: Context, graph: StepGraph, axis: str, slow: list[_SlowPath]
 ) -> list[Finding[SlowLink]]:
     if not slow:
         return []
@@ -149,5 +151,5 @@ def _findings(
         return []
     worst = max(slow, key=lambda each: each.factor)
     places = context.places(np.unique(np.concatenate([each.path.columns for each in slow])))
-    evidence = SlowLink(kind, context.places(worst.path.columns), worst.factor, worst.normal_ms, len(slow))
+    evidence = SlowLink(axis, context.places(worst.path.columns), worst.factor, worst.normal_ms, len(slow))
     return [Finding(evidence, places, gain, Remedy(hosts_to_check=hosts_of(places)))]

@@ -8,10 +8,13 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes.context import Context, step_noise
+from mindspeed_perf.analysis.causes.context import Context, Unexplained
+from mindspeed_perf.analysis.causes.inside import Inside
+from mindspeed_perf.analysis.causes.slow_member import SlowMembers, slow_members, work_shares
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.groups import by_group, group_ids
 from mindspeed_perf.analysis.job_facts import rank_attribute
+from mindspeed_perf.analysis.noise import step_noise
 from mindspeed_perf.analysis.numbers import largest, mean, median, robust_std
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.timeline import rows_with_spans, timer_ms
@@ -25,6 +28,7 @@ _LEAST_EXCESS_ALONE = np.log(2.0)
 _LEAST_EXCESS_IN_UPDATE = np.log(1.2)
 _NOISE_MULTIPLE = 3.0
 _FEWEST_STEPS = 3
+_MOST_UPDATE_CHECKS = 4
 
 
 class Reference(enum.Enum):
@@ -33,21 +37,27 @@ class Reference(enum.Enum):
     STAGE_PEERS = enum.auto()
     OWN_PAST = enum.auto()
     OTHER_STAGES = enum.auto()
+    #: The other members of its TP, CP and EP group, in detail steps.
+    GROUP_PEERS = enum.auto()
 
 
 @dataclass(frozen=True)
 class SlowRank(Evidence):
     cause = "slow_rank"
-    #: Of the slowest group.
+    #: Of the slowest group, or the slowest member of one.
     factor: float
     reference: Reference
     from_step: int
     in_all_steps: bool
     slow_groups: int
-    #: All their ranks. The finding names fewer if one is also slow in the optimizer's update.
+    #: The ranks whose compute is slow. The finding names fewer if one is also slow in the optimizer's update.
     group_members: Sequence[Rank]
+    #: It names whole groups, and cannot tell their members apart.
+    names_groups: bool
+    #: The last detail step, if the finding rests on that.
+    detail_step: int | None
     from_trace: bool
-    has_experts: bool
+    may_be_routing: bool
 
 
 class _Suspect(NamedTuple):
@@ -56,10 +66,23 @@ class _Suspect(NamedTuple):
     #: Its place among the analysed steps; 0 if it was slow throughout.
     onset: int
     reference: Reference
+    #: The members that detail steps show to be slow, or that are slow in the optimizer's update.
+    members: SlowMembers | None = None
+    slow_in_update: Sequence[int] = ()
+    #: Detail steps show that its work is slow, and not its links or its routing.
+    is_confirmed: bool = False
 
 
 def find(context: Context) -> list[Finding[SlowRank]]:
-    suspects, graph = _suspects(context), context.graph
+    suspects, graph, inside = _suspects(context), context.graph, context.inside
+    if inside is not None:
+        suspects = _checked_inside(context, inside, suspects)
+    elif len(suspects) == 1:
+        suspects = [
+            suspects[0]._replace(
+                slow_in_update=_slow_in_update(context, suspects[0].group, suspects[0].onset)
+            )
+        ]
     if not suspects:
         return []
     worst = max(suspects, key=lambda suspect: suspect.factor)
@@ -75,21 +98,102 @@ def find(context: Context) -> list[Finding[SlowRank]]:
     if not (rough if gain is None else gain) >= context.least_gain:
         return []
 
-    columns = np.flatnonzero(factors[context.group_of] > 1)
-    places = members = context.places(columns)
-    if len(suspects) == 1 and len(columns) > 1:
-        places = context.places(_slow_in_update(context, columns)) or members
+    slow: list[int] = []
+    named: list[int] = []
+    for suspect in suspects:
+        columns = suspect.members.columns if suspect.members else _columns(context, suspect.group).tolist()
+        slow += columns
+        named += suspect.slow_in_update or columns
+    places = context.places(named)
     evidence = SlowRank(
-        worst.factor,
+        worst.members.factor if worst.members else worst.factor,
         worst.reference,
         from_step=int(context.run.steps[onset_row]),
         in_all_steps=worst.onset == 0,
         slow_groups=len(suspects),
-        group_members=members,
+        group_members=context.places(slow),
+        names_groups=len(slow) > len(suspects)
+        and not any(each.members or each.slow_in_update for each in suspects),
+        detail_step=int(inside.details.slots.steps[-1]) if inside and worst.is_confirmed else None,
         from_trace=context.run.trace is not None,
-        has_experts=context.has_experts,
+        may_be_routing=context.may_be_routing,
     )
     return [Finding(evidence, places, gain, Remedy(hosts_to_check=hosts_of(places)), rough)]
+
+
+def _columns(context: Context, group: int) -> Array:
+    return np.flatnonzero(context.group_of == group)
+
+
+def _checked_inside(context: Context, inside: Inside, suspects: list[_Suspect]) -> list[_Suspect]:
+    """A group's compute holds its waits for a slow member, a slow link and a busy expert alike."""
+    last_row, shares = inside.details.slots.rows[-1], work_shares(inside)
+    by_members = {members.group: _of_members(context, inside, members) for members in slow_members(inside)}
+    has_routing, checked = context.run.layout.ep_size > 1, {}
+    for suspect in suspects:
+        group = suspect.group
+        is_newer = bool((suspect.onset and context.rows[suspect.onset] > last_row) or inside.rise[group] > 1)
+        if not is_newer and group in by_members:
+            continue
+        factor = np.nan if is_newer else suspect.factor * _work_factor(context, inside, shares, suspect)
+        if factor >= np.sqrt(suspect.factor):
+            checked[group] = suspect._replace(factor=min(float(factor), suspect.factor), is_confirmed=True)
+            continue
+        in_update = (
+            _slow_in_update(context, group, suspect.onset)
+            if np.isnan(factor) and len(suspects) <= _MOST_UPDATE_CHECKS
+            else []
+        )
+        if in_update or (np.isnan(factor) and not has_routing):
+            checked[group] = suspect._replace(slow_in_update=in_update)
+        else:
+            context.unexplained[group] = Unexplained(suspect.factor, is_newer)
+
+    risen = [group for group in np.flatnonzero(inside.rise > 1).tolist() if group not in checked]
+    for group in risen:
+        series = np.log(context.group_compute_ms[:, group])
+        onset = _lasting_level(series - median(series[:_FEWEST_STEPS]), np.log(inside.rise[group]) / 2)[1]
+        in_update = (
+            _slow_in_update(context, group, onset) if onset and len(risen) <= _MOST_UPDATE_CHECKS else []
+        )
+        if in_update:
+            checked[group] = _Suspect(
+                group, float(inside.rise[group]), onset, Reference.OWN_PAST, None, in_update
+            )
+            context.unexplained.pop(group, None)
+        else:
+            context.unexplained[group] = Unexplained(float(inside.rise[group]), is_newer=True)
+    # What a detail step showed before a group slowed down further is no longer the main cause.
+    return list({**by_members, **checked}.values())
+
+
+def _of_members(context: Context, inside: Inside, members: SlowMembers) -> _Suspect:
+    detail_rows, onset = inside.details.slots.rows, 0
+    if members.since_step:
+        # It began between two detail steps, and the group's compute may show in which step.
+        before, onset = np.searchsorted(context.rows, detail_rows[members.since_step - 1 :][:2]).tolist()
+        series = np.log(context.group_compute_ms[before : onset + 1, members.group])
+        is_low = series < series[-1] + np.log(1 - members.share / 2)
+        onset = before + int(np.flatnonzero(is_low)[-1]) + 1 if is_low.any() else onset
+    else:
+        onset = int(np.argmax(context.run.launch_of[context.rows] == context.run.launch_of[detail_rows[0]]))
+    return _Suspect(
+        members.group, 1 / (1 - members.share), onset, Reference.GROUP_PEERS, members, is_confirmed=True
+    )
+
+
+def _work_factor(context: Context, inside: Inside, shares: Array, suspect: _Suspect) -> float:
+    """The share of work in the group's compute, over that in what it was compared with. NaN if unknown."""
+    is_after = inside.details.slots.rows >= context.rows[suspect.onset]
+    is_after[-1] = True
+    stage_of, others = context.stage_of_group, np.arange(shares.shape[1]) != suspect.group
+    if suspect.reference is Reference.OWN_PAST:
+        usual = shares[~is_after, suspect.group]
+    elif suspect.reference is Reference.STAGE_PEERS:
+        usual = shares[is_after][:, others & (stage_of == stage_of[suspect.group])]
+    else:
+        usual = shares[is_after][:, others]
+    return float(np.divide(median(shares[is_after, suspect.group]), median(usual)))
 
 
 def _suspects(context: Context) -> list[_Suspect]:
@@ -176,10 +280,12 @@ def _without_peers(context: Context, log_ms: Array, group: int) -> list[_Suspect
     return []
 
 
-def _slow_in_update(context: Context, columns: Array) -> list[int]:
+def _slow_in_update(context: Context, group: int, onset: int) -> list[int]:
     """The one column that is, if any. The update holds no collective, so a rank's time there is its own."""
-    run = context.run
-    rows = rows_with_spans(run, context.rows)[-8:]
+    run, columns = context.run, _columns(context, group)
+    if len(columns) < 2:
+        return []
+    rows = rows_with_spans(run, context.rows[onset:])[-8:]
     update_ms = np.array(
         [[timer_ms(run, row, column, OPTIMIZER_UPDATE) for column in columns] for row in rows]
     )

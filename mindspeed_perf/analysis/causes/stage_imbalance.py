@@ -8,9 +8,10 @@ from typing import Sequence
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes.context import Context, step_noise
+from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
+from mindspeed_perf.analysis.noise import step_noise
 from mindspeed_perf.analysis.numbers import largest, median, smallest
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.spans import SpanKind
@@ -56,7 +57,7 @@ class StageImbalance(Evidence):
     #: The flag that places the layers or could do so, where we cannot say its value.
     placement_flag: str | None
     one_replica: bool
-    has_experts: bool
+    may_be_routing: bool
 
 
 def find(context: Context) -> list[Finding[StageImbalance]]:
@@ -68,9 +69,16 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
     heavy = int(np.argmax(compute_ms))
     excess = np.log(by_step[:, heavy] / np.delete(by_step, heavy, 1).mean(axis=1))
     columns = np.flatnonzero(context.stage_of == heavy)
-    if not median(excess) >= max(np.log(_LEAST_EXCESS), 2 * step_noise(excess)):
+    # Waiting for a slow link or a busy expert is no work that could move to another stage.
+    explained = [
+        median(context.explained_share[context.stage_of_group == each]) for each in range(options.stages)
+    ]
+    work_ms = by_step * (1 - np.array(explained))
+    in_work = np.log(work_ms[:, heavy] / np.delete(work_ms, heavy, 1).mean(axis=1))
+    if not min(median(excess), median(in_work)) >= max(np.log(_LEAST_EXCESS), 2 * step_noise(excess)):
         return []
-    if context.is_named(SlowRank)[columns].all() or context.allocator_retries_often[columns].all():
+    is_slow = context.in_named_group(SlowRank) | np.isin(context.group_of, list(context.unexplained))
+    if is_slow[columns].all() or context.allocator_retries_often[columns].all():
         return []
     even_gain = _gain_by_scaling(context, compute_ms.mean() / compute_ms)
     rough = (compute_ms[heavy] - compute_ms.mean()) / context.step_ms if even_gain is None else even_gain
@@ -98,7 +106,7 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
         advised,
         placement_flag,
         one_replica=bool((context.stage_of_group == heavy).sum() == 1),
-        has_experts=context.has_experts,
+        may_be_routing=context.may_be_routing,
     )
     remedy = Remedy(flags, convert_checkpoint=options.checkpoint_is_tied_to_split)
     return [Finding(evidence, context.places(columns), gain, remedy, rough)]

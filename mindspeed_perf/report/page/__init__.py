@@ -16,6 +16,7 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import Summary
 from mindspeed_perf.report import wording
+from mindspeed_perf.report.details import detail_tables
 from mindspeed_perf.report.files import replacing
 from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.health import trouble
@@ -57,6 +58,7 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis)
         figures=figures(summary, diagnosis),
         stage_columns=STAGE_COLUMNS,
         stage_rows=stage_rows(summary),
+        detail_tables=detail_tables(diagnosis.breakdown),
         memory=page_data.memory_bars(summary),
         data={
             "timeline": page_data.timeline(run, run.with_outliers(rows)),

@@ -17,12 +17,14 @@ class Costs:
         self.shape = (job.steps, job.dp, job.tp)
         self._noise = np.random.default_rng([job.seed, _NOISE, stage])
         self._chance = np.random.default_rng([job.seed, _FAULT, stage])
-        self._ranks = job.rank_at(stage) + np.arange(job.dp * job.tp).reshape(1, job.dp, job.tp)
-        self._pace = np.exp(job.noise / 4 * self._noise.standard_normal(self._ranks.shape)) * _wander(job)
-        if slow := job.planted(faults.SlowRank):
-            begun = job.first_step + np.arange(job.steps).reshape(-1, 1, 1) >= slow.from_step
-            self._pace *= np.where(begun & (self._ranks == slow.rank), slow.factor, 1)
-        spread = job.fault.spread if job.planted(faults.SequenceImbalance) else 0.0
+        self.ranks = job.rank_at(stage) + np.arange(job.dp * job.tp).reshape(1, job.dp, job.tp)
+        self._pace = np.exp(job.noise / 4 * self._noise.standard_normal(self.ranks.shape)) * _wander(job)
+        slow = job.planted(faults.SlowRank)
+        if slow and not slow.only_experts:
+            steps = job.first_step + np.arange(job.steps).reshape(-1, 1, 1)
+            lasts = (steps >= slow.from_step) & (steps <= slow.last_step)
+            self._pace *= np.where(lasts & (self.ranks == slow.rank), slow.factor, 1)
+        spread = getattr(job.planted(faults.SequenceImbalance), "spread", 0.0)
         draws = np.random.default_rng([job.seed, _SEQUENCES]).standard_normal(
             (job.microbatches, job.steps, job.dp, 1)
         )
@@ -47,7 +49,7 @@ class Costs:
     def data_ms(self):
         ms = self.jittered(self.job.data_ms)
         if slow := self.job.planted(faults.DataWait):
-            waits = True if slow.ranks is None else np.isin(self._ranks, slow.ranks)
+            waits = True if slow.ranks is None else np.isin(self.ranks, slow.ranks)
             ms += waits * slow.wait_ms * self._chance.uniform(0.8, 1.2, self.shape)
         return ms * (np.arange(self.job.tp) == 0)
 

@@ -13,6 +13,19 @@ class SlowRank:
     rank: int = 0
     factor: float = 1.5
     from_step: int = 1
+    last_step: float = math.inf
+    only_experts: bool = False
+
+
+@dataclass(frozen=True)
+class ExpertImbalance:
+    """That rank of each EP group gets `load` times the mean of tokens; if it grows, only in the last step."""
+
+    cause = "expert_imbalance"
+    ep_rank: int = 0
+    load: float = 1.6
+    layers: tuple[int, ...] | None = None
+    grows: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,12 +65,14 @@ class GcPause:
 
 @dataclass(frozen=True)
 class SlowLink:
-    """Between the rank and its next stage, both ways; with `group="dp"`, in the rank's gradient sync."""
+    """Between the rank and its next stage, both ways; or in the rank's "dp", "tp" or "ep" group."""
 
     cause = "slow_link"
     rank: int = 0
     factor: float = 20.0
     group: str = "pp"
+    #: For a TP or EP group.
+    from_step: int = 1
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,8 @@ class Job:
     stages: int = 2
     dp: int = 1
     tp: int = 1
+    #: It divides `dp`. More than 1 makes every layer a MoE layer, and needs `detail_every`.
+    ep: int = 1
     chunks: int = 1
     microbatches: int = 8
     steps: int = 20
@@ -106,7 +123,15 @@ class Job:
     #: The relative deviation of the whole job's speed, which changes slowly from step to step.
     wander: float = 0.0
     seed: int = 0
+    #: One, or a tuple with one of each kind.
     fault: object = None
+
+    #: If set, passes run layer by layer, and the third step and every such one are detail steps.
+    detail_every: int | None = None
+    sampled_microbatches: int = 4
+    collective_ms: float = 0.1
+    #: By axis: what hides its collectives from a detail step.
+    not_measured: dict = field(default_factory=dict)
 
     ranks_per_host: int = 8
     #: The most by which a host's clock differs from the first host's, at the start and in its rate.
@@ -142,7 +167,11 @@ class Job:
         return self.but(fault=None)
 
     def planted(self, kind):
-        return self.fault if isinstance(self.fault, kind) else None
+        faults = self.fault if isinstance(self.fault, tuple) else (self.fault,)
+        return next((fault for fault in faults if isinstance(fault, kind)), None)
+
+    def is_detail_step(self, step):
+        return bool(self.detail_every) and (step == self.first_step + 2 or step % self.detail_every == 0)
 
     @property
     def world_size(self):

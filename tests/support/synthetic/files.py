@@ -7,6 +7,7 @@ import numpy as np
 
 from mindspeed_perf.schema.files import HEARTBEAT_SUFFIX, STEPS_SUFFIX, segment_name
 from mindspeed_perf.schema.spans import KIND_KEYS, SPAN_FIELDS, SpanKind
+from tests.support.synthetic.detail_files import DetailFiles
 from tests.support.synthetic.simulation import MICRO_BATCH_SIZE, SEQ_LENGTH
 
 GIB = 2**30
@@ -33,6 +34,7 @@ def write_files(folder, job, outcome):
     for stage in outcome.stages:
         names = ["(other)", *dict.fromkeys(span.name for span in stage.spans)]
         records, present = _records(job, stage, names)
+        details = DetailFiles(job, stage, names, records)
         for dp_rank, tp_rank in np.ndindex(job.dp, job.tp):
             rank = job.rank_at(stage.index, dp_rank, tp_rank)
             home = Path(folder, f"rank-{rank:05d}")
@@ -48,6 +50,7 @@ def write_files(folder, job, outcome):
                 {"type": "names", "first": 0, "names": names},
                 *_step_lines(job, stage, spans, kept, starts_s, step_ms, places),
             ]
+            details.write(home, rank, kept, lines)
             text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
             (home / (job.launch + STEPS_SUFFIX)).write_text(text)
             beat = _heartbeat(job, starts_s[-1] + step_ms[-1] / 1e3)
@@ -172,7 +175,13 @@ def _header(job, rank):
             "prev_rank": job.rank_at(stage - 1, dp_rank, tp_rank),
             "next_rank": job.rank_at(stage + 1, dp_rank, tp_rank),
             **{"tp_rank": tp_rank, "tp_size": job.tp, "pp_rank": stage, "pp_size": job.stages},
-            **{"dp_rank": dp_rank, "dp_size": job.dp, "cp_rank": 0, "cp_size": 1, "ep_rank": 0, "ep_size": 1},
+            **{
+                "dp_rank": dp_rank,
+                "dp_size": job.dp,
+                "cp_rank": 0,
+                "cp_size": 1,
+            },
+            **{"ep_rank": dp_rank % job.ep, "ep_size": job.ep},
         },
         "chunks": job.chunks,
         "schedule": "none" if job.stages == 1 else "1f1b" if job.chunks == 1 else "interleaved",
@@ -204,7 +213,7 @@ def _arguments(job):
         "pipeline_model_parallel_size": job.stages,
         "data_parallel_size": job.dp,
         "context_parallel_size": 1,
-        "expert_model_parallel_size": 1,
+        "expert_model_parallel_size": job.ep,
         "account_for_embedding_in_pipeline_split": False,
         "account_for_loss_in_pipeline_split": False,
         "use_distributed_optimizer": False,
@@ -220,6 +229,8 @@ def _arguments(job):
     if job.chunks > 1:
         arguments["virtual_pipeline_model_parallel_size"] = job.chunks
         arguments["num_layers_per_virtual_pipeline_stage"] = job.layer_count // (job.stages * job.chunks)
+    if job.ep > 1:
+        arguments.update(num_experts=4 * job.ep, moe_router_load_balancing_type="none")
     if job.layer_split:
         arguments["decoder_first_pipeline_num_layers"] = job.layer_split[0]
         arguments["decoder_last_pipeline_num_layers"] = job.layer_split[-1]

@@ -11,6 +11,7 @@ import numpy as np
 
 from mindspeed_perf.schema.spans import LAUNCH_ONLY, RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV, SpanKind
 from tests.support.synthetic.costs import Costs
+from tests.support.synthetic.layers import Layers
 from tests.support.synthetic.schedules import Compute, Transfer, operations
 
 #: Times count from the rank's own beginning of the step. `present` masks spans that only some have.
@@ -38,6 +39,7 @@ class Stage:
         self.now = self.begin_ms.copy()
         self.now[0] += job.warm_up_ms
         self._posts = posts
+        self.layers = None if job.detail_every is None else Layers(self)
 
     def record(self, name, kind, start, end, chunk=-1, microbatch=-1, flags=0, detail=-1, present=True):
         if np.any(present):
@@ -76,9 +78,13 @@ class Stage:
             at = _together(loaded, axis=2)
         work_ms = costs.compute_ms(forward, chunk, microbatch)
         pause_ms, generation = costs.collection()
-        at = at + work_ms / 2
+        if self.layers is None:
+            at = at + work_ms / 2
         self.record("gc", SpanKind.GC, at, at + pause_ms, detail=generation, present=pause_ms > 0)
-        at = _together(at + pause_ms + work_ms / 2, axis=2)
+        if self.layers is None:
+            at = _together(at + pause_ms + work_ms / 2, axis=2)
+        else:
+            at = self.layers.play(at, work_ms, pause_ms, forward, chunk, microbatch)
         if forward and last:
             summed = at + costs.jittered(job.loss_ms)
             if job.loss_all_reduce and job.dp > 1:

@@ -1,0 +1,89 @@
+"""What the detail steps could not see. Such a figure is missing, and never zero."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Dict
+
+import numpy as np
+
+from mindspeed_perf.analysis.details.collectives import Collectives
+from mindspeed_perf.analysis.details.passes import MODEL_PARTS, Parts, Passes
+from mindspeed_perf.analysis.details.records import Slots
+from mindspeed_perf.analysis.job_facts import compute_group_size, launch_options
+from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.sources.records import section
+from mindspeed_perf.analysis.sources.step_file import StaleIndex
+from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.schema.details import AXES, EXPERTS, LAYERS, ModelPart
+from mindspeed_perf.stacks.detail_limits import graph_argument
+
+#: For an axis, LAYERS or EXPERTS: why it is not measured. A reason of the recorder's, or one of those below.
+Limits = Dict[str, str]
+NO_RECORDS, NO_TIMES, OTHER_STREAM = "no_records", "no_times", "other_stream"
+_MOST_ON_OTHER_STREAMS = 0.1
+
+
+@dataclass(frozen=True)
+class NotMeasured(Note):
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class NoDetailSteps(Note):
+    #: The argument that turns CUDA graphs on, if that is why.
+    graph_argument: str | None
+
+
+def notes_on_limits(run: StepTable, by_stage: dict[int, Limits] | None) -> list[Note]:
+    """Older formats and traces never have details, and a job without groups misses only its layers."""
+    if by_stage is not None:
+        limits = {key: reason for own in by_stage.values() for key, reason in own.items()}
+        return [NotMeasured(limits)] if limits else []
+    if run.trace is not None or run.header.format < 2 or compute_group_size(run) == 1:
+        return []
+    return [NoDetailSteps(graph_argument(run.header.arguments))]
+
+
+def limits_by_stage(
+    run: StepTable, slots: Slots, passes: Passes, parts: Parts, collectives: Collectives
+) -> dict[int, Limits]:
+    on_axis = {axis: collectives.on_axis(axis) for axis in AXES}
+    stage_of_part = slots.stage[passes.slot[parts.in_pass]]
+    limits = {}
+    for stage in np.unique(slots.stage).tolist():
+        own_parts, found = stage_of_part == stage, _recorded(run, slots, stage)
+        timed = own_parts & parts.is_timed
+        if not np.isfinite(parts.own_ms[timed]).any():
+            found.setdefault(LAYERS, NO_TIMES if timed.any() else NO_RECORDS)
+        is_dense = LAYERS not in found and MODEL_PARTS.index(ModelPart.MOE) not in parts.part[own_parts]
+        if launch_options(run).has_experts and not is_dense and not (parts.tokens[own_parts] >= 0).any():
+            found.setdefault(EXPERTS, NO_RECORDS)
+        on_stage = slots.stage[collectives.slot] == stage
+        for axis in AXES:
+            own = on_stage & on_axis[axis]
+            exposed_ms = collectives.exposed_ms[own]
+            if not own.any():
+                if run.layout.parallel_sizes[axis] > 1 and not (axis == "ep" and is_dense):
+                    found.setdefault(axis, NO_RECORDS)
+            elif np.isin(collectives.slot[own], collectives.slot[own][np.isnan(exposed_ms)]).all():
+                found.setdefault(axis, NO_TIMES)
+            elif np.nansum(
+                exposed_ms[collectives.on_another_stream[own]]
+            ) > _MOST_ON_OTHER_STREAMS * np.nansum(exposed_ms):
+                found.setdefault(axis, OTHER_STREAM)
+        limits[stage] = found
+    return limits
+
+
+def _recorded(run: StepTable, slots: Slots, stage: int) -> Limits:
+    """A stage's ranks run the same code, so one speaks for all."""
+    place = run.ranks[slots.column[slots.stage == stage][0]]
+    file = run.launches[run.launch_of[slots.rows[0]]].logs[place.rank].file
+    found: Limits = {}
+    with suppress(OSError, StaleIndex):
+        for line in file.lines(slots.steps) if file else ():
+            reasons = section(line, "not_measured")
+            found.update({key: str(reasons[key]) for key in (*AXES, LAYERS, EXPERTS) if key in reasons})
+    return found
