@@ -60,8 +60,8 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
             graph = None
             diagnosis.notes.append(error.note)
         details = read_details(run, rows)
-        diagnosis.breakdown = details and break_down(run, details)
-        diagnosis.notes += notes_on_limits(run, details and details.limits)
+        diagnosis.breakdown = None if details is None else break_down(run, details)
+        diagnosis.notes += notes_on_limits(run, None if details is None else details.limits)
         context = Context(run, rows, graph, details)
         if graph is not None:
             replay_error = abs(ratio(graph.baseline_ms.mean(), graph.measured_ms.mean()) - 1)

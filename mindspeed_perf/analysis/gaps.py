@@ -39,6 +39,7 @@ class CannotTell(enum.Enum):
     STALLS = enum.auto()
     MISSING_RANKS = enum.auto()
     INSIDE_GROUPS = enum.auto()
+    LONG_TRANSFERS = enum.auto()
     UNEXPLAINED_SLOWDOWN = enum.auto()
 
 

@@ -27,6 +27,8 @@ _WHY_CANNOT_TELL = {
     CannotTell.STALLS: "some steps took far longer than the others, and no known cause explains that",
     CannotTell.INSIDE_GROUPS: "the waits inside its TP, CP or EP groups are not measured, "
     "so a slow rank or a busy expert there would not show",
+    CannotTell.LONG_TRANSFERS: "TP, CP or EP transfers take over a quarter of its compute, "
+    "and it has no second group to compare them with",
     CannotTell.UNEXPLAINED_SLOWDOWN: "some ranks compute more slowly, and no detail step shows why",
 }
 

@@ -37,7 +37,7 @@ def options(launch: LaunchOptions) -> list[Option]:
     """Those that the stack has and the job could still use. A stack records each switch, on or off."""
     arguments = launch.arguments
     types = [str(each) for each in _listed(arguments.get(_TYPE))]
-    has_loss = any("aux_loss" in each or each in ("group_limited_greedy", "softmax_topk") for each in types)
+    has_loss = any("aux_loss" in each or each == "group_limited_greedy" for each in types)
     found = []
     if has_loss and any(_listed(arguments.get(_COEFFICIENT))):
         found.append(Option(Method.STRONGER_LOSS, (flag_of(_COEFFICIENT),)))

@@ -187,3 +187,24 @@ def test_a_run_without_steps_is_refused(run, capsys):
     edit_lines(run, "step", lambda line: False)
     assert main(["trace", "run", "-o", "trace.json"]) == 2
     assert "no step has finished yet" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_detail_steps_layers_and_collectives_nest_in_its_passes(run, capsys):
+    write_run(run, SKEWED.but(stages=2, ep=2, tp=2, detail_every=101))
+    nesting = """
+        select distinct pass.category, part.name, child.name, extract_arg(child.arg_set_id, 'args.tokens') > 0
+        from slice pass join slice part on part.parent_id = pass.id
+        join slice child on child.parent_id = part.id
+        where part.name = 'moe' and pass.category = 'forward' order by 3
+    """
+    strays = "select count(*) from slice where category like 'layer%' and depth != 2"
+    errors, nested, stray = query(trace(run, "--steps", "3:3"), ERRORS, nesting, strays)
+    assert not errors and [list(row) for row in stray] == [[0]]
+    assert [row[2:] for row in map(tuple, nested)] == [
+        ("ep all_to_all", None),
+        ("experts", 1),
+        ("tp all_reduce", None),
+    ]
+    trace(run)
+    assert "--steps 3:3" in "".join(capsys.readouterr())

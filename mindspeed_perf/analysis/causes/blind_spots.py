@@ -8,10 +8,14 @@ from typing import Sequence
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.inside import Inside
 from mindspeed_perf.analysis.gaps import CannotTell
+from mindspeed_perf.analysis.groups import by_group, sums
 from mindspeed_perf.analysis.job_facts import compute_group_size
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.schema.details import EXPERTS
+
+_MOST_TRANSFER_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,24 @@ def why_cannot_tell(context: Context) -> CannotTell | None:
     run, inside = context.run, context.inside
     if run.trace is not None or run.header.format < 2 or compute_group_size(run) == 1:
         return None
-    is_clean = inside is not None and bool(inside.pace.is_clean.mean() >= 0.5)
-    has_peers = np.bincount(context.stage_of_group).max() > 1
-    are_counted = inside is not None and not any(EXPERTS in each for each in inside.details.limits.values())
-    sees_routing = run.layout.ep_size == 1 or are_counted
-    return None if (is_clean or has_peers) and sees_routing else CannotTell.INSIDE_GROUPS
+    has_peers, has_routing = np.bincount(context.stage_of_group).max() > 1, run.layout.ep_size > 1
+    if inside is None:
+        return None if has_peers and not has_routing else CannotTell.INSIDE_GROUPS
+    details = inside.details
+    is_whole = np.bincount(details.passes.together)[details.passes.together] == details.slots.group_size
+    seen = sums(details.slots.stage[details.passes.slot], inside.pace.is_clean & is_whole, run.layout.stages)
+    lacks_tokens = has_routing and any(EXPERTS in own for own in details.limits.values())
+    if lacks_tokens or not (has_peers or seen.all()):
+        return CannotTell.INSIDE_GROUPS
+    # On CPUs, transfers are slow for want of cores.
+    is_alone = len(context.stage_of_group) == 1 and not inside.on_cpu
+    if is_alone and _transfer_share(inside) > _MOST_TRANSFER_SHARE:
+        return CannotTell.LONG_TRANSFERS
+    return None
+
+
+def _transfer_share(inside: Inside) -> float:
+    passes, collectives = inside.details.passes, inside.details.collectives
+    own = (collectives.in_pass >= 0) & ~collectives.on_axis("dp")
+    transfer_ms = sums(collectives.in_pass[own], collectives.transfer_ms[own], len(passes.slot))
+    return float(inside.share_of_compute(by_group(np.maximum, passes.together, transfer_ms))[-1, 0])

@@ -9,7 +9,7 @@ import numpy as np
 from mindspeed_perf.analysis.details import Details
 from mindspeed_perf.analysis.details.limits import Limits
 from mindspeed_perf.analysis.details.passes import MODEL_PARTS
-from mindspeed_perf.analysis.groups import group_ids, members_of, over_groups, sums
+from mindspeed_perf.analysis.groups import group_ids, group_means, members_of, over_groups, sums
 from mindspeed_perf.analysis.numbers import dense_ids, float_or_none, int_or_none, ratio
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
@@ -124,14 +124,14 @@ def _communication(details: Details, own: Array, slot_weight: Array) -> Communic
         wait_ms = np.nan
     timed = np.isfinite(calls.transfer_ms[call]) & (calls.bytes[call] > 0)
     weight = (repeats * slot_weight[slots][slot])[timed]
-    bandwidth = ratio(1e3 * calls.bus_bytes[call[timed]] @ weight, calls.transfer_ms[call[timed]] @ weight)
+    bus_bytes, moving_ms = (float(each[call[timed]] @ weight) for each in (calls.bus_bytes, calls.transfer_ms))
     total_ms = per_step(exposed_ms)
     return Communication(
         float_or_none(total_ms),
         float_or_none(total_ms - wait_ms),
         float_or_none(wait_ms),
         int_or_none(np.rint(per_step(calls.bytes[call]))),
-        float_or_none(bandwidth, 0),
+        float_or_none(ratio(bus_bytes, moving_ms / 1e3), 0),
     )
 
 
@@ -160,8 +160,7 @@ def _layers(details: Details, slot_weight: Array) -> dict[int, list[LayerCost]]:
     stage = details.slots.stage[slot]
     together = group_ids(passes.together[in_pass], parts.part, parts.layer)
     tokens = np.where(parts.tokens < 0, np.nan, parts.tokens)
-    load = over_groups(np.maximum, together, tokens) * np.bincount(together)[together]
-    load = load / np.bincount(together, tokens)[together]
+    load = over_groups(np.maximum, together, tokens) / group_means(together, tokens)
     # The embedding comes before the layers, and the rest after them.
     place = np.array([0, 1, 1, 1, 2, 3])[parts.part]
     layers: dict[int, list[LayerCost]] = {}

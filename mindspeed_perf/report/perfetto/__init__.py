@@ -42,6 +42,7 @@ def write(
     # Launch by launch, since after a restart a lower step can be the later one.
     launch_of = run.launch_of[wanted]
     rows = np.concatenate([rows_with_spans(run, wanted[launch_of == each]) for each in np.unique(launch_of)])
+    detailed = run.steps[rows[(run.table["detail_count"][rows] > 0).any(axis=1)]].tolist()
     if latest is not None:
         wanted = rows = rows[-latest:]
     stream = EventStream(run)
@@ -60,14 +61,19 @@ def write(
         if not stream.steps:
             raise UserError(_NO_SPANS)
         put(b"\n]}\n")
-    return _written(stream, len(wanted))
+    return _written(stream, len(wanted), detailed)
 
 
-def _written(stream: EventStream, wanted_steps: int) -> Written:
+def _written(stream: EventStream, wanted_steps: int, detail_steps: list[int]) -> Written:
     gaps = {
         "Steps left out for lack of span detail": wanted_steps - len(stream.steps),
         "Steps in which some ranks have no span detail": stream.partial_steps,
         "Messages with no arrow, as they seem to arrive before they are sent": stream.early_messages,
     }
     notes = [f"{what}: {count}." for what, count in gaps.items() if count]
+    if detail_steps and detail_steps[-1] not in stream.steps:
+        step = detail_steps[-1]
+        notes.append(
+            f"Only detail steps show layers and collectives. For the latest, pass --steps {step}:{step}."
+        )
     return Written(stream.steps, len(stream.ranks), stream.slice_count, stream.arrow_count, notes)

@@ -15,6 +15,7 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.timeline import Timeline
 from mindspeed_perf.report.perfetto.clock import Clock
+from mindspeed_perf.report.perfetto.details import RankDetails
 from mindspeed_perf.report.perfetto.labels import Labels
 from mindspeed_perf.report.perfetto.slices import Arrows, Slices, device_and_host_slices, message_arrows
 from mindspeed_perf.report.perfetto.tracks import Track
@@ -43,7 +44,7 @@ class EventStream:
         self.arrow_count = 0
         self.partial_steps = 0
         self.early_messages = 0
-        self._clock, self._labels = Clock(run), Labels()
+        self._run, self._clock, self._labels = run, Clock(run), Labels()
         self._tracks: dict[tuple[int, str], list[Track]] = {}
         self._last_tid = max(place.rank for place in run.ranks) + 1
 
@@ -51,14 +52,23 @@ class EventStream:
         """A rank at a time, so that memory holds no more than one step's spans."""
         device, host = device_and_host_slices(row, timeline, self._clock)
         arrows, too_early = message_arrows(timeline, device, host)
-        labels = self._labels.of(timeline)
+        labels, has_details = self._labels.of(timeline), self._run.table["detail_count"][row] > 0
         columns, firsts = np.unique(timeline.column, return_index=True)
         parts = list(zip(columns.tolist(), np.split(np.arange(len(timeline.spans)), firsts[1:])))
         for column, own in tracked(parts, Work.WRITING_RANKS):
             place = timeline.ranks[column]
             events = self._introduce(place)
+            details = RankDetails(self._run, row, timeline, own) if has_details[column] else None
             for slices in (device, host):
-                events += self._slice_events(place, slices, own[slices.shown[own]], labels)
+                if details is None or not details.labels:
+                    events += self._slice_events(place, slices, own[slices.shown[own]], labels)
+                    continue
+                joined = details.slices(slices, host)
+                texts = np.array([*(labels[0][own] + labels[1][own]), *details.labels], dtype=object)
+                events += self._slice_events(
+                    place, joined, np.flatnonzero(joined.shown), (texts, np.full(len(texts), b""))
+                )
+                slices.tid[own] = joined.tid[: len(own)]
             yield events
         yield from self._arrow_events(timeline, arrows, device, host)
         self.steps.append(timeline.step)

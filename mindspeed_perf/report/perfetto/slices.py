@@ -12,7 +12,7 @@ from mindspeed_perf.analysis.timeline import Timeline
 from mindspeed_perf.report.perfetto.clock import Clock
 
 # A damaged record must not overflow Perfetto's 64-bit nanoseconds.
-_LONGEST_MS = 1e10
+LONGEST_MS = 1e10
 _ROUNDING_US = 1
 
 
@@ -56,8 +56,8 @@ def device_and_host_slices(row: int, timeline: Timeline, clock: Clock) -> tuple[
     host_start_ms = timeline.begin_ms[timeline.column] + spans["host_start_ms"]
     times_ms = np.clip(
         [timeline.start_ms, timeline.end_ms, host_start_ms, host_start_ms + spans["host_ms"]],
-        -_LONGEST_MS,
-        _LONGEST_MS,
+        -LONGEST_MS,
+        LONGEST_MS,
     )
     times_ms += clock.offset_ms(row, timeline, times_ms.min(), times_ms.max())
     # Whole microseconds are read back exactly, so what nests here nests in the viewer.

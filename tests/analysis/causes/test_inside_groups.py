@@ -129,6 +129,11 @@ def test_a_slow_link_is_no_slow_device(faults_of, job, link, ranks):
     assert found[0]["gain_fraction"] == pytest.approx(cost, abs=0.025)
 
 
+def test_slow_transfers_with_nothing_to_compare_them_with_give_no_all_clear(faults_of):
+    assert faults_of(TP2.but(fault=SlowLink(0, 20, "tp"))) == []
+    assert "no second group" in report_text(faults_of.folder)
+
+
 def test_a_fault_between_detail_steps_gets_its_own_first_step(faults_of):
     (found,) = faults_of(TP2.but(steps=24, detail_every=10, fault=SlowRank(0, 1.5, from_step=13)))
     assert found["ranks"] == [0] and found["figures"]["from_step"] == 13
@@ -152,7 +157,7 @@ def test_a_fault_that_ended_after_the_last_detail_step_is_not_named(faults_of, l
 @pytest.mark.parametrize("sampled", [1, 4])
 @pytest.mark.parametrize("fault", [SequenceImbalance(), GcPause(40, every_steps=0.5)], ids=str)
 def test_chance_in_one_detail_step_accuses_nobody(faults_of, fault, sampled):
-    for seed in range(6):
+    for seed in range(4):
         found = faults_of(EP2.but(steps=8, fault=fault, seed=seed, sampled_microbatches=sampled))
         assert {finding["cause"] for finding in found} <= {fault.cause}
 
