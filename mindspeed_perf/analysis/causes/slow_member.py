@@ -19,7 +19,9 @@ from mindspeed_perf.analysis.noise import student_quantile
 from mindspeed_perf.analysis.numbers import dense_ids, median, robust_std
 from mindspeed_perf.analysis.sources.rank_log import Array
 
-_LEAST_EXCESS, _LEAST_EXCESS_ON_CPU = np.log(1.04), np.log(1.2)
+_LEAST_EXCESS, _LEAST_EXCESS_ON_CPU = np.log(1.04), np.log(1.1)
+# A core can be this much slower for a few seconds.
+_LEAST_BRIEF_EXCESS_ON_CPU, _FEWEST_STEPS_ON_CPU = np.log(1.25), 3
 _ALARM_CHANCE, _LEAST_FREEDOM, _DAMPING = 0.001, 6, 1.3
 _FEWEST_MICROBATCHES = 3
 _MANY_MEMBERS = 6
@@ -59,6 +61,8 @@ def slow_members(inside: Inside) -> list[SlowMembers]:
         if len(samples) < _FEWEST_MICROBATCHES:  # A pause would lengthen a forward or a backward, not both.
             checks = np.log(own_ms / healthy_ms)[np.isin(passes.slot, own_slots)]
         is_steady = np.sort(checks)[len(checks) // 5] >= level / 3
+        if inside.on_cpu and len(own_slots) < _FEWEST_STEPS_ON_CPU and level < _LEAST_BRIEF_EXCESS_ON_CPU:
+            continue
         if is_steady and level >= max(least, _chance(inside, own_slots, len(samples))):
             found[column] = float(np.exp(level)), int(slots.step[own_slots[0]])
     return _by_group(inside, found) if found else []

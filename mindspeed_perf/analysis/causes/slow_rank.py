@@ -29,6 +29,8 @@ _LEAST_EXCESS_IN_UPDATE = np.log(1.2)
 _NOISE_MULTIPLE = 3.0
 _FEWEST_STEPS = 3
 _MOST_UPDATE_CHECKS = 4
+# A group that is this much slower than its slow member made it has a newer fault.
+_FURTHER = 1.1
 
 
 class Reference(enum.Enum):
@@ -133,7 +135,7 @@ def _checked_inside(context: Context, inside: Inside, suspects: list[_Suspect]) 
     for suspect in suspects:
         group = suspect.group
         is_newer = bool((suspect.onset and context.rows[suspect.onset] > last_row) or inside.rise[group] > 1)
-        if not is_newer and group in by_members:
+        if group in by_members and not (is_newer and suspect.factor > _FURTHER * by_members[group].factor):
             continue
         factor = np.nan if is_newer else suspect.factor * _work_factor(context, inside, shares, suspect)
         if factor >= np.sqrt(suspect.factor):
@@ -156,7 +158,8 @@ def _checked_inside(context: Context, inside: Inside, suspects: list[_Suspect]) 
         in_update = (
             _slow_in_update(context, group, onset) if onset and len(risen) <= _MOST_UPDATE_CHECKS else []
         )
-        if in_update:
+        known = by_members[group].members if group in by_members else None
+        if in_update and (known is None or in_update != known.columns):
             checked[group] = _Suspect(
                 group, float(inside.rise[group]), onset, Reference.OWN_PAST, None, in_update
             )

@@ -104,7 +104,7 @@ def break_down(run: StepTable, details: Details) -> Breakdown:
 
 def _mean(values: Array, weight: Array) -> float:
     known = np.isfinite(values)
-    return ratio(values[known] @ weight[known], weight[known].sum())
+    return ratio(float(values[known] @ weight[known]), weight[known].sum())
 
 
 def _communication(details: Details, own: Array, slot_weight: Array) -> Communication:
@@ -124,7 +124,9 @@ def _communication(details: Details, own: Array, slot_weight: Array) -> Communic
         wait_ms = np.nan
     timed = np.isfinite(calls.transfer_ms[call]) & (calls.bytes[call] > 0)
     weight = (repeats * slot_weight[slots][slot])[timed]
-    bus_bytes, moving_ms = (float(each[call[timed]] @ weight) for each in (calls.bus_bytes, calls.transfer_ms))
+    bus_bytes, moving_ms = (
+        float(each[call[timed]] @ weight) for each in (calls.bus_bytes, calls.transfer_ms)
+    )
     total_ms = per_step(exposed_ms)
     return Communication(
         float_or_none(total_ms),
