@@ -61,7 +61,7 @@ class Trainer:
         self.batches = itertools.repeat({})
         self.args = SimpleNamespace(**{"curr_iteration": 0, "log_interval": 10, **arguments})
         self.module = ModuleType("megatron.training.training")
-        self.module.train_step = functools.partial(Trainer._train_step, self)
+        self.module.train_step = functools.partial(type(self)._train_step, self)
         self.module.evaluate = lambda: self.in_phase()
         self.module.save_checkpoint = lambda: self.in_phase()
         monkeypatch.setitem(sys.modules, self.module.__name__, self.module)

@@ -20,6 +20,7 @@ from mindspeed_perf.schema.details import DETAIL_FIELDS, DetailKind, Group
 from mindspeed_perf.schema.files import DETAILS_SUFFIX, SPANS_SUFFIX
 from mindspeed_perf.schema.spans import SPAN_FIELDS, UNFINISHED, SpanKind
 from tests.support import internals
+from tests.support.details import records
 from tests.support.runs import lines
 from tests.support.simulated_device import GIB
 
@@ -29,12 +30,6 @@ TP = Group("tp", first_rank=0, size=2)
 def finish(sim):
     sim.wait_until(sim.busy_until_ms)
     perf.undo()
-
-
-def records(folder, place, suffix, fields):
-    segment, first, count = place
-    (path,) = folder.glob(f"rank-00000/*.{segment:06d}{suffix}")
-    return np.fromfile(path, [(name, "<" + code) for name, code in fields])[first : first + count]
 
 
 def begin_detail(name, kind, **values):
