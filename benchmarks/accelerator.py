@@ -23,6 +23,7 @@ import turns
 
 from mindspeed_perf.demo import command
 from mindspeed_perf.runtime import session
+from mindspeed_perf.schema.details import DetailKind
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.verify import events, processes
 
@@ -37,12 +38,18 @@ MOST_STEP_RATIO = 1.005
 MOST_EVENT_ERROR = 0.01
 SIMULATED = "simulated CUDA device, not a GPU"
 OFF, ON, CONTROL = "package off", "package on", "package off again"
+DETAIL = "a detail step every step"
 STOCK, PROFILER = "stock timers at level 2", "torch.profiler"
 # 100M parameters in float32, which needs no extension and fits in 8 GiB. The rates keep it from diverging.
 GPU_MODEL = (
     "--num-layers 8 --hidden-size 1024 --num-attention-heads 16 --seq-length 1024 "
     "--max-position-embeddings 1024 --init-method-std 0.02 --lr 1e-4 --min-lr 1e-5"
 )
+LAYER_KINDS = {
+    DetailKind.LAYER_FORWARD: "forward",
+    DetailKind.LAYER_BACKWARD: "backward",
+    DetailKind.LAYER_RECOMPUTE: "recomputation",
+}
 MICROBATCH_SIZE = 2
 WARM_UP_STEPS = 3
 #: For each round, each job's steps.
@@ -170,6 +177,30 @@ def off_and_on(bench: Bench) -> None:
     )
 
 
+def detail_steps(bench: Bench) -> None:
+    """One GPU has no collectives, so this checks the layers' hooks."""
+    flags = "--recompute-granularity selective"
+    every_step = bench.variant(True, flags)._replace(settings={"MINDSPEED_PERF_DETAIL_EVERY": "1"})
+    variants = {OFF: bench.variant(False, flags), CONTROL: bench.variant(False, flags), DETAIL: every_step}
+    rounds, run_directory = bench.race(variants, min(bench.options.rounds, 7), min(bench.options.steps, 2))
+    losses = {name: [step.loss for each in rounds for step in each[name]] for name in variants}
+    sentence, at_fault = compare_losses({**losses, ON: losses[DETAIL]})
+    line = run_files.steps(run_directory)[-1]
+    if "details" not in line or "not_measured" in line:
+        raise UserError(f"the layers were not measured: {line.get('not_measured', 'no detail spans')}")
+    details = run_files.details(run_directory, line)
+    kinds_ms = {kind: sum(ms for one, ms, _ in details if one == kind) for kind in LAYER_KINDS}
+    retained_mib = sum(max(0, size) for _, _, size in details) / 2**20
+    complete = all(ms > 0 for ms in kinds_ms.values()) and (retained_mib > 0 or bench.cpu)
+    bench.missed = bench.missed or at_fault or not complete
+    times = ", ".join(f"{LAYER_KINDS[kind]} {ms:.1f} ms" for kind, ms in kinds_ms.items())
+    bench.say(
+        f"detail steps with recomputation, losses: {sentence}\n"
+        f"  {times}; a forward retains {retained_mib:.0f} MiB; {bench.judge('all above zero', complete)}\n"
+        f"  {DETAIL} over off: {step_ratio(rounds, DETAIL).show('.4f', 'x')}"
+    )
+
+
 def event_truth(bench: Bench) -> None:
     def show(row: dict[str, float]) -> None:
         verdict = bench.judge(f"within {MOST_EVENT_ERROR:.0%}", abs(row["ratio"] - 1) <= MOST_EVENT_ERROR)
@@ -217,6 +248,7 @@ class Part(NamedTuple):
 PARTS = (
     Part("the device checks", device_checks, 15, 0.2),
     Part("pretrain() with the package off and on", off_and_on, 40, 0.5),
+    Part("detail steps", detail_steps, 40, 0.25),
     Part("event timers against wall time", event_truth, 10, 0.15),
     Part("cleaning for an allocation outside the allocator", starvation, 15, 0.2),
     Part("stock timers and torch.profiler", alternatives, 60, 0.4),

@@ -10,6 +10,7 @@ from typing import Any
 
 _KIND_AND_DEVICE_MS = struct.Struct("<6xB17xf4x")
 _FORWARD_AND_BACKWARD = (2, 3)
+_DETAIL_KIND_DEVICE_MS_AND_BYTES = struct.Struct("<6xB17xf20xq16x")
 
 
 def steps(run: Path) -> list[dict[str, Any]]:
@@ -25,3 +26,10 @@ def timed_spans(run: Path) -> int:
         for path in run.glob("rank-00000/*.spans")
         for kind, device_ms in _KIND_AND_DEVICE_MS.iter_unpack(path.read_bytes())
     )
+
+
+def details(run: Path, step: dict[str, Any]) -> list[tuple[int, float, int]]:
+    """The kind, the device time and the bytes of each detail span in a step's line."""
+    segment, first, count = step["details"]
+    (path,) = run.glob(f"rank-00000/*.{segment:06d}.details")
+    return list(_DETAIL_KIND_DEVICE_MS_AND_BYTES.iter_unpack(path.read_bytes()))[first : first + count]

@@ -29,6 +29,7 @@ _TAIL_LINES = 15
 class Variant(NamedTuple):
     on: bool
     flags: Sequence[str] = ()
+    settings: Mapping[str, str] = {}
 
 
 class Step(NamedTuple):
@@ -121,7 +122,7 @@ def _train(variant: Variant, folder: Path, cpu: bool, pipe: Any, parents_end: An
     try:
         load_megatron(cpu)
         if variant.on:
-            os.environ["MINDSPEED_PERF_DIR"] = str(folder / "run")
+            os.environ.update(variant.settings, MINDSPEED_PERF_DIR=str(folder / "run"))
             importlib.import_module("mindspeed_perf.patch")
         training = sys.modules["megatron.training.training"]
         vars(training)["training_log"] = _Turnstile(training.training_log, pipe)

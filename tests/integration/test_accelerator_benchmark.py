@@ -31,6 +31,7 @@ def test_every_row_is_measured_and_none_is_given_as_a_gpus(tmp_path):
         "losses off and on: identical to the last bit in 4 steps",
         "package on over off: ",
         "the recorder's estimate",
+        "detail steps with recomputation, losses: identical to the last bit in 4 steps",
         "event timers, ",
         "cleaning off: fails",
         "cleaning auto: survives",
@@ -44,7 +45,7 @@ def test_every_row_is_measured_and_none_is_given_as_a_gpus(tmp_path):
 @pytest.mark.slow
 def test_what_does_not_fit_the_budget_is_skipped_and_named(tmp_path):
     status, output = gpu_checks(tmp_path, "--cpu", "--seconds", "30")
-    assert status == 2 and output.count("skipped for lack of time: ") == 5
+    assert status == 2 and output.count("skipped for lack of time: ") == 6
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """Times the parts of the model. One part is open at a time, and the next one's start ends it.
 
-Forwards are timed by module hooks, and backwards by hooks on the tensors between the parts. A full backward
-hook would turn a stage's output into a view, which Megatron refuses.
+Forwards are timed by module hooks, and backwards by hooks on autograd's nodes between the parts. A full
+backward hook would turn a stage's output into a view, which Megatron refuses. A hook on a tensor that later
+gets another node, as a checkpoint's output does, would silence the job's own hooks on that tensor.
 """
 
 from __future__ import annotations
@@ -92,11 +93,11 @@ class LayerTiming:
                 self._silent[EXPERTS].add(layer.number)
         if chunk.mtp is not None:
             mtp = Part(ModelPart.MTP, -1, _parameters(chunk.mtp))
-            self._before(chunk.mtp, self._mtp_began, mtp)
+            self._before(chunk.mtp, self._head_began, mtp)
             self._after(chunk.mtp, self._part_ended, mtp)
         if chunk.before_output is not None:
             output = Part(ModelPart.OUTPUT_LAYER, -1, _parameters(chunk.output_layer))
-            self._after(chunk.before_output, self._output_began, output)
+            self._after(chunk.before_output, self._head_began, output)
             self._after(chunk.model, self._part_ended, output)
 
     def _before(self, module: Any, action: Function, *parts: Any) -> None:
@@ -122,12 +123,12 @@ class LayerTiming:
             action(within, value[0] if isinstance(value, (tuple, list)) and value else value, *parts)
 
     def _on_gradient(self, tensor: Any, action: Function, part: Part | None) -> None:
-        if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+        def hook(gradients: Any) -> None:
+            self._tracker.run(action, part)
 
-            def hook(gradient: Any) -> None:
-                self._tracker.run(action, part)
-
-            self._handles.append(tensor.register_hook(hook))
+        node = getattr(tensor, "grad_fn", None)
+        if node is not None:
+            self._handles.append(node.register_prehook(hook))
 
     def _model_began(self, within: Span, tokens: Any) -> None:
         self._retained.begin_forward(within)
@@ -143,9 +144,6 @@ class LayerTiming:
 
     def _layer_began(self, within: Span, hidden: Any, attention: Part) -> None:
         self._begin_forward(within, attention)
-        # Elsewhere the backward of the part before begins at this tensor, which ends this one.
-        if getattr(hidden, "grad_fn", None) is None:
-            self._on_gradient(hidden, self._end_if_open, attention)
 
     def _mlp_began(self, within: Span, hidden: Any, attention: Part, mlp: Part) -> None:
         if self._part is attention:
@@ -153,11 +151,8 @@ class LayerTiming:
             self._begin_forward(within, mlp)
             self._on_gradient(hidden, self._begin_backward, attention)
 
-    def _mtp_began(self, within: Span, hidden: Any, part: Part) -> None:
-        self._begin_forward(within, part)
-        self._on_gradient(hidden, self._end_if_open, part)
-
-    def _output_began(self, within: Span, hidden: Any, part: Part) -> None:
+    def _head_began(self, within: Span, hidden: Any, part: Part) -> None:
+        """For MTP and the output layer. The final norm before them belongs to no part."""
         self._begin_forward(within, part)
         self._on_gradient(hidden, self._end_if_open, part)
 
@@ -221,8 +216,12 @@ class LayerTiming:
 
         @functools.wraps(original)
         def backward(context: Any, *gradients: Any) -> Any:
+            around = self._part
             self._tracker.run(self._time_run_function, context)
-            return original(context, *gradients)
+            result = original(context, *gradients)
+            if self._part is not around:  # The checkpoint held whole layers, and the first is done.
+                self._tracker.run(self._end)
+            return result
 
         return backward
 

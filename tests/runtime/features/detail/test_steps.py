@@ -77,6 +77,21 @@ def test_recomputation_is_taken_out_of_the_backward(start, folder):
     assert backward == [("mlp", 1, 0), ("mlp", 1, 6), ("attention", 1, 2)]
 
 
+def test_the_jobs_own_hook_on_a_checkpoints_output_still_fires(start):
+    def checkpointed(hidden):
+        output = checkpoint(lambda hidden: layer(hidden_states=hidden)[0], hidden, use_reentrant=True)
+        output.register_hook(lambda gradient: fired.append(True))
+        return output
+
+    trainer, fired = start(layers=1), []
+    layer, forward = trainer.layers[0], trainer.layers[0].forward
+    # As Megatron's `make_viewless_tensor` does, also where no graph is built.
+    layer.forward = lambda hidden_states: (forward(hidden_states)[0].requires_grad_(), None)
+    trainer.model.forward = checkpointed
+    trainer.run(1)
+    assert len(fired) == trainer.microbatches
+
+
 def test_a_part_keeps_the_bytes_that_outlive_the_forward(start, sim, folder):
     trainer, kept, temporary = start(layers=1), [], []
     trainer.layers[0].self_attention.inside = lambda: (
