@@ -25,9 +25,9 @@ OUT_OF_REACH = {
 OUT_OF_REACH |= {"_read_while_busy", "_steps_stopped"}
 # They need an in-process restart, a detail step or a checkpoint.
 OUT_OF_REACH |= {"_set_up_began", "_detail_began", "write_events"}
-# They need a stall or an exit. test_stalls.py and test_endings.py inject these.
+# They need a stall, a fork or an exit. test_stalls.py and test_endings.py inject these.
 OUT_OF_REACH |= {"ask", "collective_in", "read_groups", "read_flight_recorder", "_ask_device"}
-OUT_OF_REACH |= {"_note_exit", "_note_end_of_script"}
+OUT_OF_REACH |= {"_note_exit", "_note_end_of_script", "arm"}
 
 
 def guarded_names():

@@ -33,12 +33,13 @@ def find_waits(statuses: dict[int, RankStatus]) -> list[Wait]:
     by_identity: dict[tuple[str, tuple[range, ...]], _Group] = {}
     for rank, status in statuses.items():
         for progress in status.beat.groups:
-            by_identity.setdefault((progress.name, progress.members), {})[rank] = progress
+            if sum(map(len, progress.members)) > 1:
+                by_identity.setdefault((progress.name, progress.members), {})[rank] = progress
     # A small group says more about who is late than the world does.
     groups = sorted(by_identity.values(), key=len)
     return [
         *(wait for group in groups for wait in _host_waits(group, statuses)),
-        *(wait for group in groups if len(group) > 1 for wait in _counter_waits(group, statuses)),
+        *(wait for group in groups for wait in _counter_waits(group, statuses)),
     ]
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mindspeed_perf.analysis.health.liveness import LifeSigns
-from mindspeed_perf.analysis.numbers import int_or_none, largest
+from mindspeed_perf.analysis.numbers import largest
 from mindspeed_perf.analysis.sources.rank_log import RankLog
 from mindspeed_perf.analysis.sources.records import (
     Collective,
@@ -99,7 +100,7 @@ def rank_status(log: RankLog, signs: LifeSigns) -> RankStatus:
     state = _state(signs, ended)
     source = ended or beat
     step, spans = source.step, simplified(source.open_spans)
-    last_done = int_or_none(largest(log.column("step")))
+    last_done = max((int(one) for one in log.column("step").tolist() if math.isfinite(one)), default=None)
     beats_no_more = ended is None and (state == "stopped" or holds_lock)
     if holds_lock:
         spans = ()  # Those of its last beat, from before the native call.

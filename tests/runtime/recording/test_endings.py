@@ -239,3 +239,9 @@ def test_a_fault_in_noting_the_end_costs_one_warning_and_keeps_the_jobs_error(la
     result = launch(code).wait()
     assert result.returncode == 1 and "ZeroDivisionError" in result.output
     assert result.output.count("warning") == 1 and result.output.count("Traceback") == 1
+
+
+@pytest.mark.slow
+def test_a_fault_in_arming_the_dumps_after_a_fork_costs_one_warning(launch):
+    code = "train(); faulthandler.register = None; os.fork() or sys.exit(); os.wait(); train()"
+    assert launch(code).wait().check().output.count("warning") == 1
