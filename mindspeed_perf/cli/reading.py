@@ -6,9 +6,11 @@ import argparse
 import contextlib
 import gc
 import importlib.util
+import io
 import math
 import os
 import re
+import sys
 from typing import Iterator
 
 from mindspeed_perf.schema.errors import UserError
@@ -34,6 +36,9 @@ def with_progress() -> Iterator[None]:
     require_report_extra()
     from mindspeed_perf.report.progress import showing_progress
 
+    # Names come from the run, and a container's locale may be plain ASCII.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     with showing_progress():
         yield
 

@@ -254,6 +254,13 @@ def test_no_moment_counts_twice(tmp_path):
     assert "checksum" in run.trace.optypes and "'checksum'" in note_text(run.notes[0])
 
 
+def test_a_name_that_the_terminal_cannot_show_is_escaped(rows, tmp_path, monkeypatch):
+    path = saved(tmp_path, as_csv([*rows, {**rows[0], "optype": "校验"}]))
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", terminal)
+    assert main(["report", str(path)]) == 0 and rb"\u6821\u9a8c" in terminal.buffer.getvalue()
+
+
 def test_ranks_of_one_group_are_told_apart_and_only_whole_groups_are_missing(rows, tmp_path):
     pairs = [{**row, "rank": 2 * row["rank"] + tp} for row in rows for tp in (0, 1) if row["rank"] != 1]
     run = open_run([saved(tmp_path, as_csv(pairs))])
