@@ -9,9 +9,15 @@ from tests.support.launch import JOBS, ROOT, pretrain
 
 FLAGS = (
     "--train-iters 90 --eval-interval 5 --num-layers-per-virtual-pipeline-stage 1 --timing-log-level 1 "
-    "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --log-timers-to-tensorboard"
+    "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --log-timers-to-tensorboard "
+    "--recompute-granularity selective"
 )
-SETTINGS = {"MINDSPEED_PERF_CLEAN": "always", "MINDSPEED_PERF_GC": "2", "MINDSPEED_PERF_MARKERS": "1"}
+SETTINGS = {
+    "MINDSPEED_PERF_CLEAN": "always",
+    "MINDSPEED_PERF_DETAIL_EVERY": "1",
+    "MINDSPEED_PERF_GC": "2",
+    "MINDSPEED_PERF_MARKERS": "1",
+}
 # They need an exception of the job's own, another release, a loop on megatron.core, a graph or a device.
 OUT_OF_REACH = {
     "_raised",
@@ -22,9 +28,11 @@ OUT_OF_REACH = {
     "has_training_graph",
     "_graph_replayed",
 }
-OUT_OF_REACH |= {"_read_while_busy", "_steps_stopped"}
-# They need an in-process restart, a detail step or a checkpoint.
-OUT_OF_REACH |= {"_set_up_began", "_detail_began", "write_events"}
+OUT_OF_REACH |= {"_read_while_busy", "_steps_stopped", "_stand_aside_for_graph"}
+# They need an in-process restart or a checkpoint.
+OUT_OF_REACH |= {"_set_up_began", "_launch_began", "write_events"}
+# A detail step's hooks share this call. See the last line, and detail/test_collectives.py.
+OUT_OF_REACH |= {"action"}
 # They need a stall, a fork or an exit. test_stalls.py and test_endings.py inject these.
 OUT_OF_REACH |= {"ask", "collective_in", "read_groups", "read_flight_recorder", "_ask_device"}
 OUT_OF_REACH |= {"_note_exit", "_note_end_of_script", "arm"}
@@ -55,3 +63,4 @@ def test_training_outlives_a_fault_at_every_hook_point(tmp_path):
     reached = {point.rpartition(":")[2] for point in points}
     assert guarded_names() - OUT_OF_REACH - reached == set()
     assert {"install", "_at_first_lookup", "encode", "write", "read", "_on_collection"} <= reached
+    assert {"hook", "_if_sampled", "_begin_backward", "_time_run_function", "_switch_open_part"} <= reached
