@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from mindspeed_perf.analysis.simulation.schedules import Interleaved, NoPipeline, OneForwardOneBackward
 from mindspeed_perf.schema.spans import SpanKind
 from tests.support.runs import lines, report_json, spans_of, timeline
 from tests.support.simulated_cluster import DeviceError, Job, SlowDevice
@@ -67,6 +68,19 @@ def assert_passes_recorded(run, rank, truth):
             assert places and spans[["chunk", "microbatch"]].tolist() == places
             modelled_ms = [sum(one.work_ms.values()) + one.exposed_ms for one in passes]
             assert spans["device_ms"].tolist() == pytest.approx(modelled_ms, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("job", "schedule"),
+    [(PP2_DP2, OneForwardOneBackward(2)), (INTERLEAVED, Interleaved(2, 2)), (TP2, NoPipeline(1))],
+)
+def test_a_schedules_actions_are_in_megatrons_order(cluster, job, schedule):
+    for rank, truth in enumerate(cluster.run(job).truths):
+        ran = [one.place for one in truth.passes if one.place.step == 1]
+        actions = schedule.actions(rank * schedule.stages // job.ranks, len(ran) // (2 * schedule.chunks))
+        assert [(kind.key, chunk, microbatch) for kind, chunk, microbatch in actions] == [
+            (place.phase, place.chunk, place.microbatch) for place in ran
+        ]
 
 
 @pytest.mark.parametrize(

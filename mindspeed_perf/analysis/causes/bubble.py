@@ -18,6 +18,8 @@ from mindspeed_perf.stacks.launch_options import GLOBAL_BATCH_FLAG, MICRO_BATCH_
 _LEAST_GAIN = 0.01
 # More chunks mean more transfers, which the formula does not count.
 _MOST_CHUNKS = 4
+# The allocator's cache and the communicators need the rest.
+_MOST_FILLED = 0.9
 
 
 class Change(enum.Enum):
@@ -68,8 +70,8 @@ def _options(context: Context, schedule: Schedule, microbatches: int) -> list[Op
     options = []
     for chunks in range(schedule.chunks + 1, max(_MOST_CHUNKS, 2 * schedule.chunks) + 1):
         flags = layer_splits.interleaving_flags(context.options, chunks, microbatches)
-        if flags is not None:
-            interleaved = Interleaved(schedule.stages, chunks)
+        interleaved = Interleaved(schedule.stages, chunks)
+        if flags is not None and not _may_not_fit(context, schedule, interleaved, microbatches):
             options.append(Option(Change.MORE_CHUNKS, interleaved, microbatches, flags))
     size = context.options.micro_batch_size
     if size is not None and size % 2 == 0:
@@ -81,3 +83,19 @@ def _options(context: Context, schedule: Schedule, microbatches: int) -> list[Op
     batch_size = median(context.figure("batch_size")[-1])
     flags = FlagChange((GLOBAL_BATCH_FLAG, str(2 * int(batch_size))) if batch_size > 0 else ())
     return [Option(Change.LARGER_BATCH, schedule, 2 * microbatches, flags)]
+
+
+def _may_not_fit(context: Context, now: Schedule, then: Schedule, microbatches: int) -> bool:
+    """What a rank allocates beyond its resting memory is taken to be activations."""
+    # By then the number in flight has stopped growing.
+    microbatches = min(microbatches, 4 * now.stages)
+    growth = np.array(
+        [
+            then.most_in_flight(stage, microbatches) / now.most_in_flight(stage, microbatches)
+            for stage in range(now.stages)
+        ]
+    )[np.minimum(context.stage_of, now.stages - 1)]
+    resting = context.figure("allocated_bytes")[-1]
+    peak = resting + (largest(context.figure("peak_allocated_bytes"), axis=0) - resting) * growth
+    total = np.array([place.total_bytes or np.nan for place in context.run.ranks])
+    return bool((peak > _MOST_FILLED * total).any())

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from mindspeed_perf.analysis.numbers import ratio
+from mindspeed_perf.schema.spans import SpanKind
+
+
+class Action(NamedTuple):
+    #: FORWARD or BACKWARD.
+    kind: SpanKind
+    chunk: int
+    microbatch: int
 
 
 @dataclass(frozen=True)
@@ -15,8 +24,33 @@ class Schedule:
     stages: int
     chunks: int = 1
 
+    def actions(self, stage: int, microbatches: int) -> list[Action]:
+        """In a rank's order: some forwards, then forwards and backwards in turn, then the rest."""
+        # A group of as many microbatches as stages goes through every chunk before the next group starts.
+        order = [
+            (chunk, microbatch)
+            for first in range(0, microbatches, self.stages)
+            for chunk in range(self.chunks)
+            for microbatch in range(first, min(first + self.stages, microbatches))
+        ]
+        forwards = [Action(SpanKind.FORWARD, chunk, microbatch) for chunk, microbatch in order]
+        backwards = [Action(SpanKind.BACKWARD, self.chunks - 1 - chunk, number) for chunk, number in order]
+        warm_up = min(self._warm_up_forwards(stage), len(order))
+        in_turn = [action for pair in zip(forwards[warm_up:], backwards) for action in pair]
+        return forwards[:warm_up] + in_turn + backwards[len(order) - warm_up :]
+
+    def most_in_flight(self, stage: int, microbatches: int) -> float:
+        """The most activations that a rank holds at once, counted in forwards through all its chunks."""
+        changes = (
+            1 if action.kind is SpanKind.FORWARD else -1 for action in self.actions(stage, microbatches)
+        )
+        return max(itertools.accumulate(changes)) / self.chunks
+
     def bubble_fraction(self, microbatches: float) -> float:
         """The share of the schedule in which a stage is idle, with equal stages and free transfers."""
+        return ratio(self.stages - 1, self.chunks * microbatches + self.stages - 1)
+
+    def _warm_up_forwards(self, stage: int) -> int:
         raise NotImplementedError
 
 
@@ -26,19 +60,22 @@ class NoPipeline(Schedule):
     def bubble_fraction(self, microbatches: float) -> float:
         return 0.0
 
+    def _warm_up_forwards(self, stage: int) -> int:
+        return 0
+
 
 class OneForwardOneBackward(Schedule):
     name = "1f1b"
 
-    def bubble_fraction(self, microbatches: float) -> float:
-        return ratio(self.stages - 1, microbatches + self.stages - 1)
+    def _warm_up_forwards(self, stage: int) -> int:
+        return self.stages - stage - 1
 
 
 class Interleaved(Schedule):
     name = "interleaved"
 
-    def bubble_fraction(self, microbatches: float) -> float:
-        return ratio(self.stages - 1, self.chunks * microbatches + self.stages - 1)
+    def _warm_up_forwards(self, stage: int) -> int:
+        return 2 * (self.stages - stage - 1) + (self.chunks - 1) * self.stages
 
 
 def schedule_named(name: str, stages: int, chunks: int) -> Schedule | None:

@@ -57,9 +57,9 @@ def read_groups() -> list[dict[str, Any]]:
 
 def members_by_group() -> dict[Any, dict[int, int]]:
     """The keys of each value are the group's global ranks."""
-    known = dict(getattr(_world(), "pg_group_ranks", {}))
+    groups = dict(getattr(_world(), "pg_group_ranks", {}))
     # For a group without this rank, torch's key is a number.
-    return {group: ranks for group, ranks in known.items() if not isinstance(group, int)}
+    return {group: ranks for group, ranks in groups.items() if not isinstance(group, int)}
 
 
 def read_flight_recorder() -> list[dict[str, Any]]:

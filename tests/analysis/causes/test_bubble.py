@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import mindspeed_perf as perf
+from mindspeed_perf.analysis.simulation.schedules import Interleaved, OneForwardOneBackward
 from tests.support import internals
 from tests.support.runs import report_json
 from tests.support.simulated_device import SimulatedDevice
@@ -15,19 +16,10 @@ COST_MS = {"forward": 10.0, "backward": 20.0}
 
 
 def order_of(stage, stages, chunks, microbatches):
-    """Megatron's order of (direction, chunk, microbatch) on one stage."""
-    table = [
-        (chunk, first + offset)
-        for first in range(0, microbatches, stages)
-        for chunk in range(chunks)
-        for offset in range(stages)
+    schedule = (Interleaved if chunks > 1 else OneForwardOneBackward)(stages, chunks)
+    return [
+        (kind.key, chunk, microbatch) for kind, chunk, microbatch in schedule.actions(stage, microbatches)
     ]
-    forwards = [("forward", chunk, microbatch) for chunk, microbatch in table]
-    backwards = [("backward", chunks - 1 - chunk, microbatch) for chunk, microbatch in table]
-    behind = stages - stage - 1
-    warm_up = min(len(table), behind if chunks == 1 else 2 * behind + (chunks - 1) * stages)
-    steady = [work for pair in zip(forwards[warm_up:], backwards) for work in pair]
-    return forwards[:warm_up] + steady + backwards[len(table) - warm_up :]
 
 
 def start_times(stages, chunks, microbatches):

@@ -285,3 +285,13 @@ def test_a_slow_rank_gets_its_gain_where_an_overlapped_sync_ends_before_it_arriv
     (finding,) = report_on(job, edit_spans(end_early))["findings"]
     assert (finding["cause"], finding["ranks"]) == ("slow_rank", [1])
     assert finding["gain_fraction"] == pytest.approx(true_cost(job), abs=0.05)
+
+
+def test_interleaving_is_not_advised_where_its_activations_would_not_fit(tmp_path):
+    def advised_chunks(job):
+        write_run(tmp_path / str(job.fault), job)
+        findings = report_json(tmp_path / str(job.fault))["findings"]
+        return next(one for one in findings if one["cause"] == "bubble")["figures"]["chunks"]
+
+    roomy = Job(stages=4, steps=8)
+    assert advised_chunks(roomy) > 1 and advised_chunks(roomy.but(fault=MemoryPressure())) == 1

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # Not a round number, or it would fall on the steps that log and save.
 DETAIL_EVERY = settings.number("MINDSPEED_PERF_DETAIL_EVERY", 101, int, 0, 1e9, "steps")
-# The first step of a launch that is not warm-up.
+# By then the optimizer has its state and the communicators are open.
 EARLY_STEP = 3
 
 
