@@ -155,7 +155,7 @@ class CollectiveTiming:
         watched = self._groups.get(group)
         if watched is None:
             return None
-        watched.most_operations += max(1, len(values[0])) if values and type(values[0]) is list else 1
+        watched.most_operations += max(map(_tensors_in, values[:2]), default=1)
         if not _on_the_steps_thread():
             return None
         if operation is not None and watched.batch is not None:
@@ -226,6 +226,11 @@ def _is_blocking(frame: FrameType | None) -> bool:
 def _largest_buffer(values: Iterable[Any]) -> int:
     """The size by which nccl-tests goes: a gather's output, or a scatter's input."""
     return max(map(_bytes_in, values), default=0)
+
+
+def _tensors_in(value: Any) -> int:
+    """At least one. gloo runs a reduce-scatter of a list as an all-reduce for each of its inputs."""
+    return max(1, sum(map(_tensors_in, value))) if type(value) is list else 1
 
 
 def _bytes_in(value: Any) -> int:
