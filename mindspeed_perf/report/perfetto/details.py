@@ -55,12 +55,18 @@ class RankDetails:
 
 def _snapped(edges_us: Array, fixed_us: Array) -> Array:
     """Edges that only rounding sets apart become one, or a slice would stick out of the one around it."""
+    fixed_us = fixed_us[:, fixed_us[1] - fixed_us[0] > 1]  # An empty span was lengthened, so as to show.
     values = np.union1d(edges_us, fixed_us)
     is_first = np.diff(values, prepend=values[0] - _ROUNDING_US - 1) > _ROUNDING_US
-    cluster, targets = np.cumsum(is_first) - 1, values[is_first]
+    cluster = np.cumsum(is_first) - 1
     fixed = np.searchsorted(values, fixed_us.ravel())
-    targets[cluster[fixed]] = values[fixed]
-    return np.asarray(targets[cluster[np.searchsorted(values, edges_us)]])
+    # A start goes to the latest of the spans' edges that are near, and an end to the earliest.
+    starts_us = values[is_first]
+    np.maximum.at(starts_us, cluster[fixed], values[fixed])
+    ends_us = starts_us.copy()
+    np.minimum.at(ends_us, cluster[fixed], values[fixed])
+    own = cluster[np.searchsorted(values, edges_us)]
+    return np.stack((starts_us[own[0]], ends_us[own[1]]))
 
 
 def _labels(log: RankLog, records: Array, step: int) -> list[bytes]:
