@@ -6,6 +6,7 @@ Megatron-Bridge's fine-tuning read the whole batch first, and hand the schedule 
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import copy
 import functools
@@ -72,6 +73,10 @@ class LoaderTiming:
             # Megatron's RerunDataIterator keeps the real one in `iterable`.
             preloaded = isinstance(getattr(iterator, "iterable", iterator), _IN_MEMORY)
             read = self._read_preloaded if preloaded or (must_last and proxy is not None) else self._read
+            if not self._proxies:
+                # Before multiprocessing's exit handler. It would wait for ever for the workers of a loader
+                # that we keep alive, if they catch SIGTERM, as with --exit-signal-handler.
+                atexit.register(self._proxies.clear)
             proxy = self._proxies[place] = _WatchedIterator(iterator, read)
         return proxy
 
