@@ -46,6 +46,9 @@ class RankDetails:
             np.int64
         )
         span_edges_us = np.stack((of_spans.start_us[spans], of_spans.end_us[spans]))
+        # A pass's last part is closed just after the pass itself.
+        inside = np.flatnonzero((records["span"] >= 0) & (records["span"] < len(spans)))
+        edges_us[1, inside] = np.minimum(edges_us[1, inside], span_edges_us[1, records["span"][inside]])
         start_us, end_us = np.hstack((span_edges_us, _snapped(edges_us, span_edges_us)))
         shown = np.append(of_spans.shown[spans], shown & of_spans.shown[spans].any())
         joined = Slices(of_spans.title, shown, start_us, end_us)
