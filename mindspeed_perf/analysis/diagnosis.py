@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from mindspeed_perf.analysis.accounting.parts import Parts
+from mindspeed_perf.analysis.accounting.step_time import step_parts_ms
 from mindspeed_perf.analysis.causes import CAUSES, blind_spots
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.details import read_details
@@ -40,6 +42,8 @@ class Diagnosis:
     estimates_reliable: bool = False
     #: None without detail steps.
     breakdown: Breakdown | None = None
+    #: The mean of the steps that were looked into.
+    step_parts_ms: Parts = field(default_factory=dict)
     #: Adds to the summary's reasons.
     cannot_tell: CannotTell | None = None
     notes: list[Note] = field(default_factory=list)
@@ -62,6 +66,7 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
         details = read_details(run, rows)
         diagnosis.breakdown = None if details is None else break_down(run, details)
         diagnosis.notes += notes_on_limits(run, None if details is None else details.limits)
+        diagnosis.step_parts_ms = step_parts_ms(run, rows, graph, diagnosis.breakdown)
         context = Context(run, rows, graph, details)
         if graph is not None:
             replay_error = abs(ratio(graph.baseline_ms.mean(), graph.measured_ms.mean()) - 1)

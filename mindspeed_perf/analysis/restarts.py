@@ -39,7 +39,7 @@ class JobHistory:
 def job_history(run: StepTable) -> JobHistory:
     trained = [launch for launch in run.launches if len(launch.steps)]
     # On one rank's clock where that is possible, since hosts disagree.
-    logs = [_typical_log(launch) for launch in trained]
+    logs = [typical_log(launch) for launch in trained]
     downtime_s = sum(
         max(0.0, smallest(later.column("start_s")) - _end_s(earlier))
         for earlier, later in zip(logs, logs[1:])
@@ -79,7 +79,7 @@ def _stalls(launch: RecordedLaunch) -> list[Stall]:
     return [Stall(launch.name, step, sorted(lengths_s), max(lengths_s.values())) for step, lengths_s in found]
 
 
-def _typical_log(launch: RecordedLaunch) -> RankLog:
+def typical_log(launch: RecordedLaunch) -> RankLog:
     """The lowest rank that recorded as many steps as most did, and at least one."""
     usual_steps = max(1, median([log.step_count for log in launch.logs.values()]))
     return next(log for _, log in sorted(launch.logs.items()) if log.step_count >= usual_steps)

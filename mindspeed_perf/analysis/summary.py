@@ -8,6 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis import gaps
+from mindspeed_perf.analysis.accounting.efficiency import Efficiency, efficiency
+from mindspeed_perf.analysis.accounting.job_time import JobTime, job_time
+from mindspeed_perf.analysis.accounting.user_timers import UserTimer, user_timers
 from mindspeed_perf.analysis.health import Health, check_health
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import (
@@ -47,6 +50,8 @@ class StageSummary:
     ranks: int
     #: For each of PHASES.
     phase_ms: dict[str, float | None]
+    #: The part of the optimizer's time in which it waits for another stage.
+    optimizer_wait_ms: float | None
     gc_ms: float | None
     idle_fraction: float | None
     peak_memory_bytes: int | None
@@ -75,12 +80,15 @@ class Summary:
     overhead_fraction: float | None
     stages: list[StageSummary]
     job: JobHistory
+    job_time: JobTime
+    efficiency: Efficiency
+    timers: list[UserTimer]
     health: Health
     cannot_tell: gaps.CannotTell | None
     notes: list[Note]
 
 
-def summarize(run: StepTable, rows: Array) -> Summary:
+def summarize(run: StepTable, rows: Array, peak_tflops: float | None = None) -> Summary:
     step_ms = step_times_ms(run, rows)
     usual_ms = step_times_ms(run, without_detail_steps(run, rows))
     by_phase = phases(run, rows)
@@ -110,6 +118,9 @@ def summarize(run: StepTable, rows: Array) -> Summary:
         overhead_fraction=float_or_none(ratio(overhead_ms, mean(step_ms))),
         stages=_stages(run, rows, by_phase),
         job=job_history(run),
+        job_time=job_time(run, rows),
+        efficiency=efficiency(run, totals.samples_per_second, peak_tflops),
+        timers=user_timers(run, rows),
         health=check_health(run),
         cannot_tell=gaps.why_cannot_tell(run, rows),
         notes=[*run.notes, *gaps.missing_records(run), *gaps.missing_measurements(run, rows)],
@@ -202,6 +213,7 @@ def _stages(run: StepTable, rows: Array, by_phase: dict[str, Array]) -> list[Sta
                 stage=stage,
                 ranks=int(own.sum()),
                 phase_ms={name: float_or_none(value) for name, value in phase_ms.items()},
+                optimizer_wait_ms=float_or_none(phase_ms["optimizer"] - optimizer_work_ms),
                 gc_ms=float_or_none(mean(gc_ms[:, own])),
                 idle_fraction=float_or_none(idle_fraction),
                 peak_memory_bytes=int_or_none(largest(run.table["peak_allocated_bytes"][so_far, own])),

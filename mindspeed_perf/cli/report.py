@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import math
 
 from mindspeed_perf.cli import reading
 
@@ -14,8 +16,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     reading.add_window(parser)
     reading.add_launch(parser)
+    parser.add_argument(
+        "--peak-tflops",
+        metavar="N",
+        type=_peak,
+        help="what MFU is divided by (default: the device's bf16 peak)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--html", metavar="FILE", help="also write a page that needs no network")
+
+
+def _peak(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of TFLOPS above 0, such as 989")
 
 
 @reading.without_collections()
@@ -29,7 +44,7 @@ def execute(options: argparse.Namespace) -> int:
 
     run = open_run(options.paths, options.steps, options.launch)
     rows = run.rows(options.steps)
-    summary, diagnosis = summarize(run, rows), diagnose(run, rows)
+    summary, diagnosis = summarize(run, rows, options.peak_tflops), diagnose(run, rows)
     try:
         if options.json:
             print(json.dumps(report_json(summary, diagnosis), indent=2))

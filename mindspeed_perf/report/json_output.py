@@ -9,6 +9,7 @@ from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.health import Health, OutOfMemory, RankGroup
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.analysis.summary import StageSummary, Summary
+from mindspeed_perf.report.accounting import accounting_json
 from mindspeed_perf.report.details import details_json, stage_json
 from mindspeed_perf.report.findings import diagnosis_json
 from mindspeed_perf.report.health import STACK_FRAMES, position_text, spans_text
@@ -28,6 +29,7 @@ def report_json(summary: Summary, diagnosis: Diagnosis) -> Json:
         "step_ms": {"median": summary.median_step_ms, "p95": summary.p95_step_ms},
         "samples_per_second": summary.samples_per_second,
         "tokens_per_second": summary.tokens_per_second,
+        **accounting_json(summary, diagnosis),
         "theoretical_bubble_fraction": summary.theoretical_bubble_fraction,
         "measured_bubble_fraction": summary.measured_bubble_fraction,
         "overhead_fraction": summary.overhead_fraction,

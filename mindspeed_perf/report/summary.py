@@ -15,7 +15,8 @@ PHASE_TITLES = {
     "communication": "Communication",
     "optimizer": "Optimizer",
 }
-STAGE_COLUMNS = ("Stage", *PHASE_TITLES.values(), "Idle", "Peak memory")
+STAGE_COLUMNS = ("Stage", "Compute", "Data wait", "Optimizer", "Transfers and waiting", "Idle", "Peak memory")
+STAGE_CAPTION = "Means per step."
 _WHY_CANNOT_TELL = {
     CannotTell.ONE_STEP: "one step is too few to tell a fault from noise",
     CannotTell.CUDA_GRAPH: "the steps run as one CUDA graph, so compute times are not measured",
@@ -136,13 +137,29 @@ def _window(analysed: AnalysedSteps) -> str:
     return text
 
 
-def stage_rows(summary: Summary) -> list[list[str]]:
-    """The cells under STAGE_COLUMNS."""
+def stage_rows(summary: Summary, diagnosis: Diagnosis) -> list[list[str]]:
+    """The cells under STAGE_COLUMNS. Waits inside compute and the optimizer are moved out of them."""
     rows = []
     for stage in summary.stages:
-        times = [milliseconds(stage.phase_ms[phase]) for phase in PHASE_TITLES]
+        phase_ms, in_optimizer_ms = stage.phase_ms, stage.optimizer_wait_ms or 0.0
+        in_compute_ms = (phase_ms["compute"] or 0.0) * _exposed_share(diagnosis, stage.stage)
+        times = [
+            _moved(phase_ms["compute"], -in_compute_ms),
+            milliseconds(phase_ms["data"]),
+            _moved(phase_ms["optimizer"], -in_optimizer_ms),
+            _moved(phase_ms["communication"], in_compute_ms + in_optimizer_ms),
+        ]
         memory = gibibytes(stage.peak_memory_bytes)
         if stage.total_memory_bytes:
             memory += f" of {stage.total_memory_bytes / 2**30:.0f}"
         rows.append([str(stage.stage), *times, percent(stage.idle_fraction), memory])
     return rows
+
+
+def _exposed_share(diagnosis: Diagnosis, stage: int) -> float:
+    own = diagnosis.breakdown and diagnosis.breakdown.stages.get(stage)
+    return own.exposed_share if own else 0.0
+
+
+def _moved(ms: float | None, change_ms: float) -> str:
+    return milliseconds(None if ms is None else ms + change_ms)

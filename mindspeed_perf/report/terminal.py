@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import string
 from typing import Iterable
 
 from rich import box
+from rich.columns import Columns
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.summary import Summary
+from mindspeed_perf.report.accounting import TimeBar, efficiency_figures, time_bar, timer_tables
 from mindspeed_perf.report.details import detail_tables
 from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.health import trouble
 from mindspeed_perf.report.notes import note_text
-from mindspeed_perf.report.summary import STAGE_COLUMNS, figures, headline, stage_rows, verdict
+from mindspeed_perf.report.summary import STAGE_CAPTION, STAGE_COLUMNS, figures, headline, stage_rows, verdict
 from mindspeed_perf.report.wording import printable
+
+_WIDEST_BAR = 100
 
 
 def console() -> Console:
@@ -36,12 +42,14 @@ def show(summary: Summary, diagnosis: Diagnosis) -> None:
     if sentence := verdict(summary, diagnosis):
         screen.print(sentence, soft_wrap=True, end="\n\n")
     if summary.analysed_steps.count:
+        if efficiency := efficiency_figures(summary):
+            screen.print(_figure_table(efficiency), "", sep="\n")
+        if bar := time_bar(summary, diagnosis):
+            _show_time_bar(screen, bar)
         _show_findings(screen, diagnosis)
-        screen.print(_figure_table(summary, diagnosis))
-        screen.print(
-            _table(STAGE_COLUMNS, stage_rows(summary), "Means per step. Communication includes waiting.")
-        )
-        for table in detail_tables(diagnosis.breakdown):
+        screen.print(_figure_table(figures(summary, diagnosis)))
+        screen.print(_table(STAGE_COLUMNS, stage_rows(summary, diagnosis), STAGE_CAPTION))
+        for table in (*detail_tables(diagnosis.breakdown), *timer_tables(summary)):
             screen.print(_table(table.columns, table.rows, table.caption))
     show_notes(screen, (*summary.notes, *diagnosis.notes))
 
@@ -59,10 +67,24 @@ def _show_findings(screen: Console, diagnosis: Diagnosis) -> None:
         screen.print("   " + printable(finding.advice), style="green", soft_wrap=True, end="\n\n")
 
 
-def _figure_table(summary: Summary, diagnosis: Diagnosis) -> Table:
+def _show_time_bar(screen: Console, bar: TimeBar) -> None:
+    """Each part has a letter as well as a colour, so that the bar can be read in a log."""
+    width, line, legend, filled = min(screen.width, _WIDEST_BAR), Text(), [], 0.0
+    for share, letter in zip(bar.shares, string.ascii_uppercase):
+        filled += share.fraction
+        style = f"bold black on {share.colour}"
+        line.append(letter * (round(filled * width) - len(line)), style)
+        legend.append(Text.assemble((letter, style), " ", share.label))
+    screen.print("Where the time went", style="bold")
+    screen.print(line)
+    screen.print(Columns(legend, padding=(0, 3)), width=width)
+    screen.print(bar.not_measured, end="\n\n" if bar.not_measured else "\n")
+
+
+def _figure_table(rows: list[tuple[str, str]]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
-    for label, text in figures(summary, diagnosis):
+    for label, text in rows:
         table.add_row(label, printable(text))
     return table
 
@@ -72,5 +94,5 @@ def _table(columns: Iterable[str], rows: list[list[str]], caption: str) -> Table
     for name in columns:
         table.add_column(name, justify="right")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     return table

@@ -13,6 +13,10 @@ MANUAL_GC_FLAG, MANUAL_GC_INTERVAL_FLAG = "--manual-gc", "--manual-gc-interval"
 MICRO_BATCH_FLAG, GLOBAL_BATCH_FLAG = "--micro-batch-size", "--global-batch-size"
 #: MindSpeed-LLM's way to make interleaved stages uneven.
 EMPTY_LAYERS_FLAG = "--noop-layers"
+_RECOMPUTING = (
+    *("recompute_granularity", "recompute_num_layers", "moe_layer_recompute"),
+    *("recompute_activation_function", "recompute_norm"),
+)
 # Megatron refuses CUDA_DEVICE_MAX_CONNECTIONS=1 with FSDP, and with UCC between pipeline stages.
 _NEEDS_SEVERAL_CONNECTIONS = re.compile(
     r"--use-(torch-fsdp2|custom-fsdp|megatron-fsdp)( |$)|--pipeline-model-parallel-comm-backend[ =]ucc"
@@ -70,6 +74,10 @@ class LaunchOptions:
     @property
     def expert_tensor_shards(self) -> int | None:
         return self.count("expert_tensor_parallel_size")
+
+    @property
+    def recomputes(self) -> bool:
+        return any(map(self.arguments.get, _RECOMPUTING))
 
     @property
     def overlaps_gradient_sync(self) -> bool:

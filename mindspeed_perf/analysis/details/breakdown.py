@@ -57,6 +57,14 @@ class StageBreakdown:
     layers: list[LayerCost] | None
     not_measured: Limits
 
+    @property
+    def exposed_share(self) -> float:
+        """Of its forwards and backwards, the share that is known to be TP, CP or EP communication."""
+        inside = (each for axis, each in self.communication.items() if each and axis != "dp")
+        exposed_ms = sum(each.exposed_ms or 0.0 for each in inside)
+        work_ms = sum(ms or 0.0 for ms in (self.compute_ms or {}).values())
+        return exposed_ms / (exposed_ms + work_ms) if work_ms else 0.0
+
 
 @dataclass(frozen=True)
 class Breakdown:

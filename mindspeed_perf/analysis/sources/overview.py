@@ -63,7 +63,7 @@ def totals_and_outliers(counted: CountedSteps) -> tuple[Totals, list[int], list[
     for launch, steps in counted:
         # The last stage has the loss.
         log = max(launch.logs.values(), key=lambda log: (log.step_count, log.place.stage, -log.place.rank))
-        parts.append(_rollups(_file(launch, log.place.rank), steps))
+        parts.append(rollups_of(_file(launch, log.place.rank), steps))
     rollups = np.concatenate(parts)
     every_step = np.sort(np.concatenate([steps for _, steps in counted]))
     seconds, timed_steps = rollups["step_ms"].sum() / 1e3, rollups["timed_steps"].sum()
@@ -98,7 +98,7 @@ def _counted_in_blocks(file: StepFile, steps: Array) -> tuple[Array, Array]:
     return np.searchsorted(steps, file.blocks["first_step"]), np.searchsorted(steps, file.last_steps, "right")
 
 
-def _rollups(file: StepFile, steps: Array) -> Array:
+def rollups_of(file: StepFile, steps: Array) -> Array:
     """Of just those steps: a block that has others too is rolled up again."""
     begins, ends = _counted_in_blocks(file, steps)
     complete = ends - begins >= file.blocks["steps"]

@@ -71,7 +71,9 @@ class Run:
 
     def overview(self, window: Window = EVERY_STEP) -> StepTable:
         """A table of bounded size for the window: a small run whole, or the window, or a sample of it."""
-        return self.checked(lambda: self._overview(window))
+        table = self.checked(lambda: self._overview(window))
+        table.window = window
+        return table
 
     def since(self, cursor: Cursor) -> tuple[StepTable, Cursor]:
         """Looks at the folders again. A step comes once more when a rank that was late adds its line."""
@@ -128,8 +130,7 @@ class Run:
         self.warm_up = np.zeros(len(self.steps), dtype=bool)
         for index in alike:
             rows = np.searchsorted(self.steps, self.launches[index].steps)
-            warm_up = WARM_UP_STEPS if len(rows) >= 3 * WARM_UP_STEPS else min(1, len(rows) - 1)
-            self.launch_of[rows], self.warm_up[rows] = index, np.arange(len(rows)) < warm_up
+            self.launch_of[rows], self.warm_up[rows] = index, np.arange(len(rows)) < warm_up_steps(len(rows))
 
     def _read_logs(self) -> list[RankLog]:
         files, self._notes = find_step_files(self._folders)
@@ -226,6 +227,10 @@ class Run:
         table.coverage = Coverage(self.steps, int(self.warm_up.sum()), np.isin(steps, chosen))
         table.timers = {name: dict(zip(TIMER_FIGURES, values)) for name, values in timers.items()}
         return table
+
+
+def warm_up_steps(steps_of_launch: int) -> int:
+    return WARM_UP_STEPS if steps_of_launch >= 3 * WARM_UP_STEPS else min(1, steps_of_launch - 1)
 
 
 class _Read(NamedTuple):

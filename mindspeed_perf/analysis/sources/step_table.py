@@ -55,6 +55,8 @@ class StepTable:
     #: The table behind a run that was read from a public trace.
     trace: TraceTable | None = None
     coverage: Coverage = field(init=False)
+    #: The steps that an overview stands for.
+    window: Window = field(init=False, default=EVERY_STEP)
     #: The user's own timers: by name and for each of TIMER_FIGURES, steps by ranks. NaN if it did not run.
     timers: dict[str, dict[str, Array]] = field(init=False, default_factory=dict)
 

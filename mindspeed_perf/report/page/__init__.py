@@ -16,13 +16,14 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import Summary
 from mindspeed_perf.report import wording
+from mindspeed_perf.report.accounting import efficiency_figures, time_bar, timer_tables
 from mindspeed_perf.report.details import detail_tables
 from mindspeed_perf.report.files import replacing
 from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.health import trouble
 from mindspeed_perf.report.notes import note_text
 from mindspeed_perf.report.page import data as page_data
-from mindspeed_perf.report.summary import STAGE_COLUMNS, figures, headline, stage_rows, verdict
+from mindspeed_perf.report.summary import STAGE_CAPTION, STAGE_COLUMNS, figures, headline, stage_rows, verdict
 
 _HERE = Path(__file__).parent
 _SCRIPTS = ("plot.js", "timeline.js", "charts.js")
@@ -57,8 +58,11 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis)
         has_steps=summary.analysed_steps.count > 0,
         figures=figures(summary, diagnosis),
         stage_columns=STAGE_COLUMNS,
-        stage_rows=stage_rows(summary),
-        detail_tables=detail_tables(diagnosis.breakdown),
+        stage_rows=stage_rows(summary, diagnosis),
+        stage_caption=STAGE_CAPTION,
+        efficiency=efficiency_figures(summary),
+        time_bar=time_bar(summary, diagnosis),
+        detail_tables=[*detail_tables(diagnosis.breakdown), *timer_tables(summary)],
         memory=page_data.memory_bars(summary),
         data={
             "timeline": page_data.timeline(run, run.with_outliers(rows)),

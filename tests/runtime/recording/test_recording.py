@@ -204,14 +204,20 @@ def test_running_out_of_memory_is_saved_and_raised_again(make_sim, start, folder
 
 
 def test_figures_reach_tensorboard_and_wandb(sim, start):
+    def upload():
+        with perf.get_timers().upload:
+            sim.host_work(0.5)
+
     trainer = start(sim)
     holder, board, wandb = sys.modules["megatron.training.global_vars"], mock.Mock(), mock.Mock()
     holder._GLOBAL_TENSORBOARD_WRITER, holder._GLOBAL_WANDB_WRITER = board, wandb
+    trainer.in_forward = upload
     trainer.run(3)
     internals.recorder().writer.flush(60)
     trainer.run(1)
     perf.undo()
     assert mock.call("mindspeed_perf/backward_ms", 80, 2) in board.add_scalar.call_args_list
+    assert mock.call("mindspeed_perf/timers/upload/host_ms", 2, 2) in board.add_scalar.call_args_list
     figures, iteration = wandb.log.call_args.args
     assert (figures["mindspeed_perf/step"], figures["mindspeed_perf/step_ms"], iteration) == (2, 125, 4)
 

@@ -1,0 +1,138 @@
+"""A step's time by part, in milliseconds. Waiting counts towards what is waited for."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mindspeed_perf.analysis.accounting.parts import OUTSIDE_STEPS, Part, Parts
+from mindspeed_perf.analysis.details.breakdown import RECOMPUTE, Breakdown
+from mindspeed_perf.analysis.groups import by_group
+from mindspeed_perf.analysis.job_facts import launch_options, rank_attribute
+from mindspeed_perf.analysis.numbers import dense_ids, float_or_none, mean, median, ratio, smallest
+from mindspeed_perf.analysis.simulation.step_graph import GAP, StepGraph
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.schema.spans import SpanKind
+
+_INSIDE_COMPUTE = {"tp": Part.COMMUNICATION_TP, "cp": Part.COMMUNICATION_CP, "ep": Part.COMMUNICATION_EP}
+_GRADIENT_SYNCS = (SpanKind.GRAD_SYNC, SpanKind.PARAM_GATHER, SpanKind.PARAM_WAIT, SpanKind.LOSS)
+_PIPELINE_TRANSFERS = (SpanKind.P2P, SpanKind.P2P_WAIT, SpanKind.SHARED_GRAD_SYNC)
+
+
+def step_parts_ms(run: StepTable, rows: Array, graph: StepGraph | None, breakdown: Breakdown | None) -> Parts:
+    parts = _from_sums(run, rows) if graph is None or run.missing_ranks else _by_replay(run, graph)
+    if np.isnan(run.table["data_ms"][rows]).all():
+        parts[Part.DATA_WAIT] = None
+    _split_compute(run, parts, breakdown)
+    return parts
+
+
+def _by_replay(run: StepTable, graph: StepGraph) -> Parts:
+    """Takes one part after another out of the replay. Each gets what the step then loses."""
+    delays, parts = graph.delays.copy(), {part: 0.0 for part in Part if part not in OUTSIDE_STEPS}
+    pauses = dict(graph.pauses)
+    remaining_ms = float(graph.step_ms(delays).mean())
+    parts[Part.UNEXPLAINED] = max(0.0, float(graph.measured_ms.mean()) - remaining_ms)
+
+    def replay(part: Part) -> None:
+        nonlocal remaining_ms
+        saved_ms = max(0.0, remaining_ms - float(graph.step_ms(delays).mean()))
+        parts[part] += saved_ms
+        remaining_ms -= saved_ms
+
+    def take_out(part: Part, *kinds: int) -> None:
+        events = np.isin(graph.kind, kinds)
+        paused = [pauses.pop(SpanKind(kind)) for kind in kinds if kind in pauses]
+        for pause_ms in paused:
+            np.maximum(delays - pause_ms, 0, out=delays)
+        if paused or events.any():
+            delays[events] = 0
+            replay(part)
+
+    layout = run.layout
+    # Without peers, these spans hold local work on the gradients.
+    syncs = Part.COMMUNICATION_DP if layout.dp_size * layout.cp_size > 1 else Part.OPTIMIZER
+    take_out(Part.DATA_WAIT, SpanKind.DATA)
+    take_out(syncs, SpanKind.PARAM_WAIT)
+    take_out(Part.HOST_WORK, GAP, SpanKind.GC, SpanKind.CLEANING)
+    computes = graph.compute[0]
+    compute_ms = float(delays[computes].sum(dtype=float)) / len(graph.rows) / len(run.ranks)
+    # Every step is the same from here on, so one is replayed.
+    delays, pauses = delays.mean(axis=1, keepdims=True), {}
+    for kind in (SpanKind.FORWARD, SpanKind.BACKWARD):
+        if (events := graph.kind == kind).any():
+            delays[events] = delays[events].mean(dtype=float)
+    replay(Part.STRAGGLER_WAIT)
+    take_out(syncs, *_GRADIENT_SYNCS)
+    take_out(Part.COMMUNICATION_PP if layout.stages > 1 else Part.OPTIMIZER, *_PIPELINE_TRANSFERS)
+    take_out(Part.OPTIMIZER, SpanKind.OPTIMIZER)
+    take_out(Part.UNEXPLAINED, SpanKind.OTHER)
+    parts[Part.COMPUTE] = min(compute_ms, remaining_ms) if layout.stages > 1 else remaining_ms
+    parts[Part.BUBBLE] = remaining_ms - parts[Part.COMPUTE]
+    measured: Parts = dict(parts)
+    if not graph.delays[graph.kind == GAP].any():  # A public trace's gaps cannot be told from its waits.
+        measured[Part.HOST_WORK] = parts[Part.HOST_WORK] or None
+    return measured
+
+
+def _from_sums(run: StepTable, rows: Array) -> Parts:
+    """Without a replay, only a rank's own work is known. Its waiting is unexplained."""
+    table, layout = run.table, run.layout
+    stage_of = dense_ids(rank_attribute(run, "stage"))
+    compute_ms = table["forward_ms"][rows] + table["backward_ms"][rows]
+    sync_ms = sum(table[f"{kind}_ms"][rows] for kind in ("grad_sync", "param_gather", "param_wait"))
+    outside_ms = np.maximum(table["step_ms"][rows] - table["train_ms"][rows], 0)
+    # The last rank to come waits for no other, so the least time is the transfer's or the optimizer's own.
+    work_ms = {
+        Part.COMPUTE: mean(np.where(compute_ms > 0, compute_ms, np.nan)),
+        Part.DATA_WAIT: mean(table["data_ms"][rows]),
+        Part.COMMUNICATION_DP: mean(by_group(np.fmin, stage_of, np.transpose(sync_ms))),
+        Part.OPTIMIZER: mean(smallest(table["optimizer_ms"][rows], axis=1)) or np.nan,
+        Part.HOST_WORK: mean(outside_ms),
+    }
+    parts: Parts = {part: float_or_none(ms) for part, ms in work_ms.items()}
+    if parts[Part.COMPUTE] is None:
+        parts[Part.COMMUNICATION_DP] = None
+    if layout.stages == 1:
+        parts[Part.BUBBLE] = parts[Part.COMMUNICATION_PP] = 0.0
+    if layout.world_size == 1:
+        parts[Part.STRAGGLER_WAIT] = 0.0
+    step_ms = np.nan_to_num(mean(median(table["step_ms"][rows], axis=1)))
+    parts[Part.UNEXPLAINED] = max(0.0, step_ms - sum(ms or 0.0 for ms in parts.values()))
+    return parts
+
+
+def _split_compute(run: StepTable, parts: Parts, breakdown: Breakdown | None) -> None:
+    """Moves what the detail steps found inside forwards and backwards to its own parts."""
+    shares = {} if breakdown is None else _shares_of_compute(run, breakdown)
+    compute_ms = parts.get(Part.COMPUTE)
+    # A public trace does not say which of these its job had.
+    is_described = bool(run.header.arguments)
+    for axis, part in _INSIDE_COMPUTE.items():
+        parts[part] = 0.0 if is_described and run.layout.parallel_sizes[axis] == 1 else None
+    parts[Part.RECOMPUTE] = 0.0 if is_described and not launch_options(run).recomputes else None
+    if compute_ms is None:
+        return
+    scale = 1 / max(1.0, sum(shares.values()))
+    for part, share in shares.items():
+        parts[part] = (parts.get(part) or 0.0) + compute_ms * share * scale
+    parts[Part.COMPUTE] = max(0.0, compute_ms * (1 - sum(shares.values()) * scale))
+
+
+def _shares_of_compute(run: StepTable, breakdown: Breakdown) -> dict[Part, float]:
+    """A part that any stage could not measure is left out, and its time stays in compute."""
+    rows = np.flatnonzero(np.isin(run.steps, breakdown.steps))
+    pass_ms = mean(run.table["forward_ms"][rows] + run.table["backward_ms"][rows])
+    stages, found_ms = list(breakdown.stages.values()), {}
+    by_part = [stage.compute_ms for stage in stages]
+    if all(by_part):
+        found_ms[Part.RECOMPUTE] = sum((own or {}).get(RECOMPUTE) or 0.0 for own in by_part)
+    for axis, part in _INSIDE_COMPUTE.items():
+        exposed = [stage.communication[axis] for stage in stages if axis in stage.communication]
+        known = [each for each in exposed if each is not None and each.exposed_ms is not None]
+        if known and len(known) == len(exposed):
+            wait_ms = sum(each.wait_ms or 0.0 for each in known)
+            found_ms[part] = sum(each.exposed_ms or 0.0 for each in known) - wait_ms
+            found_ms[Part.STRAGGLER_WAIT] = found_ms.get(Part.STRAGGLER_WAIT, 0.0) + wait_ms
+    shares = {part: ratio(ms, len(stages) * pass_ms) for part, ms in found_ms.items()}
+    return {part: share for part, share in shares.items() if share >= 0}
