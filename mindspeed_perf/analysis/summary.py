@@ -25,11 +25,11 @@ from mindspeed_perf.analysis.numbers import (
 )
 from mindspeed_perf.analysis.restarts import JobHistory, job_history
 from mindspeed_perf.analysis.simulation.schedules import schedule_named
+from mindspeed_perf.analysis.sources.figures import COMMUNICATION
 from mindspeed_perf.analysis.sources.overview import Totals
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.schema.layout import Layout
-from mindspeed_perf.schema.spans import COMMUNICATION_KEYS
 
 PHASES = ("compute", "data", "communication", "optimizer")
 
@@ -135,7 +135,7 @@ def phases(run: StepTable, rows: Array) -> dict[str, Array]:
         # A loop that calls no timers has a step time and nothing more.
         "compute": np.where(compute_ms > 0, compute_ms, math.nan),
         "data": table["data_ms"][rows],
-        "communication": np.asarray(sum(table[f"{kind}_ms"][rows] for kind in COMMUNICATION_KEYS)),
+        "communication": np.asarray(sum(table[name][rows] for name in COMMUNICATION)),
         "optimizer": table["optimizer_ms"][rows],
     }
 

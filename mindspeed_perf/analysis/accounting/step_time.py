@@ -80,7 +80,7 @@ def _from_sums(run: StepTable, rows: Array) -> Parts:
     table, layout = run.table, run.layout
     stage_of = dense_ids(rank_attribute(run, "stage"))
     compute_ms = table["forward_ms"][rows] + table["backward_ms"][rows]
-    sync_ms = sum(table[f"{kind}_ms"][rows] for kind in ("grad_sync", "param_gather", "param_wait"))
+    sync_ms = sum(table[name][rows] for name in ("grad_sync_ms", "param_gather_ms", "param_wait_ms"))
     outside_ms = np.maximum(table["step_ms"][rows] - table["train_ms"][rows], 0)
     # The last rank to come waits for no other, so the least time is the transfer's or the optimizer's own.
     work_ms = {

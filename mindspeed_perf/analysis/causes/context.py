@@ -20,6 +20,7 @@ from mindspeed_perf.analysis.job_facts import (
 )
 from mindspeed_perf.analysis.numbers import mean
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
+from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import step_times_ms
@@ -71,7 +72,7 @@ class Context:
         #: On each stage, where that is known.
         self.layers = layers_per_stage(self.options) if self.stage_of.max() < self.options.stages else None
 
-    def figure(self, name: str) -> Array:
+    def figure(self, name: Figure) -> Array:
         """By step and column."""
         return np.asarray(self.run.table[name][self.rows])
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from mindspeed_perf.analysis.groups import over_groups
+from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.records import (
     Header,
@@ -22,7 +23,7 @@ from mindspeed_perf.schema.rollups import LARGEST_FIGURE
 
 #: The figures that causes look at, and how a TP and CP group's make one. Its ranks wait for each other
 #: inside their compute, so there the least is the truest.
-_FIGURES = {
+_FIGURES: dict[Figure, np.ufunc] = {
     **dict.fromkeys(("forward_ms", "backward_ms", "loss_function_ms", "step_ms"), np.fmin),
     **dict.fromkeys(("data_ms", "host_gc_ms", "host_cleaning_ms", "evaluate_ms", "checkpoint_ms"), np.fmax),
     **dict.fromkeys(("tokens", "alloc_retries", "peak_allocated_bytes"), np.fmax),
@@ -34,7 +35,9 @@ _SETTINGS = ("MINDSPEED_PERF_GC", "MINDSPEED_PERF_CLEAN")
 
 def figure_columns(run: StepTable, row: int, group_of: Array, column: Array) -> dict[str, Array]:
     """`column` is -1 for all but one of each rank's rows, since the figures need saying only once."""
-    figures = {name: over_groups(join, group_of, run.table[name][row]) for name, join in _FIGURES.items()}
+    figures: dict[str, Array] = {
+        name: over_groups(join, group_of, run.table[name][row]) for name, join in _FIGURES.items()
+    }
     figures[_WARM_UP] = np.full(len(group_of), float(run.warm_up[row]))
     return {_PREFIX + name: np.where(column >= 0, each[column], np.nan) for name, each in figures.items()}
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources.figures import COLUMNS as COLUMNS
+from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.folders import FoundStepFile, original_name
 from mindspeed_perf.analysis.sources.heartbeat import parse_heartbeat
 from mindspeed_perf.analysis.sources.json_text import parse
@@ -94,7 +95,7 @@ class RankLog:
     def step_numbers(self) -> Array:
         return self.column("step").astype(np.int64) if self.file is None else self.file.step_numbers()
 
-    def column(self, name: str) -> Array:
+    def column(self, name: Figure) -> Array:
         return self.figures[:, COLUMNS.index(name)]
 
     def spans(self, segment: float, first: float, count: float) -> Array | None:

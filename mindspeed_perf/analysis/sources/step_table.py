@@ -9,6 +9,7 @@ from typing import Tuple
 import numpy as np
 
 from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.overview import Totals
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -48,7 +49,7 @@ class StepTable:
     launch_of: Array
     warm_up: Array
     #: For each of COLUMNS, an array of steps by ranks, NaN where a figure is missing.
-    table: dict[str, Array]
+    table: dict[Figure, Array]
     header: Header
     #: What is missing or was left out.
     notes: list[Note]

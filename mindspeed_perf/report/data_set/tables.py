@@ -7,7 +7,14 @@ from typing import Any, Callable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from mindspeed_perf.analysis.sources.figures import COLUMNS, DETAIL_PLACE, SPAN_PLACE, TIMER_FIGURES, Figures
+from mindspeed_perf.analysis.sources.figures import (
+    COLUMNS,
+    DETAIL_PLACE,
+    SPAN_PLACE,
+    TIMER_FIGURES,
+    Figure,
+    Figures,
+)
 from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.report.wording import printable
@@ -80,11 +87,12 @@ def details(log: RankLog, figures: Figures) -> Iterator[Any]:
 
 
 def _batches(
-    read: Callable[..., Array | None], figures: Figures, place: Sequence[str]
+    read: Callable[..., Array | None], figures: Figures, place: Sequence[Figure]
 ) -> Iterator[list[tuple[float, Array]]]:
     """Steps with their records, a bounded number at a time."""
     parts, count = [], 0
-    for step, *where in zip(*(figures.column(name).tolist() for name in ("step", *place))):
+    places = [figures.column(name).tolist() for name in place]
+    for step, *where in zip(figures.column("step").tolist(), *places):
         records = read(*where)
         if records is not None:
             parts.append((step, records))
