@@ -72,12 +72,12 @@ def view_ms(page):
 @pytest.mark.slow
 def test_every_chart_is_drawn_and_explains_itself(run, show):
     page = show(run)
-    for section in ("timeline", "step_ms", "loss", "heat"):
+    for section in ("timeline", "step_ms", "loss", "device_gib", "heat"):
         assert page.locator(f"#{section} canvas").evaluate(COLOURS) > 10
     assert "in theory" in page.inner_text("#figures")
     assert "44.0 GiB" in page.inner_text("#memory")
     assert len(tooltips(page, "step_ms")) == len(tooltips(page, "heat")) == 9
-    assert "Step 10\n6.5" in tooltips(page, "loss")
+    assert "Step 10\n6.5\nA click or Enter opens its timeline" in tooltips(page, "loss")
     spans = tooltips(page, "timeline")
     assert any(text.startswith("forward-compute") and "microbatch 3, chunk 1" in text for text in spans)
     page.click("#zoom-in", click_count=2)
@@ -95,7 +95,9 @@ def test_the_timeline_zooms_pans_and_changes_step(run, show):
 
     whole, (_, whole_ms) = picture(), view_ms(page)
     canvas.hover()
+    page.keyboard.down("Control")
     page.mouse.wheel(0, -300)
+    page.keyboard.up("Control")
     page.locator("#timeline output").filter(has_not_text=re.compile("^0 to")).wait_for()
     start_ms, length_ms = view_ms(page)
     assert length_ms < whole_ms / 2 and picture() != whole
@@ -108,6 +110,77 @@ def test_the_timeline_zooms_pans_and_changes_step(run, show):
 
 
 @pytest.mark.slow
+def test_every_chart_can_be_read_and_the_timeline_moved_by_keyboard(run, show):
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+        return page.inner_text("#tooltip")
+
+    page = show(run)
+    page.focus("#zoom-reset")
+    first, second = press("Tab", "ArrowRight"), press("ArrowRight")
+    assert first != second and "rank 0" in second and "rank 1" in press("ArrowDown").splitlines()[-1]
+    whole_ms = view_ms(page)[1]
+    press("+", "Shift+ArrowRight")
+    assert view_ms(page)[0] > 0 and view_ms(page)[1] == pytest.approx(whole_ms / 2, abs=0.2)
+    assert press("Tab", "ArrowRight", "ArrowRight").startswith("Step 5\n")
+    press("Enter")
+    assert page.input_value("#timeline select").startswith("Step 5")
+    page.focus("#heat canvas")
+    assert press("ArrowDown", "ArrowRight").startswith("Rank 1, stage 1")
+
+
+@pytest.mark.slow
+def test_the_wheel_scrolls_a_click_opens_a_step_and_back_keeps_the_controls_true(run, show, tmp_path):
+    page = show(run)
+    page.click("#zoom-in")
+    view = view_ms(page)
+    page.hover("#timeline canvas")
+    scrolled = page.evaluate("scrollY")
+    page.mouse.wheel(0, 200)
+    page.wait_for_function(f"() => scrollY > {scrolled}")
+    assert view_ms(page) == view
+    chart = page.locator("#step_ms canvas")
+    chart.click(position={"x": chart.bounding_box()["width"] - 12, "y": 50})
+    assert page.input_value("#timeline select").startswith("Step 12")
+    page.select_option("#heat select", label="Transfers and waiting")
+    assert "is not slow itself" in page.inner_text("#heat")
+    page.goto("about:blank")
+    page.go_back()
+    page.locator("#heat .meaning").filter(has_text="red row").wait_for()
+    assert ("waiting" in page.input_value("#heat select")) == ("waits" in page.inner_text("#heat .meaning"))
+    shown_ms = view_ms(page)[1]
+    page.dispatch_event("#timeline select", "change")
+    assert view_ms(page)[1] == shown_ms
+
+
+@pytest.mark.slow
+def test_the_dark_theme_redraws_the_charts(run, show):
+    page = show(run)
+    light = page.locator("#heat canvas").evaluate("(canvas) => canvas.toDataURL()")
+    page.emulate_media(color_scheme="dark")
+    page.wait_for_function(
+        "(light) => document.querySelector('#heat canvas').toDataURL() !== light", arg=light
+    )
+    background = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert max(map(int, re.findall(r"\d+", background))) < 64
+
+
+def test_restarts_and_checkpoints_are_marked_and_lines_break_where_steps_are_missing(tmp_path):
+    write_run(tmp_path, SMALL)
+    write_run(
+        tmp_path, SMALL.but(first_step=13, start_s=SMALL.start_s + 60, launch="20250615-160000.000-0000")
+    )
+    edit_lines(tmp_path, "step", lambda line: line["step"] != 7)
+    with next(tmp_path.glob(f"rank-00000/{SMALL.launch}*.jsonl")).open("a") as file:
+        file.write('{"type":"checkpoint","time_s":1,"step":12,"elapsed_ms":5}\n')
+    run = load_run([tmp_path])
+    history = page_data.history(run, run.rows())
+    assert history["marks"] == [{"step": 12, "title": "Checkpoint"}, {"step": 13, "title": "Restart"}]
+    assert [history["steps"][place] for place in history["breaks"]] == [[8, 8]]
+
+
+@pytest.mark.slow
 def test_names_from_the_run_stay_text(run, show, monkeypatch):
     rename_everything(run, HOSTILE + "\udcff")
     (run / "<img src=y onerror=alert(2)>").touch()
@@ -117,7 +190,7 @@ def test_names_from_the_run_stay_text(run, show, monkeypatch):
     page = show(run.rename("<img src=z onerror=alert(3)>"))
     assert page.inner_text("h1") == "<img src=z onerror=alert(3)>"
     assert "<img src=y" in page.inner_text("#notes")
-    assert page.inner_text("header + #trouble + #findings").count(HOSTILE) == 4
+    assert page.inner_text("header + #trouble ~ #findings").count(HOSTILE) == 4
     assert page.inner_text("#trouble").count(HOSTILE) == 2
     assert {text.count(HOSTILE) for text in tooltips(page, "timeline")} == {2}
     assert {text.count(HOSTILE) for text in tooltips(page, "heat")} == {1}
@@ -170,7 +243,7 @@ def test_one_slow_rank_among_a_thousand_shows_on_a_small_page(tmp_path, show):
     write_run(tmp_path / "large", job)
     page = show(tmp_path / "large")
     assert os.path.getsize("page.html") < 1e6
-    assert "Showing 2 of 128 pipelines. The first holds rank 777" in page.inner_text("#timeline")
+    assert "Showing 2 of 128 pipelines. The first holds rank 777, a suspect" in page.inner_text("#timeline")
     assert all(text.startswith("Rank 777,") for text in tooltips(page, "heat", y=3 * (777 // 8) + 1))
     assert len(tooltips(page, "heat", y=3 * (777 // 8) + 1)) == 4
 

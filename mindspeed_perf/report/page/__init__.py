@@ -42,6 +42,7 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis)
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     style, script = _source("page.css"), "".join(map(_source, _SCRIPTS))
+    suspects = page_data.suspect_ranks(summary, diagnosis)
     return environment.from_string(_source("page.html")).render(
         # Only our own script and style may run, and nothing may be fetched.
         policy=f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'; "
@@ -65,7 +66,8 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis)
         detail_tables=[*detail_tables(diagnosis.breakdown), *timer_tables(summary)],
         memory=page_data.memory_bars(summary),
         data={
-            "timeline": page_data.timeline(run, run.with_outliers(rows)),
+            "suspect_ranks": suspects,
+            "timeline": page_data.timeline(run, run.with_outliers(rows), suspects),
             "history": page_data.history(run, run.with_outliers(rows)),
             "heat": page_data.heat_map(run, rows),
         },

@@ -1,9 +1,9 @@
-// The charts over the whole run: step time, loss and the rank heat map.
+// The charts over the whole run: step time, loss, memory and the rank heat map.
 
 /** `points` holds the least, median and greatest value of each range in `steps`. */
-function lineChart(section, steps, points, { colour, unit, fromZero }) {
-  const known = points.flat().filter((value) => value !== null);
-  const [least, most] = [fromZero ? 0 : Math.min(...known), Math.max(...known)];
+function lineChart(section, { steps, breaks }, points, { colour, unit, fromZero, marks = [] }) {
+  const values = points.flat().filter((value) => value !== null);
+  const [least, most] = [fromZero ? 0 : Math.min(...values), Math.max(...values)];
   const margin = (most - least) * 0.08 || Math.abs(most) * 0.08 || 1;
   const [low, high] = [fromZero ? 0 : least - margin, most + margin];
   const [first, last] = [steps[0][0] - 0.5, steps[steps.length - 1][1] + 0.5];
@@ -14,41 +14,74 @@ function lineChart(section, steps, points, { colour, unit, fromZero }) {
   function paint() {
     const { pen } = plot;
     for (const value of ticks(low, high, 5)) {
-      plot.box(RULE, plot.left, Math.round(y(value)), plot.width, 1);
+      plot.box(plot.rule, plot.left, Math.round(y(value)), plot.width, 1);
       plot.labelLeft(formatted(value, 6) + unit, y(value));
     }
     for (const step of ticks(first, last, plot.width / 70, 1)) plot.labelBelow(formatted(step), x(step));
+    let labelledUntil = -Infinity;
+    for (const { step, title } of marks) {
+      plot.box(title === "Restart" ? plot.alarm : plot.quiet, Math.round(x(step)), 0, 1, plot.bottom);
+      if (x(step) < labelledUntil) continue;
+      plot.text(title, x(step) + 3, plot.bottom - 8, "left");
+      labelledUntil = x(step) + pen.measureText(title).width + 6;
+    }
     pen.beginPath();
     points.forEach(([bottom, median, top], index) => {
       if (median === null) return;
       const [from, to] = [x(steps[index][0] - 0.5), x(steps[index][1] + 0.5)];
       plot.box(`${colour}55`, from, y(top), to - from, y(bottom) - y(top));
       // A gap stays a gap; the round cap makes a dot of a point between two gaps.
-      if (!index || points[index - 1][1] === null) pen.moveTo(middle(index) - 0.5, y(median));
+      if (!index || points[index - 1][1] === null || breaks.includes(index)) pen.moveTo(middle(index) - 0.5, y(median));
       pen.lineTo(middle(index), y(median));
     });
     Object.assign(pen, { strokeStyle: colour, lineWidth: points.length > 1 ? 1.8 : 6, lineCap: "round", lineJoin: "round" });
     pen.stroke();
   }
 
-  function describe(at) {
-    if (at < plot.left) return undefined;
+  function indexAt(at) {
     const distances = steps.map((_, index) => Math.abs(middle(index) - at));
-    const index = distances.indexOf(Math.min(...distances));
-    if (points[index][1] === null) return [stepsText(steps[index]), "no finite value"];
-    const [bottom, median, top] = points[index].map((value) => formatted(value, 5) + unit);
-    return [stepsText(steps[index]), bottom === top ? median : `median ${median}, from ${bottom} to ${top}`];
+    return distances.indexOf(Math.min(...distances));
   }
 
-  const plot = new Plot(section.querySelector("canvas"), { height: 170, left: 64, paint, describe });
+  const inTimeline = (index) => (TIMELINE ? TIMELINE.find(steps[index]) : -1);
+
+  function lines(index) {
+    if (points[index][1] === null) return [stepsText(steps[index]), "no finite value"];
+    const [bottom, median, top] = points[index].map((value) => formatted(value, 5) + unit);
+    return [
+      stepsText(steps[index]),
+      bottom === top ? median : `median ${median}, from ${bottom} to ${top}`,
+      ...new Set(marks.filter(({ step }) => indexAt(x(step)) === index).map(({ title }) => title)),
+      inTimeline(index) >= 0 && "A click or Enter opens its timeline",
+    ];
+  }
+
+  let cursor = -1;
+  function move(right, down) {
+    cursor = clamp(cursor + right + 10 * down, 0, steps.length - 1);
+    return [middle(cursor), y(points[cursor][1] ?? low), lines(cursor)];
+  }
+
+  function open(index) {
+    if (index >= 0 && inTimeline(index) >= 0) TIMELINE.open(inTimeline(index));
+  }
+
+  const canvas = section.querySelector("canvas");
+  const describe = (at) => (at < plot.left ? undefined : lines(indexAt(at)));
+  const plot = new Plot(canvas, { height: 170, left: 64, paint, describe, move });
+  canvas.addEventListener("click", (event) => open(indexAt(event.offsetX)));
+  canvas.addEventListener("keydown", (event) => event.key === "Enter" && open(cursor));
 }
 
-const HEAT_RAMP = [[253, 247, 234], [253, 214, 140], [240, 120, 60], [160, 25, 45]];
+const heatRamp = () => (DARK_THEME.matches
+  ? [[44, 46, 54], [112, 84, 44], [214, 110, 52], [255, 74, 84]]
+  : [[253, 247, 234], [253, 214, 140], [240, 120, 60], [160, 25, 45]]);
 
 function heatColour(share) {
-  const place = clamp(share, 0, 1) * (HEAT_RAMP.length - 1);
-  const below = Math.min(Math.floor(place), HEAT_RAMP.length - 2);
-  const mixed = HEAT_RAMP[below].map((from, part) => from + (HEAT_RAMP[below + 1][part] - from) * (place - below));
+  const ramp = heatRamp();
+  const place = clamp(share, 0, 1) * (ramp.length - 1);
+  const below = Math.min(Math.floor(place), ramp.length - 2);
+  const mixed = ramp[below].map((from, part) => from + (ramp[below + 1][part] - from) * (place - below));
   return `rgb(${mixed.map(Math.round)})`;
 }
 
@@ -63,17 +96,20 @@ function heatMap(section, heat) {
     const worst = Math.max(...lines().map((line) => Math.max(...line.ms) - line.usual_ms));
     const full = (heat.step_ms ? clamp(worst, 0.05 * heat.step_ms, 0.25 * heat.step_ms) : worst) || 1;
     section.querySelector("output").textContent = `0 to ${formatted(full, 2)} ms above the stage's median`;
+    section.querySelector(".meaning").textContent = heat.figures[choice.selectedIndex].meaning;
+    section.querySelector(".ramp").style.background =
+      `linear-gradient(to right, ${heatRamp().map((colour) => `rgb(${colour})`)})`;
     let labelledAt = -Infinity;
     lines().forEach((line, row) => {
       const [{ stage }, y] = [heat.groups[row], row * rowHeight];
       const startsStage = stage !== heat.groups[row - 1]?.stage;
       const gap = startsStage || rowHeight > 8 ? 1 : 0;
       line.ms.forEach((ms, column) => {
-        const colour = ms === null ? "#c5cad3" : heatColour((ms - line.usual_ms) / full);
+        const colour = ms === null ? "#98a2b3" : heatColour((ms - line.usual_ms) / full);
         plot.box(colour, edge(column), y + gap, edge(column + 1) - edge(column) - 1, rowHeight - gap);
       });
       if (rowHeight >= 12 && !heat.pooled) {
-        plot.labelLeft(`Stage ${stage}, rank ${line.rank[0]}`, y + rowHeight / 2 + 1);
+        plot.labelRank(stage, line.rank[0], y + rowHeight / 2 + 1);
       } else if (startsStage && y - labelledAt >= 12) {
         plot.labelLeft(`Stage ${stage}`, (labelledAt = y) + 7);
       }
@@ -91,23 +127,31 @@ function heatMap(section, heat) {
     const [{ stage, ranks }, rank, ms] = [heat.groups[row], line.rank[column], line.ms[column]];
     return [
       `Rank ${rank}, stage ${stage}${heat.hosts[rank] && `, on ${heat.hosts[rank]}`}`,
-      ranks > 1 && `the slowest of ${ranks} ranks in this row`,
+      ranks > 1 && `the longest time of ${ranks} ranks in this row`,
       stepsText(heat.steps[column]),
       ms === null ? "no record" : `${formatted(ms)} ms a step; the stage's median is ${formatted(line.usual_ms)} ms`,
     ];
   }
 
+  let [row, column] = [0, -1];
+  function move(right, down) {
+    row = clamp(row + down, 0, heat.groups.length - 1);
+    column = clamp(column + right, 0, heat.steps.length - 1);
+    const [x, y] = [(edge(column) + edge(column + 1)) / 2, (row + 0.5) * rowHeight];
+    return [x, y, describe(x, y)];
+  }
+
   const height = heat.groups.length * rowHeight + AXIS_HEIGHT;
-  const plot = new Plot(section.querySelector("canvas"), { height, left: 124, paint, describe });
-  section.querySelector(".ramp").style.background =
-    `linear-gradient(to right, ${HEAT_RAMP.map((colour) => `rgb(${colour})`)})`;
+  const plot = new Plot(section.querySelector("canvas"), { height, left: 136, paint, describe, move });
   choice.addEventListener("change", () => plot.draw());
 }
 
 for (const [key, look] of [
-  ["step_ms", { colour: "#2f6fde", unit: " ms", fromZero: true }],
-  ["loss", { colour: "#7a4fd1", unit: "", fromZero: false }],
+  ["step_ms", { colour: "#2f6fde", unit: " ms", fromZero: true, marks: DATA.history?.marks }],
+  ["loss", { colour: "#8f66e0", unit: "", fromZero: false }],
+  ["device_gib", { colour: "#1f9d55", unit: " GiB", fromZero: true }],
+  ["host_gib", { colour: "#17a2b8", unit: " GiB", fromZero: true }],
 ]) {
-  if (DATA.history?.[key]) lineChart(document.getElementById(key), DATA.history.steps, DATA.history[key], look);
+  if (DATA.history?.[key]) lineChart(document.getElementById(key), DATA.history, DATA.history[key], look);
 }
 if (DATA.heat) heatMap(document.getElementById("heat"), DATA.heat);

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, sample_evenly, smallest
 from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -23,11 +24,26 @@ _MOST_HEAT_ROWS, _MOST_HEAT_COLUMNS = 128, 60
 _MOST_TIMELINE_RANKS = 16
 _MOST_TIMELINE_SPANS = 80_000
 _STEPS_TO_FIND_THE_SLOWEST_RANK = 200
-_HEAT_TITLES = {**PHASE_TITLES, "gc": "Garbage collection"}
+#: Beyond the four steps that it always holds, the page takes more while all of these allow.
+_MOST_TIMELINE_STEPS, _SPANS_FOR_MORE_STEPS, _SPANS_READ_FOR_MORE_STEPS = 32, 20_000, 400_000
+#: A finding with more ranks singles none out.
+_MOST_SUSPECTS = 16
+_MOST_MARKS = 200
+_HEAT_TITLES = {**PHASE_TITLES, "communication": "Transfers and waiting", "gc": "Garbage collection"}
+_SLOW_ROW = "A red row is a straggler, and a red column a slow moment."
+_WAITING_ROW = "This time includes waiting. A red row usually waits for another rank, and is not slow itself."
+
+
+def suspect_ranks(summary: Summary, diagnosis: Diagnosis) -> list[int]:
+    """Those behind a hang or a death first, and then those of the faults in their order."""
+    named = [finding.ranks for finding in diagnosis.faults if finding.remedy.hosts_to_check]
+    if summary.health.suspects:
+        named.insert(0, summary.health.suspects.ranks)
+    return list(dict.fromkeys(rank for ranks in named if len(ranks) <= _MOST_SUSPECTS for rank in ranks))
 
 
 def history(run: StepTable, rows: Array) -> Json | None:
-    """Step time and loss. A point that stands for several steps keeps their extremes, so spikes show."""
+    """Figures by step. A point that stands for several steps keeps their extremes, so spikes show."""
     if not len(rows):
         return None
     bins = _split(rows, _MOST_POINTS)
@@ -38,7 +54,31 @@ def history(run: StepTable, rows: Array) -> Json | None:
         "binned": len(bins) < len(rows),
         "step_ms": _points(step_ms),
         "loss": _points(losses),
+        "device_gib": _points([largest(run.table["allocated_bytes"][part], axis=1) / 2**30 for part in bins]),
+        "host_gib": _points([largest(run.table["host_rss_bytes"][part], axis=1) / 2**30 for part in bins]),
+        "breaks": _breaks(run, bins),
+        "marks": _marks(run, run.steps[rows[0]], run.steps[rows[-1]]),
     }
+
+
+def _breaks(run: StepTable, bins: list[Array]) -> list[int]:
+    """The points that follow a step with no record. A trace holds chosen steps, so it has none."""
+    if run.trace is not None:
+        return []
+    firsts = run.steps[[part[0] for part in bins]]
+    recorded = np.diff(np.searchsorted(run.coverage.job_steps, firsts))
+    return [int(place) + 1 for place in np.flatnonzero(recorded < np.diff(firsts))]
+
+
+def _marks(run: StepTable, first: int, last: int) -> list[Json]:
+    restarts = [int(launch.steps[0]) for launch in run.launches if len(launch.steps)][1:]
+    events = [event for launch in run.launches for event in launch.first.events]
+    saves = [event.step for event in events if event.type == "checkpoint" and event.step]
+    marks = []
+    for title, steps in (("Restart", restarts), ("Checkpoint", saves)):
+        inside = np.array([step for step in steps if first <= step <= last], dtype=np.int64)
+        marks += [(step, title) for step in sample_evenly(inside, _MOST_MARKS).tolist()]
+    return [{"step": step, "title": title} for step, title in sorted(marks)]
 
 
 def _points(bins: list[Array]) -> list[list[float | None]] | None:
@@ -70,7 +110,8 @@ def heat_map(run: StepTable, rows: Array) -> Json | None:
             slowest = columns[np.nan_to_num(ms[:, columns], nan=-math.inf).argmax(axis=1)]
             values = [float_or_none(value, 2) for value in ms[np.arange(len(bins)), slowest]]
             lines.append({"usual_ms": usual_ms[stage], "ms": values, "rank": rank_of[slowest].tolist()})
-        figures.append({"title": title, "lines": lines})
+        meaning = _WAITING_ROW if name in ("communication", "optimizer") else _SLOW_ROW
+        figures.append({"title": title, "meaning": meaning, "lines": lines})
     if not figures:
         return None
     return {
@@ -112,20 +153,21 @@ def memory_bars(summary: Summary) -> list[Json]:
     ]
 
 
-def timeline(run: StepTable, rows: Array) -> Json | None:
+def timeline(run: StepTable, rows: Array, suspects: list[int]) -> Json | None:
     rows = rows_with_spans(run, rows)
     if not len(rows):
         return None
-    columns, choice = _chosen_pipelines(run, rows)
+    columns, choice = _chosen_pipelines(run, rows, suspects)
     styles: dict[tuple[str, str, str, str], int] = {}
     steps: list[Json] = []
     for row, reasons in tracked(list(_chosen_steps(run, rows).items()), Work.DRAWING_STEPS):
-        if sum(len(drawn["spans"]) for drawn in steps) > _MOST_TIMELINE_SPANS:
+        room = _MOST_TIMELINE_SPANS if reasons else _SPANS_FOR_MORE_STEPS
+        if sum(len(drawn["spans"]) for drawn in steps) > room:
             break
         step = load_timeline(run, row)
         if step is not None and np.isin(step.column, columns).any():
-            label = f"Step {step.step} ({', '.join(reasons)})"
-            steps.append({"label": label, **_drawn_step(step, columns, styles)})
+            label = f"Step {step.step}" + (f" ({', '.join(reasons)})" if reasons else "")
+            steps.append({"step": step.step, "label": label, **_drawn_step(step, columns, styles)})
     if not steps:
         return None
     places = [run.ranks[column] for column in columns]
@@ -146,17 +188,20 @@ def _chosen_steps(run: StepTable, rows: Array) -> dict[int, list[str]]:
     ordinary = by_time[plain] if plain.any() else by_time
     picks = {
         "typical": ordinary[len(ordinary) // 2],
-        "slowest": by_time[-1],
+        "slowest of those with spans": by_time[-1],
         "quickest": by_time[0],
         "latest": rows[-1],
     }
     reasons: dict[int, list[str]] = {}
     for reason, row in picks.items():
         reasons.setdefault(int(row), []).append(reason)
+    spans_per_step = max(1.0, float(np.nansum(run.table["span_count"][rows[-1]])))
+    for row in by_time[::-1][: min(_MOST_TIMELINE_STEPS, int(_SPANS_READ_FOR_MORE_STEPS / spans_per_step))]:
+        reasons.setdefault(int(row), [])
     return reasons
 
 
-def _chosen_pipelines(run: StepTable, rows: Array) -> tuple[list[int], str]:
+def _chosen_pipelines(run: StepTable, rows: Array, suspects: list[int]) -> tuple[list[int], str]:
     """The columns to draw, pipeline after pipeline, and a sentence if some are left out."""
     members: dict[tuple[int, int, int], list[int]] = {}
     for column, place in sorted(enumerate(run.ranks), key=lambda entry: entry[1].stage):
@@ -165,14 +210,20 @@ def _chosen_pipelines(run: StepTable, rows: Array) -> tuple[list[int], str]:
     room = max(2, _MOST_TIMELINE_RANKS // run.ranks[0].stages)
     if len(pipelines) <= room:
         return [column for pipeline in pipelines for column in pipeline], ""
-    slowest = _slowest_column(run, rows)
-    shown = [pipeline for pipeline in pipelines if slowest in pipeline]
-    others = [pipeline for pipeline in pipelines if slowest not in pipeline]
-    shown += [others[index * len(others) // (room - 1)] for index in range(room - 1)]
+    column_of = {place.rank: column for column, place in enumerate(run.ranks)}
+    suspect_columns = [column_of[rank] for rank in suspects if rank in column_of]
+    wanted = suspect_columns or [_slowest_column(run, rows)]
+    shown: list[list[int]] = []
+    for column in wanted:
+        pipeline = next(pipeline for pipeline in pipelines if column in pipeline)
+        if pipeline not in shown and len(shown) < room - 1:  # One stays for a healthy pipeline.
+            shown.append(pipeline)
+    others, spare = [pipeline for pipeline in pipelines if pipeline not in shown], room - len(shown)
+    shown += [others[index * len(others) // spare] for index in range(spare)]
+    why = "a suspect" if suspect_columns else "whose compute and data wait most exceed its stage's median"
     choice = (
         f"Showing {len(shown)} of {counted(len(pipelines), 'pipeline')}. The first holds rank "
-        f"{run.ranks[slowest].rank}, whose compute and data wait most exceed its stage's median. "
-        "mindspeed-perf trace writes every rank."
+        f"{run.ranks[wanted[0]].rank}, {why}. mindspeed-perf trace writes every rank."
     )
     return [column for pipeline in shown for column in pipeline], choice
 

@@ -16,11 +16,11 @@ const FAMILIES = [
   { title: "Garbage collection, cleaning", kinds: ["gc", "cleaning"], colour: [330, 72, 52], below: true },
   { title: "Your timers", kinds: ["user"], colour: [190, 75, 40], below: true },
 ];
-const OTHER_TIMERS = { title: "Other timers", colour: [220, 22, 93], behind: true };
+const OTHER_TIMERS = { title: "Other timers", colour: [220, 22, 60], opacity: 0.18, behind: true };
 const LEAST_VIEW_MS = 0.01;
 
-function shade({ colour: [hue, saturation, lightness] }, darker = 0) {
-  return `hsl(${hue} ${saturation}% ${lightness - darker}%)`;
+function shade({ colour: [hue, saturation, lightness], opacity = 1 }, darker = 0) {
+  return `hsl(${hue} ${saturation}% ${lightness - darker}% / ${opacity})`;
 }
 
 function unpackStep(timeline, step) {
@@ -45,9 +45,10 @@ class TimelineChart {
     this.lineHeight = clamp(Math.floor(400 / timeline.ranks.length), 20, 44);
     this.plot = new Plot(section.querySelector("canvas"), {
       height: timeline.ranks.length * this.lineHeight + AXIS_HEIGHT,
-      left: 124,
+      left: 136,
       paint: () => this.paint(),
       describe: (x, y) => this.describe(x, y),
+      move: (right, down) => this.move(right, down),
     });
     this.listen();
     this.show(0);
@@ -62,10 +63,20 @@ class TimelineChart {
     on("#zoom-reset", "click", () => this.look(0, Infinity));
     on("canvas", "dblclick", () => this.look(0, Infinity));
     on("canvas", "wheel", (event) => {
-      if (event.deltaY >= 0 && this.length === this.step.end) return; // Nothing to zoom out of: scroll the page.
+      if (!event.ctrlKey && !event.metaKey) return; // The wheel alone scrolls the page. A pinch counts as Ctrl.
       event.preventDefault();
       const pixels = event.deltaY * (event.deltaMode ? 30 : 1);
       this.zoom(Math.exp(clamp(pixels, -300, 300) / 300), clamp((event.offsetX - left) / this.plot.width, 0, 1));
+    });
+    on("canvas", "keydown", (event) => {
+      if (event.ctrlKey || event.metaKey || event.altKey) return;
+      const anchor = this.pointedAt ? clamp((this.pointedAt.start - this.start) / this.length, 0, 1) : 0.5;
+      if (event.key === "+" || event.key === "=") this.zoom(0.5, anchor);
+      else if (event.key === "-") this.zoom(2, anchor);
+      else if (event.key === "0") this.look(0, Infinity);
+      else if (event.shiftKey && ARROWS[event.key]) this.look(this.start + (ARROWS[event.key][0] * this.length) / 4, this.length);
+      else return;
+      event.preventDefault();
     });
     on("canvas", "pointerdown", (event) => {
       canvas.setPointerCapture(event.pointerId);
@@ -78,7 +89,19 @@ class TimelineChart {
     });
   }
 
+  /** The place in the list of a step from `first` to `last`, or -1 if the page holds none. */
+  find([first, last]) {
+    return this.timeline.steps.findIndex(({ step }) => first <= step && step <= last);
+  }
+
+  open(index) {
+    this.show(index);
+    this.section.scrollIntoView();
+    this.plot.canvas.focus();
+  }
+
   show(index) {
+    this.section.querySelector("select").selectedIndex = index;
     this.step = unpackStep(this.timeline, this.timeline.steps[index]);
     this.pointedAt = undefined;
     const present = new Set(this.step.spans.map((span) => span.family));
@@ -101,6 +124,7 @@ class TimelineChart {
   look(start, length) {
     this.length = Math.min(length, this.step.end);
     this.start = clamp(start, 0, this.step.end - this.length);
+    this.plot.cursor = undefined;
     this.section.querySelector("output").textContent =
       `${formatted(this.start)} to ${formatted(this.start + this.length)} ms`;
     this.plot.draw();
@@ -122,12 +146,12 @@ class TimelineChart {
   paint() {
     const { plot, lineHeight } = this;
     for (const ms of ticks(this.start, this.start + this.length, plot.width / 90)) {
-      plot.box(RULE, Math.round(this.x(ms)), 0, 1, plot.bottom);
+      plot.box(plot.rule, Math.round(this.x(ms)), 0, 1, plot.bottom);
       plot.labelBelow(`${formatted(ms, 9)} ms`, this.x(ms));
     }
     this.timeline.ranks.forEach(({ rank, stage }, line, ranks) => {
-      plot.labelLeft(`Stage ${stage}, rank ${rank}`, (line + 0.5) * lineHeight - 2);
-      if (stage < ranks[line - 1]?.stage) plot.box("#aab3c2", 0, line * lineHeight - 1, plot.left + plot.width, 1);
+      plot.labelRank(stage, rank, (line + 0.5) * lineHeight - 2);
+      if (stage < ranks[line - 1]?.stage) plot.box(plot.quiet, 0, line * lineHeight - 1, plot.left + plot.width, 1);
     });
     const numbers = [];
     for (const span of this.step.spans) {
@@ -161,8 +185,24 @@ class TimelineChart {
       pen.moveTo(...centre(own));
       pen.lineTo(...centre(other));
     }
-    pen.strokeStyle = "#1c2433";
+    pen.strokeStyle = this.plot.ink;
     pen.stroke();
+  }
+
+  /** Along a line span by span, or to the span on the next line that starts nearest. The view follows. */
+  move(right, down) {
+    const from = this.pointedAt ?? { line: 0, start: this.start };
+    const spansOn = (line) =>
+      this.step.spans.filter((span) => span.line === line).sort((one, other) => one.start - other.start);
+    let line = clamp(from.line + down, 0, this.timeline.ranks.length - 1);
+    if (!spansOn(line).length) line = (this.pointedAt ?? this.step.spans[0]).line;
+    const spans = spansOn(line);
+    const distances = spans.map((span) => Math.abs(span.start - from.start));
+    const place = spans.includes(from) ? spans.indexOf(from) + right : distances.indexOf(Math.min(...distances));
+    const span = (this.pointedAt = spans[clamp(place, 0, spans.length - 1)]);
+    if (!this.area(span)) this.look(span.start - this.length / 2, this.length);
+    const [x, y, width, height] = this.area(span);
+    return [x + width / 2, y + height, this.lines(span)];
   }
 
   describe(x, y) {
@@ -175,8 +215,11 @@ class TimelineChart {
       this.pointedAt = span;
       this.plot.draw();
     }
-    if (!span) return undefined;
-    const { rank, stage, host } = this.timeline.ranks[line];
+    return span && this.lines(span);
+  }
+
+  lines(span) {
+    const { rank, stage, host } = this.timeline.ranks[span.line];
     const numbers = ["microbatch", "chunk"].filter((key) => span[key] >= 0).map((key) => `${key} ${span[key]}`);
     return [
       span.name,
@@ -189,4 +232,4 @@ class TimelineChart {
   }
 }
 
-if (DATA.timeline) new TimelineChart(document.getElementById("timeline"), DATA.timeline);
+const TIMELINE = DATA.timeline && new TimelineChart(document.getElementById("timeline"), DATA.timeline);
