@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from mindspeed_perf.analysis.diagnosis import Diagnosis
+from mindspeed_perf.analysis.job_facts import compute_group_size
 from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, sample_evenly, smallest
 from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -30,8 +31,6 @@ _MOST_TIMELINE_STEPS, _SPANS_FOR_MORE_STEPS, _SPANS_READ_FOR_MORE_STEPS = 32, 20
 _MOST_SUSPECTS = 16
 _MOST_MARKS = 200
 _HEAT_TITLES = {**PHASE_TITLES, "communication": "Transfers and waiting", "gc": "Garbage collection"}
-_SLOW_ROW = "A red row is a straggler, and a red column a slow moment."
-_WAITING_ROW = "This time includes waiting. A red row usually waits for another rank, and is not slow itself."
 
 
 def suspect_ranks(summary: Summary, diagnosis: Diagnosis) -> list[int]:
@@ -110,8 +109,7 @@ def heat_map(run: StepTable, rows: Array) -> Json | None:
             slowest = columns[np.nan_to_num(ms[:, columns], nan=-math.inf).argmax(axis=1)]
             values = [float_or_none(value, 2) for value in ms[np.arange(len(bins)), slowest]]
             lines.append({"usual_ms": usual_ms[stage], "ms": values, "rank": rank_of[slowest].tolist()})
-        meaning = _WAITING_ROW if name in ("communication", "optimizer") else _SLOW_ROW
-        figures.append({"title": title, "meaning": meaning, "lines": lines})
+        figures.append({"title": title, "meaning": _meaning(run, name), "lines": lines})
     if not figures:
         return None
     return {
@@ -122,6 +120,14 @@ def heat_map(run: StepTable, rows: Array) -> Json | None:
         "hosts": {place.rank: printable(place.host) for place in run.ranks},
         "figures": figures,
     }
+
+
+def _meaning(run: StepTable, phase: str) -> str:
+    if phase in ("communication", "optimizer"):
+        return "This time includes waiting. A red row usually waits for another rank, and is not slow itself."
+    if phase == "compute" and compute_group_size(run) > 1:
+        return "A red row is a straggler, or waits for one in its TP, CP or EP group."
+    return "A red row is a straggler, and a red column a slow moment."
 
 
 def _means_by_rank(run: StepTable, rows: Array) -> dict[str, Array]:

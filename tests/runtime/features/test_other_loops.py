@@ -7,6 +7,7 @@ import importlib
 import pickle
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,6 +15,8 @@ import pytest
 import torch
 
 import mindspeed_perf as perf
+from mindspeed_perf.runtime.features.recording.data import LoaderTiming
+from mindspeed_perf.runtime.guard import Guard
 from tests.support.in_process import Trainer
 from tests.support.launch import run_python
 from tests.support.runs import lines, report_json, report_text
@@ -322,3 +325,15 @@ def test_rank_0_says_once_that_a_plain_loop_is_not_recorded(loop, rank, notices)
     # The notice needs a hook on torch, which the case that expects it loads after us.
     output = run_python(PLAIN_LOOP, env={"RANK": rank}, args=[loop], warm=not notices).check().output
     assert output.count("nothing is recorded; put `with mindspeed_perf.record_step():`") == notices
+
+
+def test_a_loader_that_only_we_hold_is_let_go_at_exit(monkeypatch):
+    """Or multiprocessing's exit handler could wait for ever for its workers."""
+    at_exit, batches = [], (batch for batch in range(3))
+    monkeypatch.setattr("atexit.register", at_exit.append)
+    timing, alive = LoaderTiming(Guard("recording")), weakref.ref(batches)
+    timing.watched(batches, "step")
+    del batches
+    for handler in at_exit:
+        handler()
+    assert alive() is None

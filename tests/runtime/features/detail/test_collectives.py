@@ -91,6 +91,20 @@ def test_collectives_that_pass_our_hooks_are_not_measured(groups, start, folder)
     assert RecordedDetails(folder, 1).line["not_measured"] == {"tp": "bypassed"}
 
 
+def test_a_call_that_the_backend_splits_is_still_measured(groups, start, folder):
+    def communicate():
+        with dist._coalescing_manager(tp):
+            for _ in range(3):
+                dist.reduce_scatter_tensor(torch.ones(2), torch.ones(2), group=tp)
+
+    (tp, _), trainer = groups, start(microbatches=1)
+    trainer.in_forward = communicate
+    trainer.run(1)
+    trainer.finish()
+    found, details = collectives(folder)
+    assert found == [(CALL, "reduce_scatter", 0, 24, SAMPLED)] and "not_measured" not in details.line
+
+
 def test_another_thread_gets_no_events_and_no_work_is_kept_alive(groups, start, folder):
     def communicate():
         thread = threading.Thread(target=lambda: dist.all_reduce(torch.ones(1), group=tp))
