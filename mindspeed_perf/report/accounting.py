@@ -119,9 +119,11 @@ def timer_tables(summary: Summary) -> list[DetailTable]:
 
 def accounting_json(summary: Summary, diagnosis: Diagnosis) -> Json:
     fractions, efficiency = time_fractions(summary.job_time, diagnosis.step_parts_ms), summary.efficiency
+    by_key = None
+    if fractions is not None:
+        by_key = {part.value: float_or_none(fraction, 9) for part, fraction in fractions.items()}
     return {
-        "time_fractions": fractions
-        and {part.value: float_or_none(one, 9) for part, one in fractions.items()},
+        "time_fractions": by_key,
         "goodput_fraction": float_or_none(summary.job_time.goodput_fraction),
         "tflops_per_device": float_or_none(efficiency.tflops_per_device, 12),
         "peak_tflops": efficiency.peak_tflops,

@@ -12,7 +12,8 @@ from mindspeed_perf.analysis.causes.gc_pause import GC_SETTING, GcPause
 from mindspeed_perf.analysis.causes.memory_pressure import MemoryPressure
 from mindspeed_perf.analysis.causes.sequence_imbalance import SequenceImbalance
 from mindspeed_perf.analysis.causes.slow_link import SlowLink
-from mindspeed_perf.analysis.causes.slow_rank import Reference, SlowRank
+from mindspeed_perf.analysis.causes.slow_rank import SlowRank
+from mindspeed_perf.analysis.causes.slow_rank.suspects import Reference
 from mindspeed_perf.analysis.causes.stage_imbalance import AdvisedSplit, NoSplit, StageImbalance
 from mindspeed_perf.analysis.finding import Evidence, Finding, hosts_of
 from mindspeed_perf.analysis.numbers import float_or_none

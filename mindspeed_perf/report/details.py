@@ -71,10 +71,10 @@ def _part_cell(parts: dict[str, float | None] | None, name: str) -> str:
 
 def _communication(breakdown: Breakdown) -> DetailTable:
     stages = {number: stage.communication for number, stage in breakdown.stages.items()}
-    axes = [axis for axis in AXES if any(axis in own for own in stages.values())]
+    axes = [axis for axis in AXES if any(axis in by_axis for by_axis in stages.values())]
     rows = [
-        [str(stage), *(_communication_cell(own[axis]) if axis in own else "" for axis in axes)]
-        for stage, own in stages.items()
+        [str(stage), *(_communication_cell(by_axis[axis]) if axis in by_axis else "" for axis in axes)]
+        for stage, by_axis in stages.items()
     ]
     caption = "Exposed ms: transfer + wait, and bus GB/s."
     return DetailTable("Communication by group", ["Stage", *(axis.upper() for axis in axes)], rows, caption)
@@ -101,14 +101,17 @@ def details_json(breakdown: Breakdown | None) -> Json | None:
 
 def stage_json(breakdown: Breakdown | None, stage: int) -> Json:
     """The keys that detail steps add to a stage."""
-    own = None if breakdown is None else breakdown.stages.get(stage)
-    if own is None:
+    of_stage = None if breakdown is None else breakdown.stages.get(stage)
+    if of_stage is None:
         return dict.fromkeys(("compute_by_part_ms", "communication_by_group", "layers", "not_measured"))
     return {
-        "compute_by_part_ms": own.compute_ms,
-        "communication_by_group": {axis: each and asdict(each) for axis, each in own.communication.items()},
-        "layers": own.layers and [{**asdict(layer), "part": layer.part.value} for layer in own.layers],
-        "not_measured": own.not_measured,
+        "compute_by_part_ms": of_stage.compute_ms,
+        "communication_by_group": {
+            axis: exposed and asdict(exposed) for axis, exposed in of_stage.communication.items()
+        },
+        "layers": of_stage.layers
+        and [{**asdict(layer), "part": layer.part.value} for layer in of_stage.layers],
+        "not_measured": of_stage.not_measured,
     }
 
 

@@ -137,10 +137,11 @@ def _wait_text(wait: Wait) -> str:
         name += f" {wait.sequence}"
     else:
         name = ("an " if name.startswith("a") else "a ") + name
-    known = [text for role, text in _GROUP_NAMES.items() if any(one.startswith(role) for one in wait.roles)]
-    names = known or [role.replace("_", " ") for role in wait.roles]
+    names = [text for role, text in _GROUP_NAMES.items() if any(one.startswith(role) for one in wait.roles)]
+    names = names or [role.replace("_", " ") for role in wait.roles]
     group = f"the {names[0]} group" if names else "a process group"
-    verb, have = ("waits" if len(wait.ranks) == 1 else "wait"), ("has" if len(wait.absent) == 1 else "have")
+    verb = "waits" if len(wait.ranks) == 1 else "wait"
+    have = "has" if len(wait.absent) == 1 else "have"
     return (
         f"{ranks_text(wait.ranks).capitalize()} {verb} in {name} of {group}, "
         f"which {ranks_text(wait.absent)} {have} not entered."
@@ -208,8 +209,10 @@ def _group_text(group: RankGroup) -> str:
         what += " " + _ending_text(position.ending)
     # A rank that was killed at work has moved on since its last beat.
     is_stale = position.state == "stopped" and (group.quiet_s or 0.0) < 1 and not position.holds_lock
-    where = f"{'last seen ' * is_stale}in {position_text(position)}"
-    text = f"R{_who(group.ranks, group.hosts)[1:]} {what}{_in_step(position.step)}, {where}"
+    where = "last seen in" if is_stale else "in"
+    who = _who(group.ranks, group.hosts)
+    who = who[0].upper() + who[1:]  # `capitalize` would change the hosts' names too.
+    text = f"{who} {what}{_in_step(position.step)}, {where} {position_text(position)}"
     if position.collective:
         text += f", calling {position.collective}"
     if position.holds_lock:

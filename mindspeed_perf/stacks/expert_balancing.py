@@ -36,8 +36,8 @@ class Option(NamedTuple):
 def options(launch: LaunchOptions) -> list[Option]:
     """Those that the stack has and the job could still use. A stack records each switch, on or off."""
     arguments = launch.arguments
-    types = [str(each) for each in _listed(arguments.get(_TYPE))]
-    has_loss = any("aux_loss" in each or each == "group_limited_greedy" for each in types)
+    types = [str(name) for name in _listed(arguments.get(_TYPE))]
+    has_loss = any("aux_loss" in name or name == "group_limited_greedy" for name in types)
     found = []
     if has_loss and any(_listed(arguments.get(_COEFFICIENT))):
         found.append(Option(Method.STRONGER_LOSS, (flag_of(_COEFFICIENT),)))
@@ -51,7 +51,7 @@ def options(launch: LaunchOptions) -> list[Option]:
 
     if arguments.get(_BIAS):
         found.append(Option(Method.FASTER_BIAS, (flag_of(_BIAS_RATE),)))
-    elif _BIAS in arguments and all(each in ("none", "noaux_tc") or "aux_loss" in each for each in types):
+    elif _BIAS in arguments and all(name in ("none", "noaux_tc") or "aux_loss" in name for name in types):
         has_score = arguments.get("moe_router_score_function") in ("sigmoid", "sqrtsoftplus")
         score = () if has_score else ("--moe-router-score-function", "sigmoid")
         found.append(Option(Method.EXPERT_BIAS, (flag_of(_BIAS), *score)))
@@ -61,11 +61,14 @@ def options(launch: LaunchOptions) -> list[Option]:
         if arguments.get(switch) is False:
             found.append(Option(method, (flag_of(switch), *overlap)))
     may_drop = set(types) <= {"none", "aux_loss", "seq_aux_loss", "global_aux_loss"}
-    is_known = "moe_pad_expert_input_to_capacity" in arguments  # The capacity has no value until it is set.
-    if is_known and may_drop and _CAPACITY not in arguments and not arguments.get(_HOT_EXPERTS):
+    # The capacity is recorded only once it is set, so its companion switch shows that the stack has it.
+    stack_has_capacity = "moe_pad_expert_input_to_capacity" in arguments
+    if stack_has_capacity and may_drop and _CAPACITY not in arguments and not arguments.get(_HOT_EXPERTS):
         found.append(Option(Method.CAPACITY, (flag_of(_CAPACITY), "1.25")))
     return found
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

@@ -21,6 +21,10 @@ def time_fractions(job: JobTime, step_ms: Parts) -> Parts | None:
         **{part: None if ms is None or math.isnan(scale) else ms * scale for part, ms in step_ms.items()},
         **job.outside_steps_s,
     }
-    seconds[Part.UNEXPLAINED] = 0.0
-    seconds[Part.UNEXPLAINED] = max(0.0, job.total_s - sum(each or 0.0 for each in seconds.values()))
-    return {part: None if (each := seconds.get(part)) is None else each / job.total_s for part in Part}
+    accounted_s = sum(part_s or 0.0 for part, part_s in seconds.items() if part is not Part.UNEXPLAINED)
+    seconds[Part.UNEXPLAINED] = max(0.0, job.total_s - accounted_s)
+    fractions: Parts = dict.fromkeys(Part)
+    for part, part_s in seconds.items():
+        if part_s is not None:
+            fractions[part] = part_s / job.total_s
+    return fractions

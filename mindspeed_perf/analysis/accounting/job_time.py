@@ -61,22 +61,22 @@ def job_time(run: StepTable, rows: Array) -> JobTime:
     previous_end_s = None
     for stretch in _stretches(run):
         devices = stretch.log.place.world_size
-        own_s = {Part.CHECKPOINT: stretch.checkpoint_s, Part.EVALUATION: stretch.evaluation_s}
+        parts_s = {Part.CHECKPOINT: stretch.checkpoint_s, Part.EVALUATION: stretch.evaluation_s}
         if previous_end_s is not None:
-            own_s[Part.RESTARTS] = max(0.0, stretch.begin_s - previous_end_s) + stretch.warm_up_s
+            parts_s[Part.RESTARTS] = max(0.0, stretch.begin_s - previous_end_s) + stretch.warm_up_s
         elif run.window[0] <= run.coverage.job_steps[0]:
             began_s = min(_process_start_s(stretch.log), stretch.begin_s)
-            own_s[Part.STARTUP] = stretch.begin_s - began_s + stretch.warm_up_s
+            parts_s[Part.STARTUP] = stretch.begin_s - began_s + stretch.warm_up_s
             if stretch.launch is not run.launches[0]:  # Nothing of the earlier launches survived.
-                own_s[Part.RESTARTS] = max(0.0, began_s - _process_start_s(run.launches[0].first))
+                parts_s[Part.RESTARTS] = max(0.0, began_s - _process_start_s(run.launches[0].first))
         else:
-            own_s[Part.STARTUP] = stretch.warm_up_s
+            parts_s[Part.STARTUP] = stretch.warm_up_s
         previous_end_s = stretch.end_s
         # The rest of its time is in steps that failed or left no record.
         recorded_s = stretch.steps_s + stretch.warm_up_s + stretch.checkpoint_s + stretch.evaluation_s
         unrecorded_s = max(0.0, stretch.end_s - stretch.begin_s - recorded_s)
-        job.total_s += devices * (sum(own_s.values()) + stretch.steps_s + unrecorded_s)
-        for part, seconds in own_s.items():
+        job.total_s += devices * (sum(parts_s.values()) + stretch.steps_s + unrecorded_s)
+        for part, seconds in parts_s.items():
             outside_s[part] += devices * seconds
         productive_s += devices * stretch.steps_s
         if stretch.launch.parallel_sizes == layout:
@@ -92,11 +92,13 @@ def _stretches(run: StepTable) -> list[_Stretch]:
     resumed_at = math.inf
     for launch in reversed([launch for launch in run.launches if len(launch.steps)]):
         log = typical_log(launch)
-        own = np.unique(log.step_numbers())
-        counted = own[(own < resumed_at) & (own >= run.window[0]) & (own <= run.window[1])]
+        recorded = np.unique(log.step_numbers())
+        counted = recorded[
+            (recorded < resumed_at) & (recorded >= run.window[0]) & (recorded <= run.window[1])
+        ]
         resumed_at = min(resumed_at, int(launch.steps[0]))
         if len(counted) and log.file is not None:
-            stretches += _stretch(launch, log, log.file, counted, own[: warm_up_steps(len(own))])
+            stretches += _stretch(launch, log, log.file, counted, recorded[: warm_up_steps(len(recorded))])
     return stretches[::-1]
 
 

@@ -8,7 +8,7 @@ from typing import Sequence
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.inside import Inside
+from mindspeed_perf.analysis.causes.group_view import GroupView
 from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.groups import by_group, sums
 from mindspeed_perf.analysis.job_facts import compute_group_size
@@ -35,7 +35,7 @@ def unexplained_slowdown(context: Context) -> UnexplainedSlowdown | None:
         for group, slow in context.unexplained.items()
         if slow.is_newer or not context.explained_share[group] > 0
     }
-    if not groups or context.inside is None:
+    if not groups or context.group_view is None:
         return None
     factors = np.ones(len(context.stage_of_group))
     factors[list(groups)] = [slow.factor for slow in groups.values()]
@@ -43,33 +43,34 @@ def unexplained_slowdown(context: Context) -> UnexplainedSlowdown | None:
         return None
     ranks = [place.rank for place in context.places(np.flatnonzero(factors[context.group_of] > 1))]
     is_newer = all(slow.is_newer for slow in groups.values())
-    last_step = int(context.inside.details.slots.steps[-1])
+    last_step = int(context.group_view.details.rank_steps.steps[-1])
     return UnexplainedSlowdown(ranks, float(factors.max()), last_step if is_newer else None)
 
 
 def why_cannot_tell(context: Context) -> CannotTell | None:
     """A slow member shows against other groups, but a router that is uneven in all of them does not."""
-    run, inside = context.run, context.inside
+    run, view = context.run, context.group_view
     if run.trace is not None or run.header.format < 2 or compute_group_size(run) == 1:
         return None
     has_peers, has_routing = np.bincount(context.stage_of_group).max() > 1, run.layout.ep_size > 1
-    if inside is None:
+    if view is None:
         return None if has_peers and not has_routing else CannotTell.INSIDE_GROUPS
-    details = inside.details
-    is_whole = np.bincount(details.passes.together)[details.passes.together] == details.slots.group_size
-    seen = sums(details.slots.stage[details.passes.slot], inside.pace.is_clean & is_whole, run.layout.stages)
-    lacks_tokens = has_routing and any(EXPERTS in own for own in details.limits.values())
+    details = view.details
+    members_read = np.bincount(details.passes.group_pass)[details.passes.group_pass]
+    is_usable = view.work.waits_measured & (members_read == details.rank_steps.group_size)
+    seen = sums(details.rank_steps.stage[details.passes.rank_step], is_usable, run.layout.stages)
+    lacks_tokens = has_routing and any(EXPERTS in limits for limits in details.limits.values())
     if lacks_tokens or not (has_peers or seen.all()):
         return CannotTell.INSIDE_GROUPS
     # On CPUs, transfers are slow for want of cores.
-    is_alone = len(context.stage_of_group) == 1 and not inside.on_cpu
-    if is_alone and _transfer_share(inside) > _MOST_TRANSFER_SHARE:
+    is_alone = len(context.stage_of_group) == 1 and not view.on_cpu
+    if is_alone and _transfer_share(view) > _MOST_TRANSFER_SHARE:
         return CannotTell.LONG_TRANSFERS
     return None
 
 
-def _transfer_share(inside: Inside) -> float:
-    passes, collectives = inside.details.passes, inside.details.collectives
-    own = (collectives.in_pass >= 0) & ~collectives.on_axis("dp")
-    transfer_ms = sums(collectives.in_pass[own], collectives.transfer_ms[own], len(passes.slot))
-    return float(inside.share_of_compute(by_group(np.maximum, passes.together, transfer_ms))[-1, 0])
+def _transfer_share(view: GroupView) -> float:
+    passes, collectives = view.details.passes, view.details.collectives
+    chosen = (collectives.in_pass >= 0) & ~collectives.on_axis("dp")
+    transfer_ms = sums(collectives.in_pass[chosen], collectives.transfer_ms[chosen], len(passes.rank_step))
+    return float(view.share_of_compute(by_group(np.maximum, passes.group_pass, transfer_ms))[-1, 0])

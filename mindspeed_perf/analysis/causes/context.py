@@ -7,7 +7,7 @@ from typing import Iterable, NamedTuple
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes.inside import Inside
+from mindspeed_perf.analysis.causes.group_view import GroupView
 from mindspeed_perf.analysis.details import Details
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.groups import by_group, over_groups
@@ -33,6 +33,8 @@ _LEAST_GAIN_ON_CPU = 0.08
 
 
 class Unexplained(NamedTuple):
+    """A group's slowdown."""
+
     factor: float
     #: It came after the last detail step.
     is_newer: bool
@@ -47,9 +49,9 @@ class Context:
         #: None if the steps cannot be replayed.
         self.graph = graph
         #: None without detail steps, or where each rank computes alone.
-        self.inside = None
-        if details is not None and details.slots.group_size > 1 and len(details.passes.slot):
-            self.inside = Inside(run, rows, details)
+        self.group_view = None
+        if details is not None and details.rank_steps.group_size > 1 and len(details.passes.rank_step):
+            self.group_view = GroupView(run, rows, details)
         #: Those of the causes that have already looked.
         self.findings: list[Finding[Evidence]] = []
         self.options = launch_options(run)
@@ -75,6 +77,9 @@ class Context:
     def figure(self, name: Figure) -> Array:
         """By step and column."""
         return np.asarray(self.run.table[name][self.rows])
+
+    def columns_of(self, group: int) -> Array:
+        return np.flatnonzero(self.group_of == group)
 
     def places(self, columns: Iterable[int]) -> list[Rank]:
         return [self.run.ranks[column] for column in sorted(columns)]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Sequence
 
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.inside import Inside
+from mindspeed_perf.analysis.causes.group_view import GroupView
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.groups import by_group, group_ids, medians_by_group, over_groups, sums
@@ -50,9 +51,9 @@ class _Loads(NamedTuple):
     group: Array
     layer: Array
     is_forward: Array
-    #: Numbers from 0: for its group and layer, and that of its passes in `Passes.together`.
+    #: Numbers from 0: for its group and layer, and its `Passes.group_pass`.
     site: Array
-    passes: Array
+    group_pass: Array
     #: The most tokens of a rank over their mean, and what an even router could reach by chance.
     load: Array
     chance: Array
@@ -62,21 +63,21 @@ class _Loads(NamedTuple):
 
 
 def find(context: Context) -> list[Finding[ExpertImbalance]]:
-    inside = context.inside
-    if inside is None or not np.isfinite(inside.pace.routed.tokens).any():
+    view = context.group_view
+    if view is None or not np.isfinite(view.work.routed.tokens).any():
         return []
-    steps, loads = inside.details.slots.steps, _loads(context, inside)
-    recent = loads.step >= len(steps) - min(_RECENT_STEPS, -(-len(steps) // 3))
+    steps, loads = view.details.rank_steps.steps, _loads(context, view)
+    recent = loads.step >= len(steps) - min(_RECENT_STEPS, math.ceil(len(steps) / 3))
     overload = np.where(recent, loads.load - 1 - np.maximum(_LEAST_OVERLOAD, loads.chance), np.nan)
     is_busy = (medians_by_group(loads.site, overload, loads.site.max() + 1) >= 0)[loads.site]
 
     def shares(time_ms: Array) -> Array:
-        count = inside.details.passes.together.max() + 1
-        return inside.share_of_compute(sums(loads.passes, np.where(is_busy, time_ms, 0), count))
+        count = view.details.passes.group_pass.max() + 1
+        return view.share_of_compute(sums(loads.group_pass, np.where(is_busy, time_ms, 0), count))
 
     cost = shares(loads.cost_ms)
     for group in np.unique(loads.group[is_busy]).tolist():
-        if inside.has_ended(group, cost[-1, group], len(steps)):
+        if view.has_ended(group, cost[-1, group], len(steps)):
             is_busy &= loads.group != group
     if not is_busy.any():
         return []
@@ -87,61 +88,67 @@ def find(context: Context) -> list[Finding[ExpertImbalance]]:
 
     # A drift is worth naming by what it costs now.
     now = np.broadcast_to(np.nan_to_num(cost[-1]), cost.shape)
-    rough, worth = context.rough_gain(now[-1]), inside.gain(context.graph, now)
-    if not (rough if worth is None else worth) >= context.least_gain:
+    rough, gain_now = context.rough_gain(now[-1]), view.gain(context.graph, now)
+    if not (rough if gain_now is None else gain_now) >= context.least_gain:
         return []
-    is_timed = inside.pace.is_clean[inside.pace.routed.in_pass].all()
-    gain = inside.gain(context.graph, saved, since) if is_timed else None
-    alone = inside.gain(context.graph, cost, since) if is_timed and context.is_named(SlowRank).any() else None
-    if alone is not None and gain is not None and alone - gain < context.least_gain:
-        alone = None
+    is_timed = view.work.waits_measured[view.work.routed.in_pass].all()
+    gain = view.gain(context.graph, saved, since) if is_timed else None
+    gain_if_healthy = None
+    if is_timed and context.is_named(SlowRank).any():
+        gain_if_healthy = view.gain(context.graph, cost, since)
+    if gain_if_healthy is not None and gain is not None and gain_if_healthy - gain < context.least_gain:
+        gain_if_healthy = None
     context.explained_share += np.nan_to_num(mean(cost, axis=0))
 
-    columns, has_busiest = _busiest(inside, loads, is_busy & recent)
+    columns, has_busiest = _busiest(view, loads, is_busy & recent)
     options = expert_balancing.options(context.options)
     evidence = ExpertImbalance(
         _layers(loads, is_busy & recent),
-        *(int(steps[0]), float(by_step[0]), int(steps[-1]), float(by_step[-1])),
+        first_step=int(steps[0]),
+        first_load=float(by_step[0]),
+        last_step=int(steps[-1]),
+        load=float(by_step[-1]),
         growing=_is_growing(loads, is_busy, len(steps)),
         has_busiest_ranks=has_busiest,
-        gain_on_healthy_devices=alone,
+        gain_on_healthy_devices=gain_if_healthy,
         options=options,
     )
     # Each option changes what the model learns or needs a choice of values, so none goes into `flags`.
     return [Finding(evidence, context.places(columns), gain, Remedy(), rough)]
 
 
-def _loads(context: Context, inside: Inside) -> _Loads:
-    details, routed = inside.details, inside.pace.routed
-    together, tokens, size = routed.together, routed.tokens, details.slots.group_size
-    slot, is_forward = details.passes.slot[routed.in_pass], details.passes.is_forward[routed.in_pass]
-    is_slow = context.is_named(SlowRank)[details.slots.column[slot]] & (routed.healthy_ms > 0)
-    slowdown = np.where(is_slow, routed.own_ms / routed.healthy_ms, 1)
+def _loads(context: Context, view: GroupView) -> _Loads:
+    details, routed = view.details, view.work.routed
+    group_part, tokens, size = routed.group_part, routed.tokens, details.rank_steps.group_size
+    rank_step = details.passes.rank_step[routed.in_pass]
+    is_forward = details.passes.is_forward[routed.in_pass]
+    is_slow = context.is_named(SlowRank)[details.rank_steps.column[rank_step]] & (routed.healthy_ms > 0)
+    slowdown = np.where(is_slow, routed.work_ms / routed.healthy_ms, 1)
     # Where a collective is not measured, its wait hides in the part. The experts' own span is still clean.
     experts_ms = _PASSES_PER_FORWARD * details.parts.experts_ms[routed.part]
-    healthy_ms = np.where(inside.pace.is_clean[routed.in_pass], routed.own_ms / slowdown, experts_ms)
+    healthy_ms = np.where(view.work.waits_measured[routed.in_pass], routed.work_ms / slowdown, experts_ms)
 
-    example = by_group(np.minimum, together, np.arange(len(together)))
-    most = by_group(np.maximum, together, tokens)
-    even = np.where(np.bincount(together) == size, np.bincount(together, tokens) / size, np.nan)
-    busiest_ms = by_group(np.maximum, together, np.where(tokens == most[together], healthy_ms, 0))
+    example = by_group(np.minimum, group_part, np.arange(len(group_part)))
+    most = by_group(np.maximum, group_part, tokens)
+    even = np.where(np.bincount(group_part) == size, np.bincount(group_part, tokens) / size, np.nan)
+    busiest_ms = by_group(np.maximum, group_part, np.where(tokens == most[group_part], healthy_ms, 0))
     # Tokens may cost less than their share, as in small batches, and cannot explain more than it.
-    beyond_mean_ms = busiest_ms - np.bincount(together, healthy_ms) / size
+    beyond_mean_ms = busiest_ms - np.bincount(group_part, healthy_ms) / size
     cost_ms = np.nan_to_num(np.minimum(beyond_mean_ms, busiest_ms * (1 - even / most)))
-    now_ms = np.maximum(busiest_ms, by_group(np.maximum, together, np.where(is_slow, routed.own_ms, 0)))
-    slot, part = slot[example], routed.part[example]
-    group, layer = details.slots.group[slot], details.parts.layer[part]
+    now_ms = np.maximum(busiest_ms, by_group(np.maximum, group_part, np.where(is_slow, routed.work_ms, 0)))
+    rank_step, part = rank_step[example], routed.part[example]
+    group, layer = details.rank_steps.group[rank_step], details.parts.layer[part]
     return _Loads(
-        details.slots.step[slot],
+        details.rank_steps.step[rank_step],
         group,
         layer,
         is_forward[example],
         site=group_ids(group, details.parts.part[part], layer),
-        passes=details.passes.together[routed.in_pass[example]],
+        group_pass=details.passes.group_pass[routed.in_pass[example]],
         load=most / even,
         chance=_CHANCE_MULTIPLE * np.sqrt(2 * np.log(context.run.layout.ep_size) / even),
         cost_ms=cost_ms,
-        saved_ms=now_ms - (busiest_ms - cost_ms) * by_group(np.maximum, together, slowdown),
+        saved_ms=now_ms - (busiest_ms - cost_ms) * by_group(np.maximum, group_part, slowdown),
     )
 
 
@@ -175,15 +182,15 @@ def _layers(loads: _Loads, chosen: Array) -> list[tuple[int, float]]:
     return [(layer, float(mean(loads.load[latest & (loads.layer == layer)]))) for layer in layers]
 
 
-def _busiest(inside: Inside, loads: _Loads, chosen: Array) -> tuple[Array, bool]:
+def _busiest(view: GroupView, loads: _Loads, chosen: Array) -> tuple[Array, bool]:
     """The columns that the others wait for most, and whether those are most of the cost."""
-    routed, slots = inside.pace.routed, inside.details.slots
-    slot = inside.details.passes.slot[routed.in_pass]
-    is_busiest = routed.tokens == over_groups(np.maximum, routed.together, routed.tokens)
-    cost_ms = np.where(chosen, np.maximum(loads.cost_ms, 0), 0)[routed.together] * is_busiest
-    by_column = np.bincount(slots.column[slot], cost_ms)
+    routed, rank_steps = view.work.routed, view.details.rank_steps
+    rank_step = view.details.passes.rank_step[routed.in_pass]
+    is_busiest = routed.tokens == over_groups(np.maximum, routed.group_part, routed.tokens)
+    cost_ms = np.where(chosen, np.maximum(loads.cost_ms, 0), 0)[routed.group_part] * is_busiest
+    by_column = np.bincount(rank_steps.column[rank_step], cost_ms)
     columns = np.flatnonzero((by_column > 0) & (by_column >= 0.6 * by_column.max()))
-    groups = np.unique(slots.group[np.isin(slots.column, columns)])
-    are_few = len(columns) <= len(groups) * slots.group_size / 2
-    in_those_groups_ms = cost_ms[np.isin(slots.group[slot], groups)].sum()
+    groups = np.unique(rank_steps.group[np.isin(rank_steps.column, columns)])
+    are_few = len(columns) <= len(groups) * rank_steps.group_size / 2
+    in_those_groups_ms = cost_ms[np.isin(rank_steps.group[rank_step], groups)].sum()
     return columns, bool(are_few and ratio(by_column[columns].sum(), in_those_groups_ms) >= 0.5)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.inside import Inside
+from mindspeed_perf.analysis.causes.group_view import GroupView
 from mindspeed_perf.analysis.causes.slow_link import SlowLink
 from mindspeed_perf.analysis.finding import Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.groups import (
@@ -26,47 +26,46 @@ _FEWEST_TRANSFERS = 4
 
 
 def find(context: Context) -> list[Finding[SlowLink]]:
-    inside = context.inside
-    if inside is None or not len(inside.details.collectives.call):
+    view = context.group_view
+    if view is None or not len(view.details.collectives.call):
         return []
-    against_peers, against_past = _factors(context, inside)
+    against_peers, against_past = _factors(context, view)
     return [
         finding
         for axis in ("tp", "cp", "ep")
-        for finding in _on_axis(context, inside, axis, against_peers, np.fmax(against_peers, against_past))
+        for finding in _on_axis(context, view, axis, against_peers, np.fmax(against_peers, against_past))
     ]
 
 
-def _factors(context: Context, inside: Inside) -> tuple[Array, Array]:
-    """By call: how much longer its group takes for such a one than other groups, and than it did at first."""
-    collectives = inside.details.collectives
+def _factors(context: Context, view: GroupView) -> tuple[Array, Array]:
+    """By call: its group's time for calls of that kind, over other groups' and over its own at first."""
+    collectives = view.details.collectives
     calls, groups = collectives.calls, collectives.groups
     # A link between hosts is slower than one inside a host by design.
     host = np.unique(rank_attribute(context.run, "host"), return_inverse=True)[1]
-    host = host[inside.details.slots.column[collectives.slot]]
-    crosses_hosts = by_group(np.minimum, collectives.call, host) < by_group(
-        np.maximum, collectives.call, host
-    )
+    host = host[view.details.rank_steps.column[collectives.rank_step]]
+    first_host = by_group(np.minimum, collectives.call, host)
+    crosses_hosts = by_group(np.maximum, collectives.call, host) > first_host
     name = np.unique([f"{group.name} {group.size}" for group in groups], return_inverse=True)[1]
     size_bytes = np.maximum(calls.bytes, 1)
-    like = group_ids(name[calls.group], crosses_hosts, calls.operation, np.rint(2 * np.log2(size_bytes)))
+    kind = group_ids(name[calls.group], crosses_hosts, calls.operation, np.rint(2 * np.log2(size_bytes)))
 
-    own = group_ids(like, calls.group, calls.step)
-    per_byte_ms = medians_by_group(own, calls.transfer_ms / size_bytes, own.max() + 1)
-    example = by_group(np.minimum, own, np.arange(len(own)))
-    like, group, step = like[example], calls.group[example], calls.step[example]
-    peers_ms = per_byte_ms[lower_medians(group_ids(like, step), per_byte_ms)]
-    series = group_ids(like, group)
+    sample = group_ids(kind, calls.group, calls.step)
+    per_byte_ms = medians_by_group(sample, calls.transfer_ms / size_bytes, sample.max() + 1)
+    example = by_group(np.minimum, sample, np.arange(len(sample)))
+    kind, group, step = kind[example], calls.group[example], calls.step[example]
+    peers_ms = per_byte_ms[lower_medians(group_ids(kind, step), per_byte_ms)]
+    series = group_ids(kind, group)
     is_first = step == over_groups(np.minimum, series, step)
     past_ms = over_groups(np.fmin, series, np.where(is_first, per_byte_ms, np.nan))
-    return np.fmax(per_byte_ms / peers_ms, 1)[own], np.fmax(per_byte_ms / past_ms, 1)[own]
+    return np.fmax(per_byte_ms / peers_ms, 1)[sample], np.fmax(per_byte_ms / past_ms, 1)[sample]
 
 
 def _on_axis(
-    context: Context, inside: Inside, axis: str, against_peers: Array, factor: Array
+    context: Context, view: GroupView, axis: str, against_peers: Array, factor: Array
 ) -> list[Finding[SlowLink]]:
-    slots, collectives = inside.details.slots, inside.details.collectives
-    calls, shape = collectives.calls, (len(slots.steps), len(collectives.groups))
+    rank_steps, collectives = view.details.rank_steps, view.details.collectives
+    calls, shape = collectives.calls, (len(rank_steps.steps), len(collectives.groups))
 
     def by_step_and_group(values: Array) -> Array:
         values = np.where(np.isfinite(calls.transfer_ms), values, 0)
@@ -74,35 +73,35 @@ def _on_axis(
 
     total_ms = by_step_and_group(calls.transfer_ms * calls.weight)
     normal_ms = by_step_and_group(calls.transfer_ms * calls.weight / factor)
-    least = _LEAST_FACTOR_ON_CPU if inside.on_cpu else _LEAST_FACTOR
+    least = _LEAST_FACTOR_ON_CPU if view.on_cpu else _LEAST_FACTOR
     is_slow = (total_ms >= least * normal_ms) & (by_step_and_group(np.ones(len(factor))) >= _FEWEST_TRANSFERS)
     steps_seen = np.cumprod(is_slow[::-1], axis=0).sum(axis=0)
-    is_found = steps_seen >= (min(2, shape[0]) if inside.on_cpu else 1)
-    own = collectives.on_axis(axis) & is_found[collectives.group] & (collectives.in_pass >= 0)
-    if not own.any():
+    is_found = steps_seen >= (min(2, shape[0]) if view.on_cpu else 1)
+    chosen = collectives.on_axis(axis) & is_found[collectives.group] & (collectives.in_pass >= 0)
+    if not chosen.any():
         return []
 
-    passes = inside.details.passes
+    passes = view.details.passes
     saved_ms = np.nan_to_num(collectives.transfer_ms * (1 - 1 / factor[collectives.call]))
-    saved_ms = sums(collectives.in_pass[own], saved_ms[own], len(passes.slot))
-    shares = inside.share_of_compute(by_group(np.maximum, passes.together, saved_ms))
-    group_of = slots.group[collectives.slot]
-    for group in np.unique(group_of[own]).tolist():
-        seen = steps_seen[collectives.group[own & (group_of == group)]].max()
-        if inside.has_ended(group, shares[-1, group], seen):
-            own, shares[:, group] = own & (group_of != group), 0
-    slow = np.unique(collectives.group[own])
+    saved_ms = sums(collectives.in_pass[chosen], saved_ms[chosen], len(passes.rank_step))
+    shares = view.share_of_compute(by_group(np.maximum, passes.group_pass, saved_ms))
+    group_of = rank_steps.group[collectives.rank_step]
+    for group in np.unique(group_of[chosen]).tolist():
+        seen = steps_seen[collectives.group[chosen & (group_of == group)]].max()
+        if view.has_ended(group, shares[-1, group], seen):
+            chosen, shares[:, group] = chosen & (group_of != group), 0
+    slow = np.unique(collectives.group[chosen])
     if not len(slow):
         return []
     rough = context.rough_gain(shares[-1])
-    gain = inside.gain(context.graph, shares, shape[0] - steps_seen[slow].max())
+    gain = view.gain(context.graph, shares, shape[0] - steps_seen[slow].max())
     if not (rough if gain is None else gain) >= context.least_gain:
         return []
     context.explained_share += np.nan_to_num(mean(shares, axis=0))
 
     worst = slow[np.argmax(total_ms[-1, slow] / normal_ms[-1, slow])]
-    column = slots.column[collectives.slot]
-    places = context.places(np.unique(column[own]))
+    column = rank_steps.column[collectives.rank_step]
+    places = context.places(np.unique(column[chosen]))
     as_peers_ms = by_step_and_group(calls.transfer_ms * calls.weight / against_peers)[-1, worst]
     evidence = SlowLink(
         axis,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mindspeed_perf.analysis.details.collectives import Collectives, match_collectives
 from mindspeed_perf.analysis.details.limits import Limits, limits_by_stage
 from mindspeed_perf.analysis.details.passes import Parts, Passes, split_passes
-from mindspeed_perf.analysis.details.records import Slots, load_records
+from mindspeed_perf.analysis.details.records import RankSteps, load_records
 from mindspeed_perf.analysis.details.selection import select
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
@@ -15,7 +15,7 @@ from mindspeed_perf.analysis.sources.step_table import StepTable
 
 @dataclass
 class Details:
-    slots: Slots
+    rank_steps: RankSteps
     passes: Passes
     parts: Parts
     collectives: Collectives
@@ -31,5 +31,5 @@ def read_details(run: StepTable, rows: Array) -> Details | None:
         return None
     collectives = match_collectives(records)
     passes, parts = split_passes(records, collectives)
-    limits = limits_by_stage(run, records.slots, passes, parts, collectives)
-    return Details(records.slots, passes, parts, collectives, limits)
+    limits = limits_by_stage(run, records.rank_steps, passes, parts, collectives)
+    return Details(records.rank_steps, passes, parts, collectives, limits)

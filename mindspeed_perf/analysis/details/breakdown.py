@@ -60,8 +60,8 @@ class StageBreakdown:
     @property
     def exposed_share(self) -> float:
         """Of its forwards and backwards, the share that is known to be TP, CP or EP communication."""
-        inside = (each for axis, each in self.communication.items() if each and axis != "dp")
-        exposed_ms = sum(each.exposed_ms or 0.0 for each in inside)
+        in_passes = (exposed for axis, exposed in self.communication.items() if exposed and axis != "dp")
+        exposed_ms = sum(exposed.exposed_ms or 0.0 for exposed in in_passes)
         work_ms = sum(ms or 0.0 for ms in (self.compute_ms or {}).values())
         return exposed_ms / (exposed_ms + work_ms) if work_ms else 0.0
 
@@ -76,26 +76,26 @@ class Breakdown:
 
 
 def break_down(run: StepTable, details: Details) -> Breakdown:
-    slots, collectives = details.slots, details.collectives
+    rank_steps, collectives = details.rank_steps, details.collectives
     # The early detail step is part of the warm-up, so it counts only where there is no other.
-    steady = ~run.warm_up[slots.rows]
+    steady = ~run.warm_up[rank_steps.rows]
     counted = steady if steady.any() else ~steady
-    weight = slots.weight * counted[slots.step]
+    weight = rank_steps.weight * counted[rank_steps.step]
     on_axis = {axis: collectives.on_axis(axis) for axis in AXES}
     layers = _layers(details, weight)
-    stages, is_measured = {}, np.zeros(len(collectives.slot), dtype=bool)
+    stages, is_measured = {}, np.zeros(len(collectives.rank_step), dtype=bool)
     for stage, limits in details.limits.items():
-        on_stage = slots.stage[collectives.slot] == stage
+        on_stage = rank_steps.stage[collectives.rank_step] == stage
         communication: dict[str, Communication | None] = {}
         for axis in AXES:
-            own = np.flatnonzero(on_stage & on_axis[axis])
+            chosen = np.flatnonzero(on_stage & on_axis[axis])
             if axis in limits:
                 communication[axis] = None
-            elif len(own):
-                communication[axis], is_measured[own] = _communication(details, own, weight), True
+            elif len(chosen):
+                communication[axis], is_measured[chosen] = _communication(details, chosen, weight), True
         has_layers = LAYERS not in limits
         stages[stage] = StageBreakdown(
-            _compute_ms(details, weight * (slots.stage == stage)) if has_layers else None,
+            _compute_ms(details, weight * (rank_steps.stage == stage)) if has_layers else None,
             communication,
             layers.get(stage, []) if has_layers else None,
             limits,
@@ -103,38 +103,37 @@ def break_down(run: StepTable, details: Details) -> Breakdown:
     measured = np.flatnonzero(is_measured)
     group = collectives.group[measured]
     groups = {
-        collectives.groups[group[own[0]]]: _communication(details, measured[own], weight)
-        for own in members_of(dense_ids(group))
+        collectives.groups[group[chosen[0]]]: _communication(details, measured[chosen], weight)
+        for chosen in members_of(dense_ids(group))
     }
-    ranks = len(np.unique(slots.column))
-    return Breakdown(slots.steps[counted].tolist(), ranks, stages, dict(sorted(groups.items())))
+    ranks = len(np.unique(rank_steps.column))
+    return Breakdown(rank_steps.steps[counted].tolist(), ranks, stages, dict(sorted(groups.items())))
 
 
 def _mean(values: Array, weight: Array) -> float:
-    known = np.isfinite(values)
-    return ratio(float(values[known] @ weight[known]), weight[known].sum())
+    measured = np.isfinite(values)
+    return ratio(float(values[measured] @ weight[measured]), weight[measured].sum())
 
 
-def _communication(details: Details, own: Array, slot_weight: Array) -> Communication:
+def _communication(details: Details, chosen: Array, rank_step_weight: Array) -> Communication:
     collectives, calls = details.collectives, details.collectives.calls
-    slots, slot = np.unique(collectives.slot[own], return_inverse=True)
-    call, repeats = collectives.call[own], collectives.weight[own]
+    rank_steps, rank_step = np.unique(collectives.rank_step[chosen], return_inverse=True)
+    call, repeats = collectives.call[chosen], collectives.weight[chosen]
 
     def per_step(values: Array) -> float:
-        return _mean(np.bincount(slot, values * repeats), slot_weight[slots])
+        return _mean(np.bincount(rank_step, values * repeats), rank_step_weight[rank_steps])
 
-    exposed_ms = np.where(collectives.on_another_stream[own], 0, collectives.exposed_ms[own])
-    transfer_ms = np.minimum(collectives.transfer_ms[own], exposed_ms)
+    exposed_ms = np.where(collectives.on_another_stream[chosen], 0, collectives.exposed_ms[chosen])
+    transfer_ms = np.minimum(collectives.transfer_ms[chosen], exposed_ms)
     # The few collectives that cannot be split, as at the edge of the step, count as transfer.
     is_split = np.isfinite(transfer_ms)
     wait_ms = per_step(np.where(is_split, exposed_ms - transfer_ms, 0 * exposed_ms))
     if np.nansum(exposed_ms[~is_split]) > 0.1 * np.nansum(exposed_ms):
         wait_ms = np.nan
     timed = np.isfinite(calls.transfer_ms[call]) & (calls.bytes[call] > 0)
-    weight = (repeats * slot_weight[slots][slot])[timed]
-    bus_bytes, moving_ms = (
-        float(each[call[timed]] @ weight) for each in (calls.bus_bytes, calls.transfer_ms)
-    )
+    weight = (repeats * rank_step_weight[rank_steps][rank_step])[timed]
+    bus_bytes = float(calls.bus_bytes[call[timed]] @ weight)
+    moving_ms = float(calls.transfer_ms[call[timed]] @ weight)
     total_ms = per_step(exposed_ms)
     return Communication(
         float_or_none(total_ms),
@@ -145,59 +144,61 @@ def _communication(details: Details, own: Array, slot_weight: Array) -> Communic
     )
 
 
-def _compute_ms(details: Details, slot_weight: Array) -> dict[str, float | None]:
+def _compute_ms(details: Details, rank_step_weight: Array) -> dict[str, float | None]:
     passes, parts = details.passes, details.parts
-    own = np.flatnonzero((slot_weight > 0)[passes.slot[parts.in_pass]] & parts.is_timed)
-    in_pass, part = parts.in_pass[own], parts.part[own]
+    chosen = np.flatnonzero((rank_step_weight > 0)[passes.rank_step[parts.in_pass]] & parts.is_timed)
+    in_pass, part = parts.in_pass[chosen], parts.part[chosen]
 
-    def by_slot(values: Array) -> Array:
-        return sums(passes.slot[in_pass], values * passes.weight[in_pass], len(slot_weight))
+    def by_rank_step(values: Array) -> Array:
+        return sums(passes.rank_step[in_pass], values * passes.weight[in_pass], len(rank_step_weight))
 
     totals_ms = {
-        MODEL_PARTS[each].value: by_slot(parts.own_ms[own] * (part == each)) for each in np.unique(part)
+        MODEL_PARTS[index].value: by_rank_step(parts.work_ms[chosen] * (part == index))
+        for index in np.unique(part)
     }
-    totals_ms[RECOMPUTE] = by_slot(parts.recompute_ms[own])
-    whole_ms = sums(passes.slot, passes.own_ms * passes.weight, len(slot_weight))
-    totals_ms[OTHER] = np.maximum(whole_ms - sum(totals_ms.values()), 0)
-    return {name: float_or_none(_mean(ms, slot_weight)) for name, ms in totals_ms.items()}
+    totals_ms[RECOMPUTE] = by_rank_step(parts.recompute_ms[chosen])
+    in_passes_ms = sums(passes.rank_step, passes.work_ms * passes.weight, len(rank_step_weight))
+    totals_ms[OTHER] = np.maximum(in_passes_ms - sum(totals_ms.values()), 0)
+    return {name: float_or_none(_mean(ms, rank_step_weight)) for name, ms in totals_ms.items()}
 
 
-def _layers(details: Details, slot_weight: Array) -> dict[int, list[LayerCost]]:
+def _layers(details: Details, rank_step_weight: Array) -> dict[int, list[LayerCost]]:
     """By stage, in the order of the model."""
     passes, parts = details.passes, details.parts
     in_pass = parts.in_pass
-    slot, is_forward = passes.slot[in_pass], passes.is_forward[in_pass]
-    stage = details.slots.stage[slot]
-    together = group_ids(passes.together[in_pass], parts.part, parts.layer)
+    rank_step, is_forward = passes.rank_step[in_pass], passes.is_forward[in_pass]
+    stage = details.rank_steps.stage[rank_step]
+    group_part = group_ids(passes.group_pass[in_pass], parts.part, parts.layer)
     tokens = np.where(parts.tokens < 0, np.nan, parts.tokens)
-    load = over_groups(np.maximum, together, tokens) / group_means(together, tokens)
+    load = over_groups(np.maximum, group_part, tokens) / group_means(group_part, tokens)
     # The embedding comes before the layers, and the rest after them.
     place = np.array([0, 1, 1, 1, 2, 3])[parts.part]
     layers: dict[int, list[LayerCost]] = {}
-    for own in members_of(group_ids(stage, place, parts.layer, parts.part)):
-        first, weight = own[0], slot_weight[slot[own]] * parts.is_timed[own]
-        forwards, backwards = weight * is_forward[own], weight * ~is_forward[own]
+    for entries in members_of(group_ids(stage, place, parts.layer, parts.part)):
+        first, weight = entries[0], rank_step_weight[rank_step[entries]] * parts.is_timed[entries]
+        forwards, backwards = weight * is_forward[entries], weight * ~is_forward[entries]
         # A frozen part has no backward.
-        communication_ms = [_mean(parts.communication_ms[own], each) for each in (forwards, backwards)]
+        communication_ms = [
+            _mean(parts.communication_ms[entries], weights) for weights in (forwards, backwards)
+        ]
         limits = details.limits[stage[first]]
-        has_load = EXPERTS not in limits and details.slots.group_size > 1
+        has_collectives = limits.keys().isdisjoint(("tp", "cp", "ep"))
+        has_load = EXPERTS not in limits and details.rank_steps.group_size > 1
         cost = LayerCost(
             MODEL_PARTS[parts.part[first]],
-            _known(parts.layer[first]),
-            _known(passes.chunk[in_pass[own]].max()),
-            forward_ms=float_or_none(_mean(parts.own_ms[own], forwards)),
-            backward_ms=float_or_none(_mean(parts.own_ms[own], backwards)),
-            recompute_ms=float_or_none(_mean(parts.recompute_ms[own], backwards)),
-            communication_ms=None
-            if limits.keys() & {"tp", "cp", "ep"}
-            else float_or_none(np.nansum(communication_ms)),
-            parameters=_known(parts.parameters[own].max()),
-            activation_bytes=_known(parts.activation_bytes[own].max()),
-            expert_load=float_or_none(_mean(load[own], forwards), 3) if has_load else None,
+            _count_or_none(parts.layer[first]),
+            _count_or_none(passes.chunk[in_pass[entries]].max()),
+            forward_ms=float_or_none(_mean(parts.work_ms[entries], forwards)),
+            backward_ms=float_or_none(_mean(parts.work_ms[entries], backwards)),
+            recompute_ms=float_or_none(_mean(parts.recompute_ms[entries], backwards)),
+            communication_ms=float_or_none(np.nansum(communication_ms)) if has_collectives else None,
+            parameters=_count_or_none(parts.parameters[entries].max()),
+            activation_bytes=_count_or_none(parts.activation_bytes[entries].max()),
+            expert_load=float_or_none(_mean(load[entries], forwards), 3) if has_load else None,
         )
         layers.setdefault(int(stage[first]), []).append(cost)
     return layers
 
 
-def _known(count: int) -> int | None:
+def _count_or_none(count: int) -> int | None:
     return int(count) if count >= 0 else None

@@ -49,7 +49,7 @@ class Collectives:
     #: Its place among the detail records, and in `calls`.
     record: Array
     call: Array
-    slot: Array
+    rank_step: Array
     weight: Array
     #: Its place in `Passes`, or -1.
     in_pass: Array
@@ -68,27 +68,28 @@ class Collectives:
 
 
 def match_collectives(records: Records) -> Collectives:
-    details, slots = records.details, records.slots
+    details, rank_steps = records.details, records.rank_steps
     sizes = np.array([*(group.size for group in records.groups), 0])
-    own = np.flatnonzero(
+    chosen = np.flatnonzero(
         np.isin(details["kind"], (DetailKind.COLLECTIVE, DetailKind.COLLECTIVE_WAIT))
         & (sizes[details["group"]] > 1)
     )
     # A wait for a collective of the step before has no number, and so no partners.
-    sequence = np.where(details["sequence"][own] < 0, -1 - own, details["sequence"][own])
-    call = group_ids(slots.step[records.slot[own]], details["group"][own], sequence)
-    is_launch = (details["kind"][own] == DetailKind.COLLECTIVE) & (details["flags"][own] & LAUNCH_ONLY > 0)
-    member = call * len(slots.step) + records.slot[own]
-    ends, is_end = own[~is_launch], ~is_launch
-    launches = look_up(member[is_launch], own[is_launch], member[is_end])
+    sequence = np.where(details["sequence"][chosen] < 0, -1 - chosen, details["sequence"][chosen])
+    call = group_ids(rank_steps.step[records.rank_step[chosen]], details["group"][chosen], sequence)
+    is_call = details["kind"][chosen] == DetailKind.COLLECTIVE
+    is_launch = is_call & (details["flags"][chosen] & LAUNCH_ONLY > 0)
+    member = call * len(rank_steps.step) + records.rank_step[chosen]
+    ends, is_end = chosen[~is_launch], ~is_launch
+    launches = look_up(member[is_launch], chosen[is_launch], member[is_end])
     exposed_ms = details["device_ms"][ends].astype(float)
-    longest_ms, is_exact = _own_durations(records, ends, launches)
+    longest_ms, is_exact = _durations_from_arrival(records, ends, launches)
 
     ended = group_ids(call[is_end])
     example = by_group(np.minimum, ended, ends)
     group, operation = details["group"][example], details["name"][example]
     # The member that comes last waits for nobody. Replicas are too many to read them all.
-    is_replicas = np.array([each.axis == "dp" for each in records.groups], dtype=bool)[group]
+    is_replicas = np.array([one.axis == "dp" for one in records.groups], dtype=bool)[group]
     is_complete = np.bincount(ended) >= np.where(is_replicas, 2, sizes[group])
     shortest_ms = np.where(is_complete, by_group(np.minimum, ended, longest_ms), np.nan)
     was_seen = by_group(np.logical_or, ended, is_exact & (longest_ms == shortest_ms[ended]))
@@ -96,7 +97,7 @@ def match_collectives(records: Records) -> Collectives:
     size_bytes = by_group(np.maximum, ended, size_bytes).astype(float)
     crossings = np.array([_CROSSINGS.get(name, 0) for name in records.names])[operation]
     calls = Calls(
-        slots.step[records.slot[example]],
+        rank_steps.step[records.rank_step[example]],
         group,
         operation,
         records.weight[example],
@@ -109,7 +110,7 @@ def match_collectives(records: Records) -> Collectives:
         calls,
         record=ends,
         call=ended,
-        slot=records.slot[ends],
+        rank_step=records.rank_step[ends],
         weight=records.weight[ends],
         in_pass=details["span"][ends],
         exposed_ms=exposed_ms,
@@ -118,7 +119,7 @@ def match_collectives(records: Records) -> Collectives:
     )
 
 
-def _own_durations(records: Records, ends: Array, launches: Array) -> tuple[Array, Array]:
+def _durations_from_arrival(records: Records, ends: Array, launches: Array) -> tuple[Array, Array]:
     """The most that each collective can have taken from this rank's arrival, and whether it took that."""
     start_ms, length_ms = records.details["device_start_ms"], records.details["device_ms"]
     waited_ms = length_ms[ends].astype(float)
@@ -128,13 +129,12 @@ def _own_durations(records: Records, ends: Array, launches: Array) -> tuple[Arra
     was_exposed = waited_ms > np.maximum(_LEAST_WAIT_MS, _LEAST_WAIT_SHARE * (end_ms - launch_ms))
 
     # A group's collectives run in order, so one may have queued behind the one before it.
-    queue = group_ids(records.slot[ends], records.details["group"][ends])
-    order = np.lexsort((records.details["sequence"][ends], queue))
+    queue = group_ids(records.rank_step[ends], records.details["group"][ends])
+    sequence = records.details["sequence"][ends]
+    order = np.lexsort((sequence, queue))
     before = np.empty_like(order)
     before[order] = np.roll(order, 1)
-    follows = (queue[before] == queue) & (
-        records.details["sequence"][ends[before]] < records.details["sequence"][ends]
-    )
+    follows = (queue[before] == queue) & (sequence[before] < sequence)
     may_have_queued = follows & (end_ms[before] > launch_ms)
     start_is_known = ~may_have_queued | (was_exposed[before] & (end_ms[before] <= end_ms))
     began_ms = np.where(may_have_queued & start_is_known, end_ms[before], launch_ms)

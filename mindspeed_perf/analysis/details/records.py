@@ -20,18 +20,18 @@ _PAUSES = (SpanKind.DATA, SpanKind.PARAM_WAIT)
 
 
 @dataclass
-class Slots:
-    """A slot is one rank in one detail step."""
+class RankSteps:
+    """A rank step is one rank in one detail step. Other tables point into these arrays by `rank_step`."""
 
     #: By detail step, oldest first: its row in the step table, and its number.
     rows: Array
     steps: Array
-    #: By slot: its place in `steps`, and its rank's column, stage and number in `compute_groups`.
+    #: By rank step: its place in `steps`, and its rank's column, stage and number in `compute_groups`.
     step: Array
     column: Array
     stage: Array
     group: Array
-    #: By slot: how many ranks it stands for.
+    #: By rank step: how many ranks it stands for.
     weight: Array
     #: The ranks in a TP, CP and EP group, read or not.
     group_size: int
@@ -39,20 +39,20 @@ class Slots:
 
 @dataclass
 class Records:
-    slots: Slots
-    #: The sampled forwards and backwards in order, their slots, and how many passes each stands for.
+    rank_steps: RankSteps
+    #: The sampled forwards and backwards in order, their rank steps, and how many passes each stands for.
     passes: Array
-    pass_slot: Array
+    pass_rank_step: Array
     pass_weight: Array
     #: By sampled pass: how much those passes differ in length, as a standard deviation over their mean.
     pass_variation: Array
-    #: The waits for data and for parameters, and their slots.
+    #: The waits for data and for parameters, and their rank steps.
     pauses: Array
-    pause_slot: Array
+    pause_rank_step: Array
     #: The detail records. Their `name` and `group` count in the lists below, `span` in `passes`, and
     #: `parent` in this array.
     details: Array
-    slot: Array
+    rank_step: Array
     #: By detail record: how many like it the whole step had.
     weight: Array
     names: list[str]
@@ -71,23 +71,23 @@ def load_records(run: StepTable, selection: Selection) -> Records | None:
             continue
         # The last entry of each is for a number that the rank never explained.
         name_ids = np.array([*(names.setdefault(name, len(names)) for name in log.names), 0])
-        known_groups = np.array([*(groups.setdefault(group, len(groups)) for group in log.groups), -1])
+        group_numbers = np.array([*(groups.setdefault(group, len(groups)) for group in log.groups), -1])
         for step, place in enumerate(places[:, column].tolist()):
             spans, details = log.spans(*place[:3]), log.details(*place[3:])
             # A damaged span is left out, and the details would then point at the wrong ones.
             if spans is not None and details is not None and len(spans) == place[2]:
                 name = name_ids[np.minimum(details["name"], len(name_ids) - 1)]
-                group = known_groups[np.clip(details["group"], -1, len(known_groups) - 1)]
+                group = group_numbers[np.clip(details["group"], -1, len(group_numbers) - 1)]
                 found.append((selection.rows[step], column, name, group))
                 all_spans.append(spans)
                 all_details.append(details)
     if not found:
         return None
-    slot_rows, columns, name_parts, group_parts = zip(*found)
+    rank_step_rows, columns, name_parts, group_parts = zip(*found)
     column_of = np.array(columns)
-    rows, step_of = np.unique(slot_rows, return_inverse=True)
+    rows, step_of = np.unique(rank_step_rows, return_inverse=True)
     stage_of, group_of = rank_attribute(run, "stage")[column_of], compute_groups(run)[column_of]
-    slots = Slots(
+    rank_steps = RankSteps(
         rows,
         run.steps[rows],
         step_of,
@@ -98,24 +98,30 @@ def load_records(run: StepTable, selection: Selection) -> Records | None:
         compute_group_size(run),
     )
 
-    spans, span_slot = _joined(all_spans, SPAN_DTYPE)
-    details, slot = _joined(all_details, DETAIL_DTYPE)
+    spans, span_rank_step = _joined(all_spans, SPAN_DTYPE)
+    details, rank_step = _joined(all_details, DETAIL_DTYPE)
     details["name"] = np.concatenate(name_parts)
     details["group"] = np.concatenate(group_parts)
-    details["parent"] = _in_joined(details["parent"], slot, slot)
-    sampled, pass_weight, pass_variation = _sampled_passes(spans, span_slot)
+    details["parent"] = _in_joined(details["parent"], rank_step, rank_step)
+    sampled, pass_weight, pass_variation = _sampled_passes(spans, span_rank_step)
     pass_of_span = np.full(len(spans) + 1, -1)
     pass_of_span[sampled] = np.arange(len(sampled))
-    details["span"] = pass_of_span[_in_joined(details["span"], slot, span_slot)]
+    details["span"] = pass_of_span[_in_joined(details["span"], rank_step, span_rank_step)]
     weight = np.where(details["flags"] & SAMPLED, np.append(pass_weight, 1)[details["span"]], 1)
     paused = np.isin(spans["kind"], _PAUSES)
     return Records(
-        slots,
-        *(spans[sampled], span_slot[sampled], pass_weight, pass_variation),
-        *(spans[paused], span_slot[paused]),
-        *(details, slot, weight),
-        list(names),
-        list(groups),
+        rank_steps,
+        passes=spans[sampled],
+        pass_rank_step=span_rank_step[sampled],
+        pass_weight=pass_weight,
+        pass_variation=pass_variation,
+        pauses=spans[paused],
+        pause_rank_step=span_rank_step[paused],
+        details=details,
+        rank_step=rank_step,
+        weight=weight,
+        names=list(names),
+        groups=list(groups),
     )
 
 
@@ -125,18 +131,22 @@ def _joined(parts: list[Array], dtype: np.dtype) -> tuple[Array, Array]:
     return records, np.repeat(np.arange(len(parts)), [len(part) for part in parts])
 
 
-def _in_joined(places: Array, slot: Array, target_slot: Array) -> Array:
-    """From places that count within a slot to places in the joined array; -1 where there is none."""
-    counts = np.bincount(target_slot)
+def _in_joined(places: Array, rank_step: Array, target_rank_step: Array) -> Array:
+    """From places that count within a rank step to places in the joined array; -1 where there is none."""
+    counts = np.bincount(target_rank_step)
     firsts = np.cumsum(counts) - counts
-    return np.where((places >= 0) & (places < counts[slot]), firsts[slot] + places, -1)
+    return np.where((places >= 0) & (places < counts[rank_step]), firsts[rank_step] + places, -1)
 
 
-def _sampled_passes(spans: Array, slot: Array) -> tuple[Array, Array, Array]:
+def _sampled_passes(spans: Array, rank_step: Array) -> tuple[Array, Array, Array]:
     passes = np.flatnonzero(np.isin(spans["kind"], SpanKind.having(Trait.COMPUTE)))
-    alike = group_ids(slot[passes], spans["kind"][passes], spans["chunk"][passes])
+    alike = group_ids(rank_step[passes], spans["kind"][passes], spans["chunk"][passes])
     sampled = (spans["flags"][passes] & SAMPLED) > 0
-    own = alike[sampled]
+    of_sampled = alike[sampled]
     length_ms = spans["device_ms"][passes].astype(float)
     variation = np.sqrt(group_means(alike, (length_ms / group_means(alike, length_ms) - 1) ** 2))
-    return passes[sampled], np.bincount(alike)[own] / np.bincount(own)[own], variation[sampled]
+    return (
+        passes[sampled],
+        np.bincount(alike)[of_sampled] / np.bincount(of_sampled)[of_sampled],
+        variation[sampled],
+    )

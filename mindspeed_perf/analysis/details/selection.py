@@ -18,7 +18,7 @@ MOST_RECORDS = 1_000_000
 # Opening a rank's files costs about as much as this many records.
 _RECORDS_PER_OPENING = 200
 # One group of each stage is read even if that takes this many times the limit.
-_STRETCH = 3
+_MOST_OVERRUN = 3
 _STEPS_BEFORE_RANKS = 4
 _RECENT_STEPS = 8
 
@@ -42,7 +42,7 @@ def select(run: StepTable, rows: Array) -> Selection | None:
     stages = members_of(dense_ids(by_group(np.minimum, group_of, rank_attribute(run, "stage"))))
     least_cost = sum(costs[groups].max() for groups in stages)
     steps = np.clip(MOST_RECORDS // costs.sum(), _STEPS_BEFORE_RANKS, MOST_DETAIL_STEPS)
-    steps = int(np.clip(_STRETCH * MOST_RECORDS // least_cost, 1, steps))
+    steps = int(np.clip(_MOST_OVERRUN * MOST_RECORDS // least_cost, 1, steps))
     detail_rows = latest_and_spread(detail_rows, steps)
     if costs.sum() * len(detail_rows) <= MOST_RECORDS:
         return Selection(detail_rows, np.ones(len(group_of)))
@@ -53,7 +53,7 @@ def select(run: StepTable, rows: Array) -> Selection | None:
     room = max(1, int(MOST_RECORDS / len(detail_rows) / least_cost))
     stages.sort(key=lambda groups: -group_ms[groups].max())
     weights = np.zeros(len(costs))
-    for groups in stages[: max(1, int(len(stages) * _STRETCH * MOST_RECORDS / least_cost))]:
+    for groups in stages[: max(1, int(len(stages) * _MOST_OVERRUN * MOST_RECORDS / least_cost))]:
         slowest_first = groups[np.argsort(-group_ms[groups], kind="stable")]
         weights[slowest_first] = _weights(len(groups), room)
     return Selection(detail_rows, weights[group_of])
@@ -76,9 +76,9 @@ def _rows_on_disk(run: StepTable, rows: Array) -> Array:
     """Within the range of the rows. A launch's early detail step counts, though it is one of its warm-up."""
     launch, table = run.launch_of[rows[0]], run.table
     first = run.steps[rows[0]] - np.where(run.warm_up, WARM_UP_STEPS, 0)
-    inside = (run.launch_of == launch) & (run.steps >= first) & (run.steps <= run.steps[rows[-1]])
+    in_range = (run.launch_of == launch) & (run.steps >= first) & (run.steps <= run.steps[rows[-1]])
     recorded = table["detail_count"] > 0
-    found = np.flatnonzero(inside & recorded.any(axis=1) & ~(table["failed"] > 0).any(axis=1))
+    found = np.flatnonzero(in_range & recorded.any(axis=1) & ~(table["failed"] > 0).any(axis=1))
     if not len(found):
         return found
     # In a running job, some ranks have yet to write the latest.
@@ -89,10 +89,8 @@ def _rows_on_disk(run: StepTable, rows: Array) -> Array:
         columns = np.flatnonzero(recorded[row])
         for column in (columns[0], columns[-1]):
             log = run.launches[launch].logs[run.ranks[column].rank]
-            if (
-                log.details(table["detail_segment"][row, column], table["first_detail"][row, column], 1)
-                is not None
-            ):
+            segment, first_detail = table["detail_segment"][row, column], table["first_detail"][row, column]
+            if log.details(segment, first_detail, 1) is not None:
                 return True
         return False
 

@@ -93,18 +93,18 @@ def _suspects(statuses: dict[int, RankStatus], waits: list[Wait]) -> Suspects | 
 
 
 def _groups(statuses: dict[int, RankStatus], suspects: set[int]) -> list[RankGroup]:
-    together: dict[tuple[Position, bool], list[RankStatus]] = {}
+    by_position: dict[tuple[Position, bool], list[RankStatus]] = {}
     for rank, status in statuses.items():
-        together.setdefault((status.position, rank in suspects), []).append(status)
+        by_position.setdefault((status.position, rank in suspects), []).append(status)
     groups = [
         RankGroup(
             position,
-            [one.rank for one in there],
-            sorted({one.log.place.host for one in there}),
-            there[0].beat.quiet_s,
+            [one.rank for one in members],
+            sorted({one.log.place.host for one in members}),
+            members[0].beat.quiet_s,
             differs,
         )
-        for (position, differs), there in together.items()
+        for (position, differs), members in by_position.items()
     ]
     # Ranks in a transfer wait for someone else; of the others, the few stand out from the many.
     return sorted(

@@ -44,16 +44,16 @@ def find_waits(statuses: dict[int, RankStatus]) -> list[Wait]:
 
 
 def join_waits(waits: list[Wait]) -> list[Wait]:
-    """A rank stays in its first wait only. Like waits in parallel groups become one. The largest is first."""
+    """A rank keeps only its first wait. Equal waits in parallel groups become one. The largest is first."""
     joined: dict[tuple[object, ...], Wait] = {}
     placed: set[int] = set()
     for wait in waits:
         if ranks := [rank for rank in wait.ranks if rank not in placed]:
             placed.update(ranks)
             key = (wait.op, wait.roles, wait.sequence)
-            whole = joined.setdefault(key, Wait([], [], wait.op, wait.roles, wait.sequence))
-            whole.ranks.extend(ranks)
-            whole.absent.extend(wait.absent)
+            merged = joined.setdefault(key, Wait([], [], wait.op, wait.roles, wait.sequence))
+            merged.ranks.extend(ranks)
+            merged.absent.extend(wait.absent)
     return sorted(
         (
             Wait(sorted(one.ranks), sorted(set(one.absent)), one.op, one.roles, one.sequence)

@@ -141,7 +141,9 @@ def _has_returned(frame: FrameType) -> bool:
 
 
 def _exit_status(code: object) -> int:
-    return 0 if code is None else code % 256 if isinstance(code, int) else 1
+    if code is None:
+        return 0
+    return code % 256 if isinstance(code, int) else 1
 
 
 def _stack_of(error: BaseException) -> list[str]:

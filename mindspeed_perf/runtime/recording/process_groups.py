@@ -46,7 +46,7 @@ def read_groups() -> list[dict[str, Any]]:
     return [
         {
             "name": world.pg_names.get(group),
-            "roles": ["world"] * (group is world.default_pg) + roles.get(id(group), []),
+            "roles": (["world"] if group is world.default_pg else []) + roles.get(id(group), []),
             "backend": str(world.pg_map.get(group, ("",))[0]),
             "members": as_ranges(sorted(ranks)),
             "sequence": sequence_number(group),
@@ -77,8 +77,8 @@ def read_flight_recorder() -> list[dict[str, Any]]:
                 stage: int(status.get(f"last_{stage}_collective", -1))
                 for stage in ("enqueued", "started", "completed")
             }
-            known = {stage: None if count < 0 else count for stage, count in counts.items()}
-            statuses.append({"backend": backend, "id": int(number), "group": names.get(number), **known})
+            counters = {stage: None if count < 0 else count for stage, count in counts.items()}
+            statuses.append({"backend": backend, "id": int(number), "group": names.get(number), **counters})
     return statuses
 
 

@@ -68,13 +68,13 @@ class StallProbe:
                 self._answer(self._answers)
 
     def _answer(self, answers: dict[str, Any]) -> None:
-        known = len(answers)
+        earlier_answers = len(answers)
         answers["groups"] = self._groups_guard.attempt(process_groups.read_groups) or []
         answers["flight_recorder"] = self._recorder_guard.attempt(process_groups.read_flight_recorder) or []
         # Not in the first round: a query that hangs holds Python's lock, and the groups would be lost.
-        if known and (answers.get("device") or {}).get("state") != "error":
+        if earlier_answers and (answers.get("device") or {}).get("state") != "error":
             answers["device"] = self._device_guard.attempt(self._ask_device)
-        if len(answers) > known:
+        if len(answers) > earlier_answers:
             self._heartbeat.has_news = True
 
     def _ask_device(self) -> dict[str, Any] | None:

@@ -29,20 +29,20 @@ class Routed:
     part: Array
     in_pass: Array
     #: A number from 0, the same for the members' entries of one layer in one pass.
-    together: Array
+    group_part: Array
     #: NaN if unknown.
     tokens: Array
-    own_ms: Array
+    work_ms: Array
     #: What a healthy device would have taken for those tokens.
     healthy_ms: Array
 
 
 @dataclass
-class Pace:
+class WorkTimes:
     #: True of a TP group. The members of an EP or CP group each have tokens of their own.
     members_share_data: bool
     #: By pass: whether all its waits were measured, so that the rest is the rank's own time.
-    is_clean: Array
+    waits_measured: Array
     #: By pass: the time outside the routed parts, and the same on a healthy member.
     dense_ms: Array
     healthy_dense_ms: Array
@@ -52,44 +52,46 @@ class Pace:
         return self.healthy_dense_ms + sums(self.routed.in_pass, self.routed.healthy_ms, len(self.dense_ms))
 
 
-def measure_pace(run: StepTable, details: Details) -> Pace:
+def measure_work_times(run: StepTable, details: Details) -> WorkTimes:
     passes, parts, has_routing = details.passes, details.parts, run.layout.ep_size > 1
     needed = {"tp", "cp", "ep", *([LAYERS] if has_routing else [])}
-    clean_stages = [stage for stage, limits in details.limits.items() if not needed & limits.keys()]
-    stage = details.slots.stage[passes.slot]
-    is_clean = np.isin(stage, clean_stages) & over_groups(np.logical_and, passes.together, passes.own_ms > 0)
+    measured_stages = [stage for stage, limits in details.limits.items() if not needed & limits.keys()]
+    stage = details.rank_steps.stage[passes.rank_step]
+    all_worked = over_groups(np.logical_and, passes.group_pass, passes.work_ms > 0)
+    waits_measured = np.isin(stage, measured_stages) & all_worked
 
     may_route = np.isin(parts.part, [MODEL_PARTS.index(part) for part in (ModelPart.MOE, ModelPart.MTP)])
-    own = np.flatnonzero(may_route & has_routing)
-    in_pass, routed_ms = parts.in_pass[own], parts.own_ms[own] + parts.recompute_ms[own]
+    routed_parts = np.flatnonzero(may_route & has_routing)
+    in_pass, tokens = parts.in_pass[routed_parts], parts.tokens[routed_parts]
+    routed_ms = parts.work_ms[routed_parts] + parts.recompute_ms[routed_parts]
     uncounted = [stage for stage, limits in details.limits.items() if EXPERTS in limits]
-    tokens = np.where((parts.tokens[own] < 0) | np.isin(stage[in_pass], uncounted), np.nan, parts.tokens[own])
-    together = group_ids(passes.together[in_pass], parts.part[own], parts.layer[own])
+    tokens = np.where((tokens < 0) | np.isin(stage[in_pass], uncounted), np.nan, tokens)
+    group_part = group_ids(passes.group_pass[in_pass], parts.part[routed_parts], parts.layer[routed_parts])
 
-    dense_ms = np.maximum(passes.own_ms - sums(in_pass, routed_ms, len(stage)), 1e-6)
-    usual_ms = dense_ms[lower_medians(passes.together, dense_ms)]
-    share_data = details.slots.group_size == run.layout.tp_size
+    dense_ms = np.maximum(passes.work_ms - sums(in_pass, routed_ms, len(stage)), 1e-6)
+    usual_ms = dense_ms[lower_medians(passes.group_pass, dense_ms)]
+    share_data = details.rank_steps.group_size == run.layout.tp_size
     if share_data:
-        quickest_ms = over_groups(np.minimum, passes.together, dense_ms)
+        quickest_ms = over_groups(np.minimum, passes.group_pass, dense_ms)
         usual_ms = np.where(usual_ms > _MOSTLY_SLOW * quickest_ms, quickest_ms, usual_ms)
-    at_dense_pace_ms = routed_ms / np.maximum(dense_ms / usual_ms, 1)[in_pass]
-    healthy_ms = np.minimum(_within_tokens(at_dense_pace_ms, together, routed_ms, tokens), routed_ms)
-    return Pace(
+    at_dense_speed_ms = routed_ms / np.maximum(dense_ms / usual_ms, 1)[in_pass]
+    healthy_ms = np.minimum(_within_tokens(at_dense_speed_ms, group_part, routed_ms, tokens), routed_ms)
+    return WorkTimes(
         share_data,
-        is_clean,
+        waits_measured,
         dense_ms,
         usual_ms,
-        Routed(own, in_pass, together, tokens, routed_ms, healthy_ms),
+        Routed(routed_parts, in_pass, group_part, tokens, routed_ms, healthy_ms),
     )
 
 
-def _within_tokens(guess_ms: Array, together: Array, routed_ms: Array, tokens: Array) -> Array:
+def _within_tokens(guess_ms: Array, group_part: Array, routed_ms: Array, tokens: Array) -> Array:
     """A healthy device takes between the usual member's time, and that time in proportion to the tokens.
 
     Where it lies depends on how much of the part is fixed work, which one step cannot tell.
     """
-    usual = lower_medians(together, routed_ms)
+    usual = lower_medians(group_part, routed_ms)
     per_token_ms = routed_ms / tokens
-    least_ms = np.minimum(routed_ms[usual], tokens * per_token_ms[lower_medians(together, per_token_ms)])
+    least_ms = np.minimum(routed_ms[usual], tokens * per_token_ms[lower_medians(group_part, per_token_ms)])
     most_ms = np.maximum(routed_ms[usual], tokens * per_token_ms[usual])
     return np.asarray(np.fmin(np.fmax(guess_ms, least_ms), most_ms))

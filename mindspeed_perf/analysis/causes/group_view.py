@@ -1,4 +1,4 @@
-"""For the causes that look inside a TP, CP and EP group. Detail steps are rare, so their age matters."""
+"""What detail steps show inside TP, CP and EP groups. They are rare, so their age matters."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from mindspeed_perf.analysis.details import Details
-from mindspeed_perf.analysis.details.pace import measure_pace
+from mindspeed_perf.analysis.details.work_times import measure_work_times
 from mindspeed_perf.analysis.groups import by_group, sums
 from mindspeed_perf.analysis.job_facts import compute_groups, group_compute_ms
 from mindspeed_perf.analysis.noise import step_noises
@@ -17,53 +17,55 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
 _RECENT_STEPS, _FEWEST_RECENT_STEPS = 5, 2
-_LEAST_RISE, _LEAST_RISE_ON_CPU = np.log(1.1), np.log(1.3)
+_LEAST_SLOWDOWN, _LEAST_SLOWDOWN_ON_CPU = np.log(1.1), np.log(1.3)
 _NOISE_MULTIPLE, _STEPS_FOR_NOISE = 4, 40
 
 
-class Inside:
-    """A step is a place in `details.slots.steps`, and a group a number of `compute_groups`."""
+class GroupView:
+    """A step is a place in `details.rank_steps.steps`, and a group a number of `compute_groups`."""
 
     def __init__(self, run: StepTable, rows: Array, details: Details) -> None:
         self.details = details
-        self.pace = measure_pace(run, details)
+        self.work = measure_work_times(run, details)
         self.on_cpu = run.header.device_kind == "cpu"
         self._run, self._group_of = run, compute_groups(run)
-        self._rows = rows[run.launch_of[rows] == run.launch_of[details.slots.rows[0]]]
+        self._rows = rows[run.launch_of[rows] == run.launch_of[details.rank_steps.rows[0]]]
         self._groups = int(self._group_of.max()) + 1
 
     def share_of_compute(self, saved_ms: Array) -> Array:
-        """From a time for each set of passes that run together, to its share by step and group."""
-        passes, slots = self.details.passes, self.details.slots
-        example = by_group(np.minimum, passes.together, np.arange(len(passes.slot)))
+        """From a time for each group pass, to its share by step and group."""
+        passes, rank_steps = self.details.passes, self.details.rank_steps
+        example = by_group(np.minimum, passes.group_pass, np.arange(len(passes.rank_step)))
         # A member that starts early only waits longer.
-        length_ms = by_group(np.minimum, passes.together, passes.length_ms)
-        known = np.isfinite(length_ms + saved_ms)
-        slot, weight = passes.slot[example][known], passes.weight[example][known]
-        cell, count = slots.step[slot] * self._groups + slots.group[slot], len(slots.steps) * self._groups
-        share = sums(cell, saved_ms[known] * weight, count) / sums(cell, length_ms[known] * weight, count)
-        return np.asarray(share).reshape(-1, self._groups)
+        length_ms = by_group(np.minimum, passes.group_pass, passes.length_ms)
+        measured = np.isfinite(length_ms + saved_ms)
+        rank_step, weight = passes.rank_step[example][measured], passes.weight[example][measured]
+        cell = rank_steps.step[rank_step] * self._groups + rank_steps.group[rank_step]
+        count = len(rank_steps.steps) * self._groups
+        total_saved_ms = sums(cell, saved_ms[measured] * weight, count)
+        total_ms = sums(cell, length_ms[measured] * weight, count)
+        return np.asarray(total_saved_ms / total_ms).reshape(-1, self._groups)
 
     def gain(self, graph: StepGraph | None, share: Array, since_step: int = 0) -> float | None:
         """If each group's compute lost that share, by detail step and group. None without a replay."""
-        since_row = int(self.details.slots.rows[since_step])
+        since_row = int(self.details.rank_steps.rows[since_step])
         if graph is None or graph.rows[-1] < since_row:
             return None
-        steps, by_step = self.details.slots.steps, np.zeros((self._groups, len(graph.rows)))
+        steps, by_step = self.details.rank_steps.steps, np.zeros((self._groups, len(graph.rows)))
         for group in np.flatnonzero((np.abs(share) > 0).any(axis=0)):
-            known = np.isfinite(share[:, group])
-            by_step[group] = np.interp(self._run.steps[graph.rows], steps[known], share[known, group])
+            measured = np.isfinite(share[:, group])
+            by_step[group] = np.interp(self._run.steps[graph.rows], steps[measured], share[measured, group])
         events, work_ms = graph.compute
-        return max(
-            0.0, graph.gain(events, work_ms * by_step[self._group_of[graph.column[events]]], since_row)
-        )
+        saved_ms = work_ms * by_step[self._group_of[graph.column[events]]]
+        return max(0.0, graph.gain(events, saved_ms, since_row))
 
     @cached_property
-    def rise(self) -> Array:
+    def recent_slowdown(self) -> Array:
         """By group: the factor by which its compute has grown since the last detail step; 1 within noise."""
         _, usual_ms, now_ms, noise = self._since_last_step
-        least = np.maximum(_LEAST_RISE_ON_CPU if self.on_cpu else _LEAST_RISE, _NOISE_MULTIPLE * noise)
-        return np.where(np.log(now_ms / usual_ms) >= least, now_ms / usual_ms, 1)
+        least = _LEAST_SLOWDOWN_ON_CPU if self.on_cpu else _LEAST_SLOWDOWN
+        threshold = np.maximum(least, _NOISE_MULTIPLE * noise)
+        return np.where(np.log(now_ms / usual_ms) >= threshold, now_ms / usual_ms, 1)
 
     def has_ended(self, group: int, share: float, steps_seen: int) -> bool:
         """Whether the group has since won back most of the share of its compute that a fault took."""
@@ -75,14 +77,15 @@ class Inside:
     @cached_property
     def _since_last_step(self) -> tuple[Array, Array, Array, Array]:
         """By group: a microbatch's compute in the last detail step, at that time, and now; and its noise."""
-        run, row = self._run, int(self.details.slots.rows[-1])
+        run, row = self._run, int(self.details.rank_steps.rows[-1])
 
         def compute_ms(rows: Array) -> Array:
             microbatches = np.nan_to_num(median(run.table["microbatches"][rows], axis=1), nan=1)
             return np.asarray(group_compute_ms(run, rows) / microbatches[:, None])
 
         # The hooks lengthen a detail step, and a launch's first steps are slow too.
-        nearby_ms = compute_ms(np.array([row, row - 1 if run.steps[row - 1] == run.steps[row] - 1 else row]))
+        previous = row - 1 if run.steps[row - 1] == run.steps[row] - 1 else row
+        nearby_ms = compute_ms(np.array([row, previous]))
         later = self._rows[self._rows > row][-_RECENT_STEPS:]
         now_ms = np.full(self._groups, np.nan)
         if len(later) >= _FEWEST_RECENT_STEPS:

@@ -1,0 +1,115 @@
+"""Checks the suspects against detail steps.
+
+A group's compute holds its waits for a slow member, a slow link and a busy expert alike, and only the first
+is a slow rank. A slowdown that is not shown to be one goes to `context.unexplained`, for the later causes.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mindspeed_perf.analysis.causes.context import Context, Unexplained
+from mindspeed_perf.analysis.causes.group_view import GroupView
+from mindspeed_perf.analysis.causes.slow_rank.members import SlowMembers, slow_members, work_shares
+from mindspeed_perf.analysis.causes.slow_rank.suspects import (
+    FEWEST_STEPS,
+    Reference,
+    Suspect,
+    lasting_excess,
+    slow_in_update,
+)
+from mindspeed_perf.analysis.numbers import median
+from mindspeed_perf.analysis.sources.rank_log import Array
+
+_MOST_UPDATE_CHECKS = 4
+# A group that is this much slower than its slow member made it has a newer fault.
+_NEWER_FAULT_FACTOR = 1.1
+
+
+def check_against_details(context: Context, view: GroupView, suspects: list[Suspect]) -> list[Suspect]:
+    with_slow_members = {members.group: _as_suspect(context, view, members) for members in slow_members(view)}
+    confirmed = _confirmed(context, view, suspects, with_slow_members)
+    slowed = [group for group in np.flatnonzero(view.recent_slowdown > 1).tolist() if group not in confirmed]
+    newer = _newer_faults(context, view, slowed, with_slow_members)
+    # What a detail step showed before a group slowed down further is no longer the main cause.
+    return list({**with_slow_members, **confirmed, **newer}.values())
+
+
+def _confirmed(
+    context: Context, view: GroupView, suspects: list[Suspect], with_slow_members: dict[int, Suspect]
+) -> dict[int, Suspect]:
+    """By group: the suspects that remain, of those that their slow members do not explain."""
+    last_row, shares = view.details.rank_steps.rows[-1], work_shares(view)
+    has_routing = context.run.layout.ep_size > 1
+    confirmed = {}
+    for suspect in suspects:
+        group = suspect.group
+        began_later = suspect.onset > 0 and context.rows[suspect.onset] > last_row
+        is_newer = bool(began_later or view.recent_slowdown[group] > 1)
+        if group in with_slow_members:
+            is_slower = suspect.factor > _NEWER_FAULT_FACTOR * with_slow_members[group].factor
+            if not (is_newer and is_slower):
+                continue
+        factor = np.nan if is_newer else suspect.factor * _work_factor(context, view, shares, suspect)
+        if factor >= np.sqrt(suspect.factor):  # Its work explains at least half of the slowdown.
+            confirmed[group] = suspect._replace(factor=min(float(factor), suspect.factor), is_confirmed=True)
+            continue
+        in_update = []
+        if np.isnan(factor) and len(suspects) <= _MOST_UPDATE_CHECKS:
+            in_update = slow_in_update(context, group, suspect.onset)
+        if in_update or (np.isnan(factor) and not has_routing):
+            confirmed[group] = suspect._replace(slow_in_update=in_update)
+        else:
+            context.unexplained[group] = Unexplained(suspect.factor, is_newer)
+    return confirmed
+
+
+def _newer_faults(
+    context: Context, view: GroupView, groups: list[int], with_slow_members: dict[int, Suspect]
+) -> dict[int, Suspect]:
+    """Of groups that slowed down after the last detail step: those where the update shows a new slow rank."""
+    found = {}
+    for group in groups:
+        factor = float(view.recent_slowdown[group])
+        series = np.log(context.group_compute_ms[:, group])
+        _, onset = lasting_excess(series - median(series[:FEWEST_STEPS]), np.log(factor) / 2)
+        in_update = []
+        if onset and len(groups) <= _MOST_UPDATE_CHECKS:
+            in_update = slow_in_update(context, group, onset)
+        earlier = with_slow_members[group].members if group in with_slow_members else None
+        if in_update and (earlier is None or in_update != earlier.columns):
+            found[group] = Suspect(group, factor, onset, Reference.OWN_PAST, slow_in_update=in_update)
+            context.unexplained.pop(group, None)
+        else:
+            context.unexplained[group] = Unexplained(factor, is_newer=True)
+    return found
+
+
+def _as_suspect(context: Context, view: GroupView, members: SlowMembers) -> Suspect:
+    detail_rows = view.details.rank_steps.rows
+    if members.since_step:
+        # It began between two detail steps, and the group's compute may show in which step.
+        around = detail_rows[[members.since_step - 1, members.since_step]]
+        before, onset = np.searchsorted(context.rows, around).tolist()
+        series = np.log(context.group_compute_ms[before : onset + 1, members.group])
+        is_low = series < series[-1] + np.log(1 - members.share / 2)
+        onset = before + int(np.flatnonzero(is_low)[-1]) + 1 if is_low.any() else onset
+    else:
+        onset = int(np.argmax(context.run.launch_of[context.rows] == context.run.launch_of[detail_rows[0]]))
+    return Suspect(
+        members.group, 1 / (1 - members.share), onset, Reference.GROUP_PEERS, members, is_confirmed=True
+    )
+
+
+def _work_factor(context: Context, view: GroupView, shares: Array, suspect: Suspect) -> float:
+    """The share of work in the group's compute, over that in what it was compared with. NaN if unknown."""
+    is_after = view.details.rank_steps.rows >= context.rows[suspect.onset]
+    is_after[-1] = True
+    stage_of, others = context.stage_of_group, np.arange(shares.shape[1]) != suspect.group
+    if suspect.reference is Reference.OWN_PAST:
+        usual = shares[~is_after, suspect.group]
+    elif suspect.reference is Reference.STAGE_PEERS:
+        usual = shares[is_after][:, others & (stage_of == stage_of[suspect.group])]
+    else:
+        usual = shares[is_after][:, others]
+    return float(np.divide(median(shares[is_after, suspect.group]), median(usual)))
