@@ -121,7 +121,7 @@ def _expert_imbalance(uneven: ExpertImbalance, finding: Finding[Any]) -> Descrip
             f" Once the slow rank is fixed, even routing would save {uneven.gain_on_healthy_devices:.0%}."
         )
     options = [_BALANCING[option.method].format(" ".join(option.words)) for option in uneven.options]
-    advice = f"Balance the routing{': ' if options else ''}{'; or '.join(options)}. "
+    advice = f"Balance the routing: {'; or '.join(options)}. " if options else "Balance the routing. "
     advice += "A change to the router changes what the model learns, so watch the loss."
     figures = {
         "load": float_or_none(uneven.load, 3),

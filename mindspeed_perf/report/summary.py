@@ -157,8 +157,8 @@ def stage_rows(summary: Summary, diagnosis: Diagnosis) -> list[list[str]]:
 
 
 def _exposed_share(diagnosis: Diagnosis, stage: int) -> float:
-    own = diagnosis.breakdown and diagnosis.breakdown.stages.get(stage)
-    return own.exposed_share if own else 0.0
+    of_stage = diagnosis.breakdown and diagnosis.breakdown.stages.get(stage)
+    return of_stage.exposed_share if of_stage else 0.0
 
 
 def _moved(ms: float | None, change_ms: float) -> str:

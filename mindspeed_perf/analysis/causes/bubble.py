@@ -85,16 +85,15 @@ def _options(context: Context, schedule: Schedule, microbatches: int) -> list[Op
     return [Option(Change.LARGER_BATCH, schedule, 2 * microbatches, flags)]
 
 
-def _may_not_fit(context: Context, now: Schedule, then: Schedule, microbatches: int) -> bool:
+def _may_not_fit(context: Context, current: Schedule, proposed: Schedule, microbatches: int) -> bool:
     """What a rank allocates beyond its resting memory is taken to be activations."""
     # By then the number in flight has stopped growing.
-    microbatches = min(microbatches, 4 * now.stages)
-    growth = np.array(
-        [
-            then.most_in_flight(stage, microbatches) / now.most_in_flight(stage, microbatches)
-            for stage in range(now.stages)
-        ]
-    )[np.minimum(context.stage_of, now.stages - 1)]
+    microbatches = min(microbatches, 4 * current.stages)
+    by_stage = [
+        proposed.most_in_flight(stage, microbatches) / current.most_in_flight(stage, microbatches)
+        for stage in range(current.stages)
+    ]
+    growth = np.array(by_stage)[np.minimum(context.stage_of, current.stages - 1)]
     resting = context.figure("allocated_bytes")[-1]
     peak = resting + (largest(context.figure("peak_allocated_bytes"), axis=0) - resting) * growth
     total = np.array([place.total_bytes or np.nan for place in context.run.ranks])

@@ -71,7 +71,7 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
     columns = np.flatnonzero(context.stage_of == heavy)
     # Waiting for a slow link or a busy expert is no work that could move to another stage.
     explained = [
-        median(context.explained_share[context.stage_of_group == each]) for each in range(options.stages)
+        median(context.explained_share[context.stage_of_group == stage]) for stage in range(options.stages)
     ]
     work_ms = by_step * (1 - np.array(explained))
     in_work = np.log(work_ms[:, heavy] / np.delete(work_ms, heavy, 1).mean(axis=1))

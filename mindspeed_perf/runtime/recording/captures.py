@@ -24,6 +24,7 @@ class Captures:
         @functools.wraps(original)
         def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
             self.open.add(id(graph))
+            # Lets a query that is under way finish first.
             if self.lock.acquire(timeout=_LONGEST_WAIT_S):
                 self.lock.release()
             return original(graph, *args, **kwargs)

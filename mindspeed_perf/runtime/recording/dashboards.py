@@ -63,8 +63,6 @@ def _scalars(figures: StepFigures) -> dict[str, float]:
     scalars.update(step_ms=figures.step_ms, gc_ms=figures.host_ms.get("gc"), tokens=figures.tokens)
     scalars["peak_allocated_bytes"] = figures.memory.peak_allocated_bytes if figures.memory else None
     for name, timer in figures.timers.items():
-        scalars[f"timers/{name}/host_ms"], scalars[f"timers/{name}/device_ms"] = (
-            timer.host_ms,
-            timer.device_ms,
-        )
+        scalars[f"timers/{name}/host_ms"] = timer.host_ms
+        scalars[f"timers/{name}/device_ms"] = timer.device_ms
     return {_PREFIX + name: value for name, value in scalars.items() if value is not None}

@@ -39,7 +39,8 @@ class DevicePosition:
                 with self._captures.lock:
                     if self._captures.open:
                         return {"state": "capturing"}
-                    finished, asked = self._query(api, place.span, event), True
+                    finished = self._query(api, place.span, event)
+                asked = True
                 if not finished:
                     described = _STEP if place.span is step.span else place.to_json()
                     return _position("behind", step, begun, {**described, "edge": edge})

@@ -135,9 +135,8 @@ class Recorder:
             self.step.figures.failed = failed
         # A loop may end its epoch by running out of data in a step. That step is left out, and no more.
         # Nor does another BaseException end the job: an in-process restart raises one.
-        if isinstance(error, (Exception, SystemExit, KeyboardInterrupt)) and not isinstance(
-            error, StopIteration
-        ):
+        may_end_job = isinstance(error, (Exception, SystemExit, KeyboardInterrupt))
+        if may_end_job and not isinstance(error, StopIteration):
             self._note_ending(error, ending, where)
 
     def close_for_restart(self) -> None:
