@@ -64,7 +64,7 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
             graph = None
             diagnosis.notes.append(error.note)
         details = read_details(run, rows)
-        diagnosis.breakdown = None if details is None else break_down(run, details)
+        diagnosis.breakdown = None if details is None else break_down(run, rows, details)
         diagnosis.notes += notes_on_limits(run, None if details is None else details.limits)
         diagnosis.step_parts_ms = step_parts_ms(run, rows, graph, diagnosis.breakdown)
         context = Context(run, rows, graph, details)

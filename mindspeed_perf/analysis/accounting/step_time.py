@@ -23,7 +23,7 @@ def step_parts_ms(run: StepTable, rows: Array, graph: StepGraph | None, breakdow
     parts = _from_sums(run, rows) if graph is None or run.missing_ranks else _by_replay(run, graph)
     if np.isnan(run.table["data_ms"][rows]).all():
         parts[Part.DATA_WAIT] = None
-    _split_compute(run, parts, breakdown)
+    _split_compute(run, rows, parts, breakdown)
     return parts
 
 
@@ -102,9 +102,8 @@ def _from_sums(run: StepTable, rows: Array) -> Parts:
     return parts
 
 
-def _split_compute(run: StepTable, parts: Parts, breakdown: Breakdown | None) -> None:
+def _split_compute(run: StepTable, rows: Array, parts: Parts, breakdown: Breakdown | None) -> None:
     """Moves what the detail steps found inside forwards and backwards to its own parts."""
-    shares = {} if breakdown is None else _shares_of_compute(run, breakdown)
     compute_ms = parts.get(Part.COMPUTE)
     # A public trace does not say which of these its job had.
     is_described = bool(run.header.arguments)
@@ -113,16 +112,20 @@ def _split_compute(run: StepTable, parts: Parts, breakdown: Breakdown | None) ->
     parts[Part.RECOMPUTE] = 0.0 if is_described and not launch_options(run).recomputes else None
     if compute_ms is None:
         return
+    passes_ms = mean(run.table["forward_ms"][rows] + run.table["backward_ms"][rows])
+    left = min(1.0, ratio(compute_ms, passes_ms))
+    shares = {} if breakdown is None else _shares_of_compute(breakdown, left)
     scale = 1 / max(1.0, sum(shares.values()))
     for part, share in shares.items():
         parts[part] = (parts.get(part) or 0.0) + compute_ms * share * scale
     parts[Part.COMPUTE] = max(0.0, compute_ms * (1 - sum(shares.values()) * scale))
 
 
-def _shares_of_compute(run: StepTable, breakdown: Breakdown) -> dict[Part, float]:
-    """A part that any stage could not measure is left out, and its time stays in compute."""
-    rows = np.flatnonzero(np.isin(run.steps, breakdown.steps))
-    pass_ms = mean(run.table["forward_ms"][rows] + run.table["backward_ms"][rows])
+def _shares_of_compute(breakdown: Breakdown, left: float) -> dict[Part, float]:
+    """A part that any stage could not measure is left out, and its time stays in compute.
+
+    `left` is the share of the passes that other parts have not taken, as a wait for a member's loader is.
+    """
     stages, found_ms = list(breakdown.stages.values()), {}
     by_part = [stage.compute_ms for stage in stages]
     if all(by_part):
@@ -134,5 +137,9 @@ def _shares_of_compute(run: StepTable, breakdown: Breakdown) -> dict[Part, float
             wait_ms = sum(each.wait_ms or 0.0 for each in known)
             found_ms[part] = sum(each.exposed_ms or 0.0 for each in known) - wait_ms
             found_ms[Part.STRAGGLER_WAIT] = found_ms.get(Part.STRAGGLER_WAIT, 0.0) + wait_ms
-    shares = {part: ratio(ms, len(stages) * pass_ms) for part, ms in found_ms.items()}
+    usual_ms = sum(stage.usual_ms for stage in stages)
+    most_wait_ms = max(0.0, sum(stage.most_wait_ms for stage in stages) - usual_ms * (1 - left))
+    if found_ms.get(Part.STRAGGLER_WAIT, 0.0) > most_wait_ms:
+        found_ms[Part.STRAGGLER_WAIT] = most_wait_ms
+    shares = {part: ratio(ms, usual_ms * left) for part, ms in found_ms.items()}
     return {part: share for part, share in shares.items() if share >= 0}

@@ -10,7 +10,7 @@ from mindspeed_perf.analysis.details import Details
 from mindspeed_perf.analysis.details.limits import Limits
 from mindspeed_perf.analysis.details.passes import MODEL_PARTS
 from mindspeed_perf.analysis.groups import group_ids, group_means, members_of, over_groups, sums
-from mindspeed_perf.analysis.numbers import dense_ids, float_or_none, int_or_none, ratio
+from mindspeed_perf.analysis.numbers import dense_ids, float_or_none, int_or_none, mean, ratio
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.schema.details import AXES, EXPERTS, LAYERS, Group, ModelPart
@@ -56,14 +56,18 @@ class StageBreakdown:
     communication: dict[str, Communication | None]
     layers: list[LayerCost] | None
     not_measured: Limits
+    #: Its forwards and backwards in all analysed steps, at the detail steps' number of microbatches.
+    usual_ms: float
+    #: The most waiting that those leave time for. A stall in a detail step says nothing about other steps.
+    most_wait_ms: float
 
     @property
     def exposed_share(self) -> float:
         """Of its forwards and backwards, the share that is known to be TP, CP or EP communication."""
-        in_passes = (exposed for axis, exposed in self.communication.items() if exposed and axis != "dp")
+        in_passes = [exposed for axis, exposed in self.communication.items() if exposed and axis != "dp"]
         exposed_ms = sum(exposed.exposed_ms or 0.0 for exposed in in_passes)
-        work_ms = sum(ms or 0.0 for ms in (self.compute_ms or {}).values())
-        return exposed_ms / (exposed_ms + work_ms) if work_ms else 0.0
+        stray_ms = max(0.0, sum(exposed.wait_ms or 0.0 for exposed in in_passes) - self.most_wait_ms)
+        return min(1.0, (exposed_ms - stray_ms) / self.usual_ms) if self.usual_ms > 0 else 0.0
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class Breakdown:
     groups: dict[Group, Communication]
 
 
-def break_down(run: StepTable, details: Details) -> Breakdown:
+def break_down(run: StepTable, rows: Array, details: Details) -> Breakdown:
     rank_steps, collectives = details.rank_steps, details.collectives
     # The early detail step is part of the warm-up, so it counts only where there is no other.
     steady = ~run.warm_up[rank_steps.rows]
@@ -83,6 +87,7 @@ def break_down(run: StepTable, details: Details) -> Breakdown:
     weight = rank_steps.weight * counted[rank_steps.step]
     on_axis = {axis: collectives.on_axis(axis) for axis in AXES}
     layers = _layers(details, weight)
+    usual_ms, least_ms = _usual_ms(run, rows, details), _least_ms(details)
     stages, is_measured = {}, np.zeros(len(collectives.rank_step), dtype=bool)
     for stage, limits in details.limits.items():
         on_stage = rank_steps.stage[collectives.rank_step] == stage
@@ -93,12 +98,15 @@ def break_down(run: StepTable, details: Details) -> Breakdown:
                 communication[axis] = None
             elif len(chosen):
                 communication[axis], is_measured[chosen] = _communication(details, chosen, weight), True
-        has_layers = LAYERS not in limits
+        has_layers, stage_weight = LAYERS not in limits, weight * (rank_steps.stage == stage)
+        spare_ms = _mean(usual_ms - least_ms, stage_weight)
         stages[stage] = StageBreakdown(
-            _compute_ms(details, weight * (rank_steps.stage == stage)) if has_layers else None,
+            _compute_ms(details, stage_weight) if has_layers else None,
             communication,
             layers.get(stage, []) if has_layers else None,
             limits,
+            usual_ms=_mean(usual_ms, stage_weight),
+            most_wait_ms=np.inf if np.isnan(spare_ms) else max(0.0, spare_ms),
         )
     measured = np.flatnonzero(is_measured)
     group = collectives.group[measured]
@@ -108,6 +116,25 @@ def break_down(run: StepTable, details: Details) -> Breakdown:
     }
     ranks = len(np.unique(rank_steps.column))
     return Breakdown(rank_steps.steps[counted].tolist(), ranks, stages, dict(sorted(groups.items())))
+
+
+def _usual_ms(run: StepTable, rows: Array, details: Details) -> Array:
+    """By rank step. It goes by microbatch, since the batch size may have changed."""
+    rank_steps, table = details.rank_steps, run.table
+    passes_ms = table["forward_ms"][rows] + table["backward_ms"][rows]
+    microbatch_ms = mean(passes_ms / table["microbatches"][rows], axis=0)[rank_steps.column]
+    microbatches = table["microbatches"][rank_steps.rows[rank_steps.step], rank_steps.column]
+    return np.asarray(microbatch_ms * microbatches)
+
+
+def _least_ms(details: Details) -> Array:
+    """By rank step: its transfers, and the work of its group's quickest member."""
+    passes, collectives = details.passes, details.collectives
+    in_passes = (collectives.in_pass >= 0) & ~collectives.on_another_stream
+    transfer_ms = np.nan_to_num(collectives.transfer_ms[in_passes])
+    least_ms = over_groups(np.minimum, passes.group_pass, passes.work_ms)
+    least_ms = least_ms + sums(collectives.in_pass[in_passes], transfer_ms, len(least_ms))
+    return sums(passes.rank_step, least_ms * passes.weight, len(details.rank_steps.step))
 
 
 def _mean(values: Array, weight: Array) -> float:

@@ -65,6 +65,24 @@ def test_detail_steps_take_transfers_and_waits_out_of_compute(tmp_path):
     assert "Not measured apart: TP transfers." in report_text(tmp_path / "hidden")
 
 
+def test_a_wait_in_a_detail_step_alone_is_not_the_whole_jobs(tmp_path):
+    job = Job(stages=1, tp=2, noise=0, detail_every=101, fault=SlowRank(1, 3, from_step=3, last_step=3))
+    write_run(tmp_path / "stalled", job)
+    write_run(tmp_path / "even", job.healthy())
+    stalled, even = fractions(tmp_path / "stalled"), fractions(tmp_path / "even")
+    assert stalled["straggler_wait"] < 0.02
+    assert stalled["communication_tp"] / stalled["compute"] == pytest.approx(
+        even["communication_tp"] / even["compute"], rel=0.05
+    )
+
+
+def test_a_wait_for_another_members_loader_counts_once(tmp_path):
+    job = Job(stages=1, tp=2, noise=0, detail_every=5, fault=DataWait())
+    write_run(tmp_path, job)
+    found = fractions(tmp_path)
+    assert found["data_wait"] == pytest.approx(true_cost(job), abs=0.01) and found["straggler_wait"] < 0.02
+
+
 def test_without_spans_the_waiting_is_unexplained(tmp_path):
     write_run(tmp_path / "whole", EVEN)
     write_run(tmp_path / "bare", EVEN.but(steps_with_spans=0))
