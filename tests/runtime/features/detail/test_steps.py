@@ -143,6 +143,8 @@ def test_it_stands_aside_under_cuda_graphs(start, folder, arguments):
     [
         ({"tp_comm_overlap": True}, {"tp"}),
         ({"use_ascend_mc2": True}, {"tp"}),
+        ({"tp_2d": True}, {"tp"}),
+        ({"context_parallel_algo": "adaptive_cp_algo"}, {"cp"}),
         ({"moe_token_dispatcher_type": "flex"}, {"ep"}),
         ({"moe_fb_overlap": True}, {"tp", "cp", "ep", "layers", "experts"}),
     ],
