@@ -111,11 +111,11 @@ def _expert_imbalance(uneven: ExpertImbalance, finding: Finding[Any]) -> Descrip
     )
     if not uneven.has_busiest_ranks:
         evidence += f" Which rank that is varies; most often it is among {_who(finding.places)}."
-    if uneven.growing is None:
+    if uneven.first_step == uneven.last_step:
         evidence += " One detail step cannot tell whether that changes."
     else:
-        trend = "It is growing: it" if uneven.growing else "It is not getting worse: it"
-        evidence += f" {trend} was {uneven.first_load:.2f} in step {uneven.first_step}."
+        trend = {True: "is growing", False: "is not getting worse", None: "may be growing"}[uneven.growing]
+        evidence += f" It {trend}: it was {uneven.first_load:.2f} in step {uneven.first_step}."
     if uneven.gain_on_healthy_devices is not None:
         evidence += (
             f" Once the slow rank is fixed, even routing would save {uneven.gain_on_healthy_devices:.0%}."

@@ -12,7 +12,14 @@ from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.group_view import GroupView
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
-from mindspeed_perf.analysis.groups import by_group, group_ids, medians_by_group, over_groups, sums
+from mindspeed_perf.analysis.groups import (
+    by_group,
+    group_ids,
+    group_means,
+    medians_by_group,
+    over_groups,
+    sums,
+)
 from mindspeed_perf.analysis.numbers import mean, ratio
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks import expert_balancing
@@ -35,7 +42,7 @@ class ExpertImbalance(Evidence):
     first_load: float
     last_step: int
     load: float
-    #: None with a single detail step.
+    #: None with a single detail step, or if the load rose by no more than its noise.
     growing: bool | None
     #: False if the busiest rank changes from one microbatch or layer to the next.
     has_busiest_ranks: bool
@@ -171,8 +178,18 @@ def _is_growing(loads: _Loads, chosen: Array, steps: int) -> bool | None:
     if steps < 2 or not all(side.any() for side in sides):
         return None
     early, late = (loads.load[side] for side in sides)
-    noise = np.sqrt(early.var() / len(early) + late.var() / len(late))
-    return bool(late.mean() - early.mean() >= max(_LEAST_GROWTH, 3 * noise))
+    rise = late.mean() - early.mean()
+    if rise < _LEAST_GROWTH:
+        return False
+    return True if rise >= 3 * np.sqrt(sum(_variance_of_mean(loads, side) for side in sides)) else None
+
+
+def _variance_of_mean(loads: _Loads, chosen: Array) -> float:
+    """That one layer is busier than another is no noise, but only a repeated layer tells the two apart."""
+    load, site = loads.load[chosen], group_ids(loads.site[chosen])
+    freedom = len(load) - site.max() - 1
+    variance = ((load - group_means(site, load)) ** 2).sum() / freedom if freedom else load.var()
+    return float(variance / len(load))
 
 
 def _layers(loads: _Loads, chosen: Array) -> list[tuple[int, float]]:

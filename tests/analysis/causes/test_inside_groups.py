@@ -1,9 +1,12 @@
 """Slow members, slow links and busy experts inside TP and EP groups, on simulated jobs."""
 
 import itertools
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from mindspeed_perf.analysis.causes import expert_imbalance
 from mindspeed_perf.analysis.details import selection
 from mindspeed_perf.analysis.sources import run as run_module
 from tests.support.runs import report_json, report_text
@@ -97,6 +100,23 @@ def test_a_drift_is_growing(faults_of):
     (found,) = faults_of(job)
     assert found["ranks"] == [0] and found["figures"]["growing"] and "is growing" in found["evidence"]
     assert found["gain_fraction"] == pytest.approx(true_cost(job), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "growing"),
+    [
+        ([1.2, 1.2, 1.9, 1.9], [1.5, 1.5, 2.2, 2.2], True),
+        ([1.2, 1.9, 1.2, 1.9], [1.5, 2.2, 1.5, 2.2], None),
+        ([1.2, 1.9, 1.2, 1.9], [1.9, 1.2, 1.9, 1.2], False),
+    ],
+    ids=["unlike layers", "noisy microbatches", "no rise"],
+)
+def test_a_load_that_rose_is_never_called_steady(early, late, growing):
+    every = np.ones(8, dtype=bool)
+    loads = SimpleNamespace(
+        step=np.arange(8) // 4, site=np.arange(8) // 2 % 2, load=np.array(early + late), is_forward=every
+    )
+    assert expert_imbalance._is_growing(loads, every, steps=2) is growing
 
 
 @pytest.mark.parametrize("slow", [0, 1], ids=["the busy rank", "another"])
