@@ -6,6 +6,7 @@ from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.restarts import JobHistory
 from mindspeed_perf.analysis.summary import AnalysedSteps, Summary
+from mindspeed_perf.report.accounting import undiagnosed_time
 from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.wording import duration, gibibytes, milliseconds, number, percent
 
@@ -53,6 +54,8 @@ def verdict(summary: Summary, diagnosis: Diagnosis) -> str | None:
         return None
     if reason := summary.cannot_tell or diagnosis.cannot_tell:
         return f"Cannot tell whether this run has a fault: {_WHY_CANNOT_TELL[reason]}."
+    if undiagnosed := undiagnosed_time(summary, diagnosis):
+        return f"Cannot tell whether this run has a fault: {undiagnosed}, and no known cause explains that."
     return "No fault stands out from this run's noise."
 
 

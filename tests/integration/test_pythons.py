@@ -16,7 +16,13 @@ pytestmark = pytest.mark.slow
 
 TRAINING_SIDE = ["tests/runtime", "tests/toolbox"]
 # They expect Megatron 0.17.1 by name, or a call that came after torch 2.1.
-NOT_FOR_OLD_STACKS = ["rank_0_prints_one_line", "an_unknown_label_names", "apples_gpu", "other_loops", "backend_splits"]
+NOT_FOR_OLD_STACKS = [
+    "rank_0_prints_one_line",
+    "an_unknown_label_names",
+    "apples_gpu",
+    "other_loops",
+    "backend_splits",
+]
 
 
 def find_python38():

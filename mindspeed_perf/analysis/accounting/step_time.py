@@ -15,6 +15,7 @@ from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.schema.spans import SpanKind
 
 _INSIDE_COMPUTE = {"tp": Part.COMMUNICATION_TP, "cp": Part.COMMUNICATION_CP, "ep": Part.COMMUNICATION_EP}
+_WITHOUT_AN_OPTIMIZER = (Part.UNEXPLAINED, Part.HOST_WORK, Part.OPTIMIZER)
 _GRADIENT_SYNCS = (SpanKind.GRAD_SYNC, SpanKind.PARAM_GATHER, SpanKind.PARAM_WAIT, SpanKind.LOSS)
 _PIPELINE_TRANSFERS = (SpanKind.P2P, SpanKind.P2P_WAIT, SpanKind.SHARED_GRAD_SYNC)
 
@@ -23,6 +24,10 @@ def step_parts_ms(run: StepTable, rows: Array, graph: StepGraph | None, breakdow
     parts = _from_sums(run, rows) if graph is None or run.missing_ranks else _by_replay(run, graph)
     if np.isnan(run.table["data_ms"][rows]).all():
         parts[Part.DATA_WAIT] = None
+    if not (run.table["optimizer_ms"][rows] > 0).any():
+        # An optimizer that no timer covers runs in the gaps between spans, and would pass for host work.
+        parts[Part.UNEXPLAINED] = sum(parts.get(part) or 0.0 for part in _WITHOUT_AN_OPTIMIZER)
+        parts[Part.HOST_WORK] = parts[Part.OPTIMIZER] = None
     _split_compute(run, rows, parts, breakdown)
     return parts
 
@@ -132,10 +137,10 @@ def _shares_of_compute(breakdown: Breakdown, left: float) -> dict[Part, float]:
         found_ms[Part.RECOMPUTE] = sum((own or {}).get(RECOMPUTE) or 0.0 for own in by_part)
     for axis, part in _INSIDE_COMPUTE.items():
         exposed = [stage.communication[axis] for stage in stages if axis in stage.communication]
-        known = [each for each in exposed if each is not None and each.exposed_ms is not None]
-        if known and len(known) == len(exposed):
-            wait_ms = sum(each.wait_ms or 0.0 for each in known)
-            found_ms[part] = sum(each.exposed_ms or 0.0 for each in known) - wait_ms
+        measured = [each for each in exposed if each is not None and each.exposed_ms is not None]
+        if measured and len(measured) == len(exposed):
+            wait_ms = sum(each.wait_ms or 0.0 for each in measured)
+            found_ms[part] = sum(each.exposed_ms or 0.0 for each in measured) - wait_ms
             found_ms[Part.STRAGGLER_WAIT] = found_ms.get(Part.STRAGGLER_WAIT, 0.0) + wait_ms
     usual_ms = sum(stage.usual_ms for stage in stages)
     most_wait_ms = max(0.0, sum(stage.most_wait_ms for stage in stages) - usual_ms * (1 - left))

@@ -166,3 +166,25 @@ def test_the_users_timers_appear_by_name(tmp_path):
     timer = {"name": "[red]up\x1bload", "rank": 1, "ranks": 1, "calls": 1, "host_ms": 50, "device_ms": None}
     assert report_json(tmp_path)["timers"] == [timer]
     assert r"[red]up\x1bload" in report_text(tmp_path)
+
+
+def add_time_between_steps(folder, ms):
+    def change(line):
+        line.update(start_s=line["start_s"] + (line["step"] - 1) * ms / 1e3, step_ms=line["step_ms"] + ms)
+
+    edit_lines(folder, "step", change)
+
+
+def test_much_host_work_gets_no_all_clear(tmp_path):
+    step_ms = write_run(tmp_path, EVEN).mean()
+    assert "No fault stands out" in report_text(tmp_path)
+    add_time_between_steps(tmp_path, step_ms)
+    assert fractions(tmp_path)["host_work"] == pytest.approx(0.5, abs=0.01)
+    assert 'a fault: 50% of the time after start-up is "Host work"' in report_text(tmp_path)
+
+
+def test_an_untimed_optimizer_is_not_called_host_work(tmp_path):
+    add_time_between_steps(tmp_path, write_run(tmp_path, EVEN).mean())
+    edit_lines(tmp_path, "step", lambda line: line["device_ms"].update(optimizer=0))
+    found = fractions(tmp_path)
+    assert found["host_work"] is found["optimizer"] is None and found["unexplained"] > 0.5
