@@ -16,6 +16,13 @@ def schedule_of(run: StepTable) -> Schedule | None:
     return schedule_named(run.schedule, run.ranks[0].stages, run.chunks)
 
 
+_SIZE_ARGUMENTS = {
+    "tp": "tensor_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+}
+
+
 def launch_options(run: StepTable) -> LaunchOptions:
     header = run.header
     return LaunchOptions(
@@ -53,6 +60,16 @@ def group_compute_ms(run: StepTable, rows: Array) -> Array:
 
 def compute_group_size(run: StepTable) -> int:
     return run.ranks[0].tp_size * run.ranks[0].cp_size * _replicas_in_a_group(run)
+
+
+def axes_inside_compute(run: StepTable) -> list[str]:
+    """Those of TP, CP and EP that the job has. The rows of an export with one group do not show its size."""
+    options, sizes = launch_options(run), run.layout.parallel_sizes
+    return [
+        axis
+        for axis, argument in _SIZE_ARGUMENTS.items()
+        if max(sizes[axis], options.count(argument) or 1) > 1
+    ]
 
 
 def _replicas_in_a_group(run: StepTable) -> int:

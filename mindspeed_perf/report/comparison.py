@@ -66,6 +66,8 @@ def _figure_table(comparison: Comparison) -> Table:
 
 def _phase_table(comparison: Comparison) -> Table:
     caption = "A -> B, in ms per step; * is beyond noise. Communication includes waiting."
+    if comparison.a.layout.has_compute_groups or comparison.b.layout.has_compute_groups:
+        caption += " That of TP, CP and EP is in compute."
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption)
     for title in ("Stage", *PHASE_TITLES.values(), "Peak GiB"):
         table.add_column(title, justify="right", overflow="fold")

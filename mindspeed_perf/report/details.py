@@ -129,6 +129,8 @@ def not_measured(note: limits.NotMeasured) -> str:
 
 def no_detail_steps(note: limits.NoDetailSteps) -> str:
     why = f"no detail step is on disk for these steps (see {_EVERY})"
+    if note.in_window:
+        why += "; widen --steps to include one"
     if note.graph_argument:
         why = f"there are no detail steps under CUDA graphs ({flag_of(note.graph_argument)})"
     return f"TP, CP and EP communication is not measured and counts as compute, because {why}."

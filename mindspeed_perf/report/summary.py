@@ -70,7 +70,7 @@ def figures(summary: Summary, diagnosis: Diagnosis) -> list[tuple[str, str]]:
         ("Stalls", _stalls(summary.job)),
         ("Outside steps", _outside_steps(summary.job)),
         ("Timing overhead", _overhead(summary.overhead_fraction)),
-        ("Slowdown", _slowdown(diagnosis, summary.analysed_steps)),
+        ("Slowdown", _slowdown(summary, diagnosis)),
         ("Analysed", _window(summary.analysed_steps)),
     ]
     return [(label, text) for label, text in rows if text]
@@ -121,16 +121,18 @@ def _overhead(fraction: float | None) -> str:
     return "" if fraction is None else f"about {percent(fraction, 2)} of a step"
 
 
-def _slowdown(diagnosis: Diagnosis, analysed: AnalysedSteps) -> str:
+def _slowdown(summary: Summary, diagnosis: Diagnosis) -> str:
     if diagnosis.replay_error is None:
         return ""
-    text = f"{diagnosis.replayed_steps:,} of {counted(analysed.count, 'step')} replayed"
+    text = f"{diagnosis.replayed_steps:,} of {counted(summary.analysed_steps.count, 'step')} replayed"
     text += f" with {percent(diagnosis.replay_error)} error"
     if not diagnosis.estimates_reliable:
         text += ", so estimated gains are unreliable"
     if diagnosis.slowdown is None:
         return text
-    return f"{diagnosis.slowdown:.2f} times the ideal step time; {text}"
+    # The replay takes the wait for a slow member of a group for compute.
+    scope = ", not counting waits inside TP, CP or EP groups" if summary.layout.has_compute_groups else ""
+    return f"{diagnosis.slowdown:.2f} times the ideal step time{scope}; {text}"
 
 
 def _window(analysed: AnalysedSteps) -> str:

@@ -20,6 +20,11 @@ class Layout:
     schedule: str = "none"
 
     @property
+    def has_compute_groups(self) -> bool:
+        """Whether ranks wait for each other inside their forwards and backwards."""
+        return self.tp_size * self.cp_size * self.ep_size > 1
+
+    @property
     def parallel_sizes(self) -> dict[str, int]:
         return {
             "tp": self.tp_size,

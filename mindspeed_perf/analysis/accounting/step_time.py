@@ -7,7 +7,7 @@ import numpy as np
 from mindspeed_perf.analysis.accounting.parts import OUTSIDE_STEPS, Part, Parts
 from mindspeed_perf.analysis.details.breakdown import RECOMPUTE, Breakdown
 from mindspeed_perf.analysis.groups import by_group
-from mindspeed_perf.analysis.job_facts import launch_options, rank_attribute
+from mindspeed_perf.analysis.job_facts import axes_inside_compute, launch_options, rank_attribute
 from mindspeed_perf.analysis.numbers import dense_ids, float_or_none, mean, median, ratio, smallest
 from mindspeed_perf.analysis.simulation.step_graph import GAP, StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -113,7 +113,7 @@ def _split_compute(run: StepTable, rows: Array, parts: Parts, breakdown: Breakdo
     # A public trace does not say which of these its job had.
     is_described = bool(run.header.arguments)
     for axis, part in _INSIDE_COMPUTE.items():
-        parts[part] = 0.0 if is_described and run.layout.parallel_sizes[axis] == 1 else None
+        parts[part] = 0.0 if is_described and axis not in axes_inside_compute(run) else None
     parts[Part.RECOMPUTE] = 0.0 if is_described and not launch_options(run).recomputes else None
     if compute_ms is None:
         return

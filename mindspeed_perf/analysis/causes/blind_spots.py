@@ -11,7 +11,7 @@ from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.group_view import GroupView
 from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.groups import by_group, sums
-from mindspeed_perf.analysis.job_facts import compute_group_size
+from mindspeed_perf.analysis.job_facts import axes_inside_compute
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.schema.details import EXPERTS
 
@@ -50,7 +50,7 @@ def unexplained_slowdown(context: Context) -> UnexplainedSlowdown | None:
 def why_cannot_tell(context: Context) -> CannotTell | None:
     """A slow member shows against other groups, but a router that is uneven in all of them does not."""
     run, view = context.run, context.group_view
-    if run.trace is not None or run.header.format < 2 or compute_group_size(run) == 1:
+    if context.is_bare_trace or not axes_inside_compute(run):
         return None
     has_peers, has_routing = np.bincount(context.stage_of_group).max() > 1, run.layout.ep_size > 1
     if view is None:

@@ -15,7 +15,7 @@ from mindspeed_perf.analysis.job_facts import compute_group_size, launch_options
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources.records import section
 from mindspeed_perf.analysis.sources.step_file import StaleIndex
-from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.analysis.sources.step_table import EVERY_STEP, StepTable
 from mindspeed_perf.schema.details import AXES, EXPERTS, LAYERS, ModelPart
 from mindspeed_perf.stacks.detail_limits import graph_argument
 
@@ -34,6 +34,8 @@ class NotMeasured(Note):
 class NoDetailSteps(Note):
     #: The argument that turns CUDA graphs on, if that is why.
     graph_argument: str | None
+    #: The user chose the steps, and others may have one.
+    in_window: bool
 
 
 def notes_on_limits(run: StepTable, by_stage: dict[int, Limits] | None) -> list[Note]:
@@ -43,7 +45,7 @@ def notes_on_limits(run: StepTable, by_stage: dict[int, Limits] | None) -> list[
         return [NotMeasured(limits)] if limits else []
     if run.trace is not None or run.header.format < 2 or compute_group_size(run) == 1:
         return []
-    return [NoDetailSteps(graph_argument(run.header.arguments))]
+    return [NoDetailSteps(graph_argument(run.header.arguments), in_window=run.window != EVERY_STEP)]
 
 
 def limits_by_stage(

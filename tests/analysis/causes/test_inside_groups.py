@@ -9,6 +9,7 @@ import pytest
 from mindspeed_perf.analysis.causes import expert_imbalance
 from mindspeed_perf.analysis.details import selection
 from mindspeed_perf.analysis.sources import run as run_module
+from mindspeed_perf.cli import main
 from tests.support.runs import report_json, report_text
 from tests.support.synthetic_job import (
     ExpertImbalance,
@@ -186,6 +187,31 @@ def test_hidden_collectives_give_no_all_clear(faults_of):
     assert faults_of(TP2.but(fault=SlowRank(1, 1.5), not_measured={"tp": "tp_comm_overlap"})) == []
     text = report_text(faults_of.folder)
     assert "Cannot tell" in text and "TP communication (hidden by --tp-comm-overlap)" in text
+
+
+@pytest.mark.parametrize(
+    ("job", "part"),
+    [
+        (TP2.but(fault=SlowRank(1, 1.5)), "communication_tp"),
+        (EP2.but(fault=ExpertImbalance()), "communication_ep"),
+    ],
+    ids=["tp", "ep"],
+)
+def test_an_export_lacks_the_detail_steps_and_gives_no_all_clear(tmp_path, job, part):
+    write_run(tmp_path / "run", job)
+    export = tmp_path / "export.parquet"
+    assert main(["trace", str(tmp_path / "run"), "-o", str(export)]) == 0
+    assert "Cannot tell" in report_text(export) and report_json(export)["time_fractions"][part] is None
+
+
+def test_format_1_has_no_detail_steps_and_gives_no_all_clear(faults_of):
+    assert faults_of(TP2.but(format=1, detail_every=None)) == []
+    assert "Cannot tell" in report_text(faults_of.folder)
+
+
+def test_a_window_without_a_detail_step_says_how_to_get_one(faults_of):
+    faults_of(TP2)
+    assert "widen --steps" in report_text(faults_of.folder, "--steps", "8:14")
 
 
 def test_a_busy_expert_is_found_where_its_collectives_are_hidden(faults_of):
