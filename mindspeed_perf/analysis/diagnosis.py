@@ -77,7 +77,7 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
         if context.step_ms > 0:
             for find in CAUSES:
                 context.findings += find(context)
-            diagnosis.cannot_tell = blind_spots.why_cannot_tell(context)
+            diagnosis.cannot_tell = blind_spots.why_cannot_tell(context, diagnosis.breakdown)
             if slowdown := blind_spots.unexplained_slowdown(context):
                 diagnosis.notes.append(slowdown)
                 diagnosis.cannot_tell = CannotTell.UNEXPLAINED_SLOWDOWN

@@ -40,6 +40,7 @@ class CannotTell(enum.Enum):
     MISSING_RANKS = enum.auto()
     INSIDE_GROUPS = enum.auto()
     LONG_TRANSFERS = enum.auto()
+    LONG_WAITS = enum.auto()
     UNEXPLAINED_SLOWDOWN = enum.auto()
 
 

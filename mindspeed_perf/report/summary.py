@@ -31,6 +31,8 @@ _WHY_CANNOT_TELL = {
     "so a slow rank or a busy expert there would not show",
     CannotTell.LONG_TRANSFERS: "TP, CP or EP transfers take over a quarter of its compute, "
     "and it has no second group to compare them with",
+    CannotTell.LONG_WAITS: "the ranks of a TP, CP or EP group wait long for each other, "
+    "and the detail steps single out no cause",
     CannotTell.UNEXPLAINED_SLOWDOWN: "some ranks compute more slowly, and no detail step shows why",
 }
 

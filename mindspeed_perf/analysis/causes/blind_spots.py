@@ -9,6 +9,7 @@ import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.group_view import GroupView
+from mindspeed_perf.analysis.details.breakdown import Breakdown
 from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.groups import by_group, sums
 from mindspeed_perf.analysis.job_facts import axes_inside_compute
@@ -16,6 +17,7 @@ from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.schema.details import EXPERTS
 
 _MOST_TRANSFER_SHARE = 0.25
+_MOST_WAIT_SHARE, _MOST_WAIT_SHARE_ON_CPU = 0.1, 0.2
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,13 @@ def unexplained_slowdown(context: Context) -> UnexplainedSlowdown | None:
     return UnexplainedSlowdown(ranks, float(factors.max()), last_step if is_newer else None)
 
 
-def why_cannot_tell(context: Context) -> CannotTell | None:
+def why_cannot_tell(context: Context, breakdown: Breakdown | None) -> CannotTell | None:
     """A slow member shows against other groups, but a router that is uneven in all of them does not."""
     run, view = context.run, context.group_view
     if context.is_bare_trace or not axes_inside_compute(run):
         return None
     has_peers, has_routing = np.bincount(context.stage_of_group).max() > 1, run.layout.ep_size > 1
-    if view is None:
+    if view is None or breakdown is None:
         return None if has_peers and not has_routing else CannotTell.INSIDE_GROUPS
     details = view.details
     members_read = np.bincount(details.passes.group_pass)[details.passes.group_pass]
@@ -62,6 +64,9 @@ def why_cannot_tell(context: Context) -> CannotTell | None:
     lacks_tokens = has_routing and any(EXPERTS in limits for limits in details.limits.values())
     if lacks_tokens or not (has_peers or seen.all()):
         return CannotTell.INSIDE_GROUPS
+    most_wait_share = _MOST_WAIT_SHARE_ON_CPU if view.on_cpu else _MOST_WAIT_SHARE
+    if any(stage.wait_share > most_wait_share for stage in breakdown.stages.values()):
+        return CannotTell.LONG_WAITS
     # On CPUs, transfers are slow for want of cores.
     is_alone = len(context.stage_of_group) == 1 and not view.on_cpu
     if is_alone and _transfer_share(view) > _MOST_TRANSFER_SHARE:

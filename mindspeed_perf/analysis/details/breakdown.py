@@ -58,15 +58,20 @@ class StageBreakdown:
     not_measured: Limits
     #: Its forwards and backwards in all analysed steps, at the detail steps' number of microbatches.
     usual_ms: float
-    #: The most waiting that those leave time for. A stall in a detail step says nothing about other steps.
+    #: The waiting that those have time for. A stall in a detail step says nothing about other steps.
     most_wait_ms: float
+
+    @property
+    def wait_share(self) -> float:
+        """Of its forwards and backwards, the share in which members wait for each other."""
+        wait_ms = min(_wait_ms(self.communication), self.most_wait_ms)
+        return wait_ms / self.usual_ms if self.usual_ms > 0 else 0.0
 
     @property
     def exposed_share(self) -> float:
         """Of its forwards and backwards, the share that is known to be TP, CP or EP communication."""
-        in_passes = [exposed for axis, exposed in self.communication.items() if exposed and axis != "dp"]
-        exposed_ms = sum(exposed.exposed_ms or 0.0 for exposed in in_passes)
-        stray_ms = max(0.0, sum(exposed.wait_ms or 0.0 for exposed in in_passes) - self.most_wait_ms)
+        exposed_ms = sum(exposed.exposed_ms or 0.0 for exposed in _in_passes(self.communication))
+        stray_ms = max(0.0, _wait_ms(self.communication) - self.most_wait_ms)
         return min(1.0, (exposed_ms - stray_ms) / self.usual_ms) if self.usual_ms > 0 else 0.0
 
 
@@ -87,7 +92,7 @@ def break_down(run: StepTable, rows: Array, details: Details) -> Breakdown:
     weight = rank_steps.weight * counted[rank_steps.step]
     on_axis = {axis: collectives.on_axis(axis) for axis in AXES}
     layers = _layers(details, weight)
-    usual_ms, least_ms = _usual_ms(run, rows, details), _least_ms(details)
+    usual_ms, (least_ms, extra_ms) = _usual_ms(run, rows, details), _least_and_extra_ms(details)
     stages, is_measured = {}, np.zeros(len(collectives.rank_step), dtype=bool)
     for stage, limits in details.limits.items():
         on_stage = rank_steps.stage[collectives.rank_step] == stage
@@ -99,14 +104,16 @@ def break_down(run: StepTable, rows: Array, details: Details) -> Breakdown:
             elif len(chosen):
                 communication[axis], is_measured[chosen] = _communication(details, chosen, weight), True
         has_layers, stage_weight = LAYERS not in limits, weight * (rank_steps.stage == stage)
-        spare_ms = _mean(usual_ms - least_ms, stage_weight)
+        # The slower members' extra work takes its part of the spare time.
+        spare_ms, wait_ms = _mean(usual_ms - least_ms, stage_weight), _wait_ms(communication)
+        most_wait_ms = spare_ms * ratio(wait_ms, wait_ms + _mean(extra_ms, stage_weight))
         stages[stage] = StageBreakdown(
             _compute_ms(details, stage_weight) if has_layers else None,
             communication,
             layers.get(stage, []) if has_layers else None,
             limits,
             usual_ms=_mean(usual_ms, stage_weight),
-            most_wait_ms=np.inf if np.isnan(spare_ms) else max(0.0, spare_ms),
+            most_wait_ms=wait_ms if np.isnan(most_wait_ms) else max(0.0, most_wait_ms),
         )
     measured = np.flatnonzero(is_measured)
     group = collectives.group[measured]
@@ -118,6 +125,14 @@ def break_down(run: StepTable, rows: Array, details: Details) -> Breakdown:
     return Breakdown(rank_steps.steps[counted].tolist(), ranks, stages, dict(sorted(groups.items())))
 
 
+def _in_passes(communication: dict[str, Communication | None]) -> list[Communication]:
+    return [exposed for axis, exposed in communication.items() if exposed and axis != "dp"]
+
+
+def _wait_ms(communication: dict[str, Communication | None]) -> float:
+    return sum(exposed.wait_ms or 0.0 for exposed in _in_passes(communication))
+
+
 def _usual_ms(run: StepTable, rows: Array, details: Details) -> Array:
     """By rank step. It goes by microbatch, since the batch size may have changed."""
     rank_steps, table = details.rank_steps, run.table
@@ -127,14 +142,17 @@ def _usual_ms(run: StepTable, rows: Array, details: Details) -> Array:
     return np.asarray(microbatch_ms * microbatches)
 
 
-def _least_ms(details: Details) -> Array:
-    """By rank step: its transfers, and the work of its group's quickest member."""
+def _least_and_extra_ms(details: Details) -> list[Array]:
+    """By rank step: its transfers with the work of its group's quickest member, and its work beyond that."""
     passes, collectives = details.passes, details.collectives
     in_passes = (collectives.in_pass >= 0) & ~collectives.on_another_stream
     transfer_ms = np.nan_to_num(collectives.transfer_ms[in_passes])
-    least_ms = over_groups(np.minimum, passes.group_pass, passes.work_ms)
-    least_ms = least_ms + sums(collectives.in_pass[in_passes], transfer_ms, len(least_ms))
-    return sums(passes.rank_step, least_ms * passes.weight, len(details.rank_steps.step))
+    quickest_ms = over_groups(np.minimum, passes.group_pass, passes.work_ms)
+    least_ms = quickest_ms + sums(collectives.in_pass[in_passes], transfer_ms, len(quickest_ms))
+    return [
+        sums(passes.rank_step, time_ms * passes.weight, len(details.rank_steps.step))
+        for time_ms in (least_ms, passes.work_ms - quickest_ms)
+    ]
 
 
 def _mean(values: Array, weight: Array) -> float:

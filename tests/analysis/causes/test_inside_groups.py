@@ -183,6 +183,12 @@ def test_chance_in_one_detail_step_accuses_nobody(faults_of, fault, sampled):
         assert {finding["cause"] for finding in found} <= {fault.cause}
 
 
+def test_long_waits_without_a_cause_give_no_all_clear(faults_of, monkeypatch):
+    monkeypatch.setattr("mindspeed_perf.analysis.diagnosis.CAUSES", ())
+    assert faults_of(TP2.but(fault=SlowRank(1, 1.5))) == []
+    assert "wait long for each other" in report_text(faults_of.folder)
+
+
 def test_hidden_collectives_give_no_all_clear(faults_of):
     assert faults_of(TP2.but(fault=SlowRank(1, 1.5), not_measured={"tp": "tp_comm_overlap"})) == []
     text = report_text(faults_of.folder)
