@@ -15,7 +15,7 @@ from typing import Iterator
 
 from mindspeed_perf.schema.errors import UserError
 
-_REPORT_EXTRA = ("numpy", "rich", "jinja2")
+_REPORT_EXTRA = ("numpy", "rich", "jinja2", "msgspec")
 EVERY_STEP = (-math.inf, math.inf)
 
 

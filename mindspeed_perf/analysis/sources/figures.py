@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import struct
 from dataclasses import dataclass
 from math import nan
-from typing import Any, Iterable, Literal, Union, get_args
+from typing import Any, Iterable, Literal, Optional, Union, get_args
 
+import msgspec
 import numpy as np
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
-from mindspeed_perf.analysis.sources.records import Json, section
+from mindspeed_perf.analysis.sources.json_text import REFUSALS, parse
+from mindspeed_perf.analysis.sources.records import Json
+from mindspeed_perf.schema.index import is_step
 from mindspeed_perf.schema.rollups import LARGEST_FIGURE, figure
 
 # fmt: off
@@ -45,10 +48,31 @@ TIMER_FIGURES = ("count", "host_ms", "device_ms")
 # The keys of a step line's `device_ms` and `host_ms`.
 _DEVICE_KEYS = (*(name[: -len("_ms")] for name in (*get_args(_Device), *COMMUNICATION)), "loss")
 _HOST_KEYS = tuple(name[len("host_") : -len("_ms")] for name in get_args(_Host))
-_ZEROS = (0.0,) * len(COLUMNS)
-_ROW = struct.Struct(f"{len(COLUMNS)}d")
-_NOWHERE = (None, None, None)
-_DAMAGE = (ArithmeticError, AttributeError, TypeError, ValueError)
+_NOWHERE = (nan, nan, nan)
+#: The `type` of a step whose line has a section that is no object.
+_DAMAGED = "damaged"
+_DAMAGE = (ArithmeticError, TypeError, *REFUSALS)
+
+
+def _struct(name: str, keys: Iterable[str], missing: float, *more: tuple[str, Any, None]) -> Any:
+    return msgspec.defstruct(name, [*((key, Any, missing) for key in keys), *more], gc=False)
+
+
+_DeviceSection = _struct("Device", _DEVICE_KEYS, 0.0)
+_HostSection = _struct("Host", _HOST_KEYS, 0.0)
+_MemorySection = _struct("Memory", _MEMORY, nan)
+_Line = _struct(
+    "Line",
+    _PLAIN,
+    nan,
+    ("device_ms", Optional[_DeviceSection], None),
+    ("host_ms", Optional[_HostSection], None),
+    ("memory", Optional[_MemorySection], None),
+    *((key, Any, None) for key in ("type", "spans", "details", "timers")),
+)
+_decode = msgspec.json.Decoder(_Line).decode
+#: A `_Line`: the figures of a step line, in the order of COLUMNS. Quicker to make than a dictionary.
+StepLine = Any
 
 
 @dataclass
@@ -64,8 +88,43 @@ class Figures:
         return self.rows[:, COLUMNS.index(name)]
 
 
-def read_figures(lines: Iterable[Json]) -> Figures:
-    rows: list[bytes] = []
+def parse_step(text: bytes) -> Json | None:
+    line = parse(text)
+    return line if is_step(line) else None
+
+
+def decode_step(text: bytes) -> StepLine | None:
+    """None where `parse_step` gives None."""
+    try:
+        line = _decode(text.decode())  # From bytes, damage inside a key would pass for an unknown key.
+        if line.type != "step":
+            return None
+        if (
+            isinstance(line.step, int)
+            and abs(line.step) < LARGEST_FIGURE
+            and abs(line.start_s) < LARGEST_FIGURE
+        ):
+            return line
+    except _DAMAGE:
+        pass
+    content = parse_step(text)  # It takes more, such as NaN.
+    return None if content is None else as_step_line(content)
+
+
+def as_step_line(content: Json) -> StepLine:
+    try:
+        return msgspec.convert(content, _Line)
+    except _DAMAGE:
+        return _Line(step=content["step"], type=_DAMAGED)
+
+
+def evaluation_ms(line: StepLine) -> float:
+    ms = line.device_ms.evaluate if line.device_ms else 0.0
+    return float(ms) if isinstance(ms, (int, float)) and abs(ms) < LARGEST_FIGURE else 0.0
+
+
+def read_figures(lines: Iterable[StepLine]) -> Figures:
+    rows: list[NDArray[Any]] = []
     timers, damaged = {}, 0
     for line in lines:
         try:
@@ -73,30 +132,28 @@ def read_figures(lines: Iterable[Json]) -> Figures:
         except _DAMAGE:
             damaged += 1
             continue
-        if "timers" in line:
+        if isinstance(line.timers, dict):
             timers[len(rows) - 1] = {
                 name: tuple(figure(timer, key) for key in TIMER_FIGURES)
-                for name, timer in section(line, "timers").items()
+                for name, timer in line.timers.items()
             }
-    table = np.frombuffer(bytearray().join(rows)).reshape(len(rows), len(COLUMNS))
+    table = np.array(rows, dtype=float).reshape(len(rows), len(COLUMNS))
     sizes = np.abs(table)
     table[sizes >= LARGEST_FIGURE] = nan
     table[sizes < 1 / LARGEST_FIGURE] = 0  # Dividing by these would overflow.
     return Figures(table, timers, damaged)
 
 
-def _row(line: Json) -> bytes:
-    device, host, memory = line.get("device_ms") or {}, line.get("host_ms") or {}, line.get("memory") or {}
-    segment, first_span, span_count = line.get("spans") or _NOWHERE
-    detail_segment, first_detail, detail_count = line.get("details") or _NOWHERE
+def _row(line: StepLine) -> NDArray[Any]:
+    if line.type == _DAMAGED:
+        raise ValueError(line.step)
+    segment, first_span, span_count = line.spans or _NOWHERE
+    detail_segment, first_detail, detail_count = line.details or _NOWHERE
     values = (
-        *map(line.get, _PLAIN),
-        *map(device.get, _DEVICE_KEYS, _ZEROS),
-        *map(host.get, _HOST_KEYS, _ZEROS),
-        *map(memory.get, _MEMORY),
-        *(segment, first_span, span_count, detail_segment, first_detail, detail_count),
+        astuple(line)[: len(_PLAIN)]
+        + astuple(line.device_ms or _DeviceSection())
+        + astuple(line.host_ms or _HostSection())
+        + astuple(line.memory or _MemorySection())
+        + (segment, first_span, span_count, detail_segment, first_detail, detail_count)
     )
-    try:
-        return _ROW.pack(*[nan if value is None else value for value in values])
-    except struct.error:  # Text, such as a loss of "nan", or damage.
-        return np.array(values, dtype=float).tobytes()
+    return np.fromiter(values, float, len(COLUMNS))  # It takes None, and text such as a loss of "nan".

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Iterator
@@ -11,10 +10,8 @@ from typing import Any, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_perf.analysis.sources.figures import Figures, read_figures
-from mindspeed_perf.analysis.sources.records import Json
-from mindspeed_perf.analysis.sources.step_file import StepFile, index_entries, read_step_line
-from mindspeed_perf.schema.rollups import figure
+from mindspeed_perf.analysis.sources.figures import Figures, decode_step, evaluation_ms, read_figures
+from mindspeed_perf.analysis.sources.step_file import LONGEST_LINE_BYTES, StepFile, index_entries
 
 #: Up to this size, reading every line is as quick as checking a stored index.
 SMALL_FILE_BYTES = 2**16
@@ -26,16 +23,15 @@ class SmallStepFile(StepFile):
         self.path, self._size = path, len(content)
         lines, offset = [], 0
         self._offsets: list[int] = []
-        for text, line in self._scan(io.BytesIO(content)):
+        for text, line in self._scan(io.BytesIO(content), decode_step):
             if line is None:
                 other_lines.append(text)
             else:
                 lines.append(line)
                 self._offsets.append(offset)
             offset += len(text)
-        self._steps = np.array([line["step"] for line in lines], dtype=np.int64)
-        evaluations_ms = [figure(line.get("device_ms"), "evaluate") for line in lines]
-        self._evaluation_ms = sum(ms for ms in evaluations_ms if not math.isnan(ms))
+        self._steps = np.array([line.step for line in lines], dtype=np.int64)
+        self._evaluation_ms = sum(map(evaluation_ms, lines))
         figures = read_figures(lines)
         # Timers would take much memory, and damage is counted among the steps that are asked for.
         self._rows = None if figures.damaged or figures.timers else figures.rows
@@ -63,11 +59,11 @@ class SmallStepFile(StepFile):
         steps = self._steps.tolist()
         return {steps[0], steps[-1], max(steps)} if steps else set()
 
-    def lines(self, steps: NDArray[Any]) -> Iterator[Json]:
+    def _texts(self, steps: NDArray[Any]) -> Iterator[tuple[bytes, int]]:
         with open(self.path, "rb") as file:
             for place in np.flatnonzero(self._among(steps)):
                 file.seek(self._offsets[place])
-                yield read_step_line(file, int(self._steps[place]))
+                yield file.readline(LONGEST_LINE_BYTES), int(self._steps[place])
 
     def figures(self, steps: NDArray[Any]) -> Figures:
         if self._rows is None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import os
 import stat
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Iterator
+from typing import Any, BinaryIO, Callable, Iterator, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_perf.analysis.sources.figures import Figures, read_figures
-from mindspeed_perf.analysis.sources.json_text import parse
+from mindspeed_perf.analysis.sources.figures import Figures, StepLine, decode_step, parse_step, read_figures
 from mindspeed_perf.analysis.sources.read_ahead import ask_for
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.schema.atomic_file import replacing
@@ -25,9 +25,9 @@ from mindspeed_perf.schema.index import (
     PIECE_STEPS,
     PIECES,
     IndexBuilder,
-    is_step,
 )
 
+Line = TypeVar("Line")
 LONGEST_LINE_BYTES = 4 * 2**20
 MOST_LINES_WITHOUT_A_STEP = 10_000
 _ENTRY = np.dtype([*((name, "<" + code) for name, code in ENTRY_FIELDS), ("checksum", "<I")])
@@ -71,19 +71,25 @@ class StepFile(abc.ABC):
         """The first, the last and the highest."""
 
     @abc.abstractmethod
+    def _texts(self, steps: NDArray[Any]) -> Iterator[tuple[bytes, int]]:
+        """What lies where the lines of those steps should, each with its step."""
+
     def lines(self, steps: NDArray[Any]) -> Iterator[Json]:
         """Every line of those steps, which must be sorted, in the order of the file."""
+        return itertools.starmap(_content_of, self._texts(steps))
 
     def figures(self, steps: NDArray[Any]) -> Figures:
         """Of those steps, which must be sorted."""
-        return read_figures(self.lines(steps))
+        return read_figures(itertools.starmap(_figures_of, self._texts(steps)))
 
     @property
     def last_steps(self) -> NDArray[Any]:
         """Of each block."""
         return np.asarray(self.blocks["first_step"] + (self.blocks["steps"] - 1) * self.blocks["stride"])
 
-    def _scan(self, file: BinaryIO) -> Iterator[tuple[bytes, Json | None]]:
+    def _scan(
+        self, file: BinaryIO, as_step: Callable[[bytes], Line | None]
+    ) -> Iterator[tuple[bytes, Line | None]]:
         """Each line from here on, and its content if it is a step."""
         without_a_step = 0
         while text := file.readline(LONGEST_LINE_BYTES + 1):
@@ -91,14 +97,14 @@ class StepFile(abc.ABC):
                 self.stopped_at = file.tell() - len(text)
                 return
             # A header is long, and is parsed by whoever needs it.
-            line = None if text.startswith(_HEADER_START) else parse(text)
-            without_a_step = 0 if is_step(line) else without_a_step + 1
-            yield text, None if without_a_step else line
+            line = None if text.startswith(_HEADER_START) else as_step(text)
+            without_a_step = without_a_step + 1 if line is None else 0
+            yield text, line
 
     def _extended(self, file: BinaryIO, index: bytes) -> bytes:
         builder, extended = IndexBuilder(index, _end(index)), bytearray(index)
         file.seek(_end(index))
-        for text, line in self._scan(file):
+        for text, line in self._scan(file, parse_step):
             extended += builder.add(text, line)
         return bytes(extended + builder.finish())
 
@@ -156,7 +162,7 @@ class IndexedStepFile(StepFile):
                     length -= len(text)
                     yield text
 
-    def lines(self, steps: NDArray[Any]) -> Iterator[Json]:
+    def _texts(self, steps: NDArray[Any]) -> Iterator[tuple[bytes, int]]:
         begins = np.searchsorted(steps, self.blocks["first_step"])
         ends = np.searchsorted(steps, self.last_steps, side="right")
         chosen = np.flatnonzero(ends > begins)
@@ -168,7 +174,7 @@ class IndexedStepFile(StepFile):
         with open(self.path, "rb", _BUFFER_BYTES) as file:
             _read_ahead(file, [block.byte_range(own[0], own[-1]) for block, own in wanted])
             for block, own in wanted:
-                yield from block.lines(file, own)
+                yield from block.texts(file, own)
 
 
 class _Block:
@@ -185,7 +191,7 @@ class _Block:
         end = self.length if next_piece * PIECE_STEPS >= self.steps else self.pieces[next_piece]
         return self.offset + self.pieces[first_piece], end - self.pieces[first_piece]
 
-    def lines(self, file: BinaryIO, steps: list[int]) -> Iterator[Json]:
+    def texts(self, file: BinaryIO, steps: list[int]) -> Iterator[tuple[bytes, int]]:
         next_place = None
         for step in steps:
             place, between = divmod(step - self.first_step, self.stride)
@@ -197,13 +203,19 @@ class _Block:
                 for _ in range(skipped):
                     file.readline(LONGEST_LINE_BYTES)
             next_place = place + 1
-            yield read_step_line(file, step)
+            yield file.readline(LONGEST_LINE_BYTES), step
 
 
-def read_step_line(file: BinaryIO, step: int) -> Json:
-    """The next line, which has to be that step's."""
-    line: Json = parse(file.readline(LONGEST_LINE_BYTES))
-    if not is_step(line) or line["step"] != step:
+def _figures_of(text: bytes, step: int) -> StepLine:
+    line = decode_step(text)
+    if line is None or line.step != step:
+        raise StaleIndex
+    return line
+
+
+def _content_of(text: bytes, step: int) -> Json:
+    line = parse_step(text)
+    if line is None or line["step"] != step:
         raise StaleIndex
     return line
 

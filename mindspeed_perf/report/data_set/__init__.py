@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mindspeed_perf.analysis.progress import Work, tracked
-from mindspeed_perf.analysis.sources.figures import read_figures
+from mindspeed_perf.analysis.sources.figures import as_step_line, read_figures
 from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
 from mindspeed_perf.analysis.sources.run import Run
 from mindspeed_perf.analysis.sources.step_table import Window
@@ -42,7 +42,7 @@ def _add_rank(data_set: DataSet, log: RankLog, steps: Array, redone: Array, with
     damaged = 0
     for first in range(0, len(steps), _STEPS_AT_ONCE):
         lines = list(log.file.lines(steps[first : first + _STEPS_AT_ONCE]))
-        figures = read_figures(lines)
+        figures = read_figures(map(as_step_line, lines))
         damaged += figures.damaged
         data_set.add("steps", tables.steps(log, lines, figures, redone))
         data_set.add("timers", tables.timers(log, figures))

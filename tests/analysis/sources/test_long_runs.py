@@ -51,8 +51,10 @@ def run(original):
 
 @pytest.fixture
 def parsed(monkeypatch):
-    texts, parse = [], step_file.parse
-    monkeypatch.setattr(step_file, "parse", lambda text: texts.append(text) or parse(text))
+    texts = []
+    for name in ("parse_step", "decode_step"):
+        read = getattr(step_file, name)
+        monkeypatch.setattr(step_file, name, lambda text, read=read: texts.append(text) or read(text))
     return texts
 
 
