@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import warnings
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import numpy as np
 
 from mindspeed_perf.analysis.sources.rank_log import Array
+
+_ROWS_IN_CACHE = 4096
 
 
 def _ignoring_gaps(
@@ -41,6 +43,15 @@ def plain_median(values: Array) -> Any:
     ranked = np.sort(values)
     middle = (ranked[(len(ranked) - 1) // 2] + ranked[len(ranked) // 2]) / 2
     return math.nan if math.isnan(ranked[-1]) else middle
+
+
+def side_by_side(columns: Sequence[Array]) -> Array:
+    """As `np.stack(columns, 1)`, which passes over the whole result once for each column."""
+    table = np.empty((len(columns[0]), len(columns)), np.result_type(*{column.dtype for column in columns}))
+    for first in range(0, len(table), _ROWS_IN_CACHE):
+        rows = slice(first, first + _ROWS_IN_CACHE)
+        np.stack([column[rows] for column in columns], 1, out=table[rows])
+    return table
 
 
 def robust_std(values: Array) -> float:

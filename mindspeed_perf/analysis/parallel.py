@@ -10,9 +10,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Callable, Iterator, Sequence, TypeVar
+from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,6 +21,7 @@ Result = TypeVar("Result")
 _MOST_PROCESSES = 6
 # Each holds the arrays of a whole step.
 _MOST_THREADS = 2
+_MANY_VALUES = 2**21
 _LARGEST_BATCH = 64
 _BATCHES_PER_PROCESS = 16
 
@@ -41,6 +43,18 @@ def in_threads(work: Callable[[Item], Result], items: Sequence[Item], is_much: b
 
     with ThreadPoolExecutor(_MOST_THREADS) as threads:
         yield from threads.map(as_in_this_thread, items)
+
+
+def take_rows(values: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    """`values[rows]`, for rows that all exist. Scattered reads wait for memory, and threads wait together."""
+    taken = np.empty((len(rows), *values.shape[1:]), values.dtype)
+
+    def take(part: tuple[NDArray[Any], NDArray[Any]]) -> None:
+        values.take(part[0], axis=0, out=part[1], mode="clip")  # The default mode goes through a copy.
+
+    parts = list(zip(np.array_split(rows, _MOST_THREADS), np.array_split(taken, _MOST_THREADS)))
+    list(in_threads(take, parts, is_much=taken.size >= _MANY_VALUES))
+    return taken
 
 
 def in_processes(

@@ -104,3 +104,11 @@ def test_a_report_is_the_same_on_several_cores(tmp_path, monkeypatch):
         patch.setattr(timeline, "_MANY_READS", 0)
         spread = report_json(tmp_path)
     assert expected != spread == report_json(tmp_path)
+
+
+@pytest.mark.parametrize("count", [0, 1, 101])
+def test_rows_taken_by_threads_are_those_of_plain_indexing(monkeypatch, count):
+    monkeypatch.setattr(parallel, "_MANY_VALUES", 0)
+    values = np.arange(300, dtype=np.float32).reshape(100, 3)
+    rows = np.random.default_rng(0).integers(100, size=count)
+    np.testing.assert_array_equal(parallel.take_rows(values, rows), values[rows], strict=True)

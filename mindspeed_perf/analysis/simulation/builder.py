@@ -92,7 +92,7 @@ def _pauses(operations: Operations, delays: Array, starts: Array, ends: Array) -
     pauses = {}
     for kind, pause in operations.pauses.items():
         # By operation and step. Few operations have a pause, so only those are looked at.
-        inside, before = np.nonzero(pause.inside_ms), np.nonzero(pause.before_ms)
+        inside, before = _nonzero(pause.inside_ms), _nonzero(pause.before_ms)
         at_ends, at_starts = (ends[inside[0]], inside[1]), (starts[before[0]], before[1])
         most_ms = delays[at_ends]
         if Trait.HOST_ONLY in kind.traits and len(most_ms):
@@ -103,6 +103,11 @@ def _pauses(operations: Operations, delays: Array, starts: Array, ends: Array) -
         pauses[kind][at_ends] = np.minimum(pause.inside_ms[inside], most_ms)
         pauses[kind][at_starts] = np.minimum(pause.before_ms[before], delays[at_starts])
     return pauses
+
+
+def _nonzero(values: Array) -> tuple[Array, Array]:
+    """Twice as quick as `np.nonzero` in two dimensions."""
+    return np.divmod(np.flatnonzero(values != 0), values.shape[1])
 
 
 def _calm_ms(operations: Operations, own_ms: Array, is_calm: Array) -> Array:

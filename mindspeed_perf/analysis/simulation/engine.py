@@ -12,6 +12,7 @@ from typing import Iterator
 import numpy as np
 
 from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.parallel import take_rows
 from mindspeed_perf.analysis.sources.rank_log import Array
 
 _FEW_SOURCES = 8
@@ -53,12 +54,16 @@ class EventGraph:
         placed = 0
         for front in _fronts(sources.counts, followers):
             # Collectives go apart, so that the many events with few sources are not padded to their width.
-            is_wide = sources.counts[front] > _FEW_SOURCES
-            for events in (front[~is_wide], front[is_wide]) if is_wide.any() else (front,):
+            begins, counts = sources.bounds(front)
+            is_wide = counts > _FEW_SOURCES
+            for part in (~is_wide, is_wide) if is_wide.any() else (slice(None),):
+                events = front[part]
                 places = slice(placed, placed + len(events))
                 self._order[places], self._place[events] = events, np.arange(places.start, places.stop)
                 if placed and len(events):  # The first front waits for nothing.
-                    self._batches.append((places, self._place[sources.padded(events)]))
+                    self._batches.append(
+                        (places, self._place.take(sources.padded(begins[part], counts[part])))
+                    )
                 placed = places.stop
         if placed < size:
             raise Unreplayable(Obstacle.CYCLE)
@@ -73,20 +78,20 @@ class EventGraph:
         return np.asarray(self._times_by_place(delays).take(self._last_places, axis=0).max(axis=0))
 
     def _times_by_place(self, delays: Array) -> Array:
-        times = delays.take(self._order, axis=0)
+        times = take_rows(delays, self._order)
         for places, sources in self._batches:
             times[places] += times.take(sources, axis=0).max(axis=0)
         return np.asarray(times)
 
     def delays(self, times: Array) -> Array:
         """The inverse of `run`, in single precision. A time of minus infinity means "as soon as it can"."""
-        times = times.take(self._order, axis=0)
+        times = take_rows(times, self._order)
         delays = times.astype(np.float32)
         for places, sources in self._batches:
             ready, own = times.take(sources, axis=0).max(axis=0), times[places]
             np.copyto(own, ready, where=own == -np.inf)
             delays[places] = own - ready
-        return np.asarray(np.maximum(delays, 0, out=delays).take(self._place, axis=0))
+        return take_rows(np.maximum(delays, 0, out=delays), self._place)
 
 
 class _Neighbours:
@@ -94,20 +99,25 @@ class _Neighbours:
 
     def __init__(self, size: int, events: Array, others: Array) -> None:
         self.counts = np.bincount(events, minlength=size)
-        self._begins = np.cumsum(self.counts) - self.counts
-        self._others = others[np.argsort(events, kind="stable")]
+        # One array for both ends, since a look-up in a large graph costs a miss of the processor's cache.
+        self._edges = np.zeros(size + 1, dtype=np.intp)
+        np.cumsum(self.counts, out=self._edges[1:])
+        self._others = others.take(np.argsort(events, kind="stable"))
+
+    def bounds(self, events: Array) -> tuple[Array, Array]:
+        """Where each event's neighbours begin, and how many they are."""
+        begins = self._edges.take(events)
+        return begins, self._edges.take(events + 1) - begins
 
     def joined(self, events: Array) -> Array:
-        counts = self.counts[events]
+        begins, counts = self.bounds(events)
         ends = counts.cumsum()
-        places = np.repeat(self._begins[events] - ends + counts, counts) + np.arange(ends[-1])
-        return np.asarray(self._others[places])
+        return np.asarray(self._others.take(np.repeat(begins - ends + counts, counts) + np.arange(ends[-1])))
 
-    def padded(self, events: Array) -> Array:
+    def padded(self, begins: Array, counts: Array) -> Array:
         """A column for each event, in which its last neighbour is repeated."""
-        counts = self.counts[events]
         nth = np.minimum(np.arange(counts.max())[:, None], counts - 1)
-        return np.asarray(self._others[self._begins[events] + nth])
+        return np.asarray(self._others.take(begins + nth))
 
 
 def _fronts(source_counts: Array, followers: _Neighbours) -> Iterator[Array]:

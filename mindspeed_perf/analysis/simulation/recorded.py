@@ -9,7 +9,7 @@ import numpy as np
 
 from mindspeed_perf.analysis.groups import group_ids, over_groups
 from mindspeed_perf.analysis.job_facts import compute_groups, rank_attribute, schedule_of
-from mindspeed_perf.analysis.numbers import median, sample_evenly
+from mindspeed_perf.analysis.numbers import median, sample_evenly, side_by_side
 from mindspeed_perf.analysis.parallel import in_threads
 from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.recorded_step import PAUSES, Pause, RecordedStep, recorded_step
@@ -50,8 +50,8 @@ def recorded_operations(run: StepTable, rows: Array) -> Operations:
         raise Unreplayable(Obstacle.FUSED)
     kind = spans["kind"].astype(int)
     is_compute = np.isin(kind, SpanKind.having(Trait.COMPUTE))
-    start_ms = np.stack([step.start_ms for step in steps], 1)
-    end_ms = np.stack([step.end_ms for step in steps], 1)
+    start_ms = side_by_side([step.start_ms for step in steps])
+    end_ms = side_by_side([step.end_ms for step in steps])
 
     is_first = np.diff(column, prepend=-1) != 0
     followers, is_last = np.flatnonzero(~is_first), np.roll(is_first, -1)
@@ -81,7 +81,7 @@ def recorded_operations(run: StepTable, rows: Array) -> Operations:
     )
     operations.collectives += _syncs(run, operations, steps[0].is_embedding_sync)
     _couple_computes(run, operations, np.flatnonzero(is_compute))
-    return _with_loss_all_reduce(run, operations, np.stack([step.loss_start_ms for step in steps], 1))
+    return _with_loss_all_reduce(run, operations, side_by_side([step.loss_start_ms for step in steps]))
 
 
 def _sample(run: StepTable, rows: Array) -> dict[int, RecordedStep]:
@@ -120,7 +120,7 @@ def _stacked_pauses(steps: list[RecordedStep]) -> dict[SpanKind, Pause]:
     for kind in PAUSES:
         by_step = [step.pauses[kind] for step in steps]
         if any(side.any() for pause in by_step for side in pause):
-            pauses[kind] = Pause(*(np.stack(side, 1) for side in zip(*by_step)))
+            pauses[kind] = Pause(*(side_by_side(side) for side in zip(*by_step)))
     return pauses
 
 
