@@ -111,4 +111,5 @@ def test_rows_taken_by_threads_are_those_of_plain_indexing(monkeypatch, count):
     monkeypatch.setattr(parallel, "_MANY_VALUES", 0)
     values = np.arange(300, dtype=np.float32).reshape(100, 3)
     rows = np.random.default_rng(0).integers(100, size=count)
-    np.testing.assert_array_equal(parallel.take_rows(values, rows), values[rows], strict=True)
+    taken = parallel.take_rows(values, rows)
+    assert taken.dtype == values.dtype and np.array_equal(taken, values[rows])
