@@ -73,14 +73,19 @@ def _weights(count: int, room: int) -> Array:
 
 
 def _rows_on_disk(run: StepTable, rows: Array) -> Array:
-    """Within the range of the rows. A launch's early detail step counts, though it is one of its warm-up."""
+    """Within the range of the rows, or else the launch's last one before them.
+
+    A launch's early detail step counts as within, though it is one of its warm-up.
+    """
     launch, table = run.launch_of[rows[0]], run.table
     first = run.steps[rows[0]] - np.where(run.warm_up, WARM_UP_STEPS, 0)
-    in_range = (run.launch_of == launch) & (run.steps >= first) & (run.steps <= run.steps[rows[-1]])
+    until_last = (run.launch_of == launch) & (run.steps <= run.steps[rows[-1]])
     recorded = table["detail_count"] > 0
-    found = np.flatnonzero(in_range & recorded.any(axis=1) & ~(table["failed"] > 0).any(axis=1))
+    found = np.flatnonzero(until_last & recorded.any(axis=1) & ~(table["failed"] > 0).any(axis=1))
     if not len(found):
         return found
+    in_range = (run.steps >= first)[found]
+    found = found[in_range] if in_range.any() else found[-1:]
     # In a running job, some ranks have yet to write the latest.
     ranks = recorded[found].sum(axis=1)
     found = found[: np.flatnonzero(ranks == ranks.max())[-1] + 1]

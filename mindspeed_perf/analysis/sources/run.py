@@ -181,7 +181,7 @@ class Run:
         steady = inside & ~self.warm_up
         peaks = peak_memory_steps(self._by_launch(self.steps <= window[1]))
         if steady.sum() <= self.most_steps:
-            return self._table(self.steps[inside], extra=peaks)
+            return self._table(self.steps[inside], extra=peaks + self._last_detail_step(inside))
         sample = even_sample(self._as_done(steady), max(FEWEST_STEPS, self.most_steps // 2))
         totals, outliers, stalls = totals_and_outliers(self._by_launch(steady))
         details = some_detail_steps(*self._by_launch(inside)[-1])
@@ -190,6 +190,13 @@ class Run:
         table.coverage.outlier_rows = np.flatnonzero(np.isin(table.steps, outliers))
         table.notes += [run_notes.SampledSteps(len(sample), totals.steps), *stalls]
         return table
+
+    def _last_detail_step(self, inside: Array) -> list[int]:
+        """It may lie before the window, which is then judged by it."""
+        if not inside.any():
+            return []
+        launch, steps = self._by_launch(inside)[-1]
+        return some_detail_steps(launch, self.steps[self.steps <= steps[-1]])[-1:]
 
     def _table(self, chosen: Array, extra: Sequence[int] = ()) -> StepTable:
         steps = np.union1d(chosen, np.array(extra, dtype=np.int64))

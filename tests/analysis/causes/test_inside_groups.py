@@ -215,9 +215,9 @@ def test_format_1_has_no_detail_steps_and_gives_no_all_clear(faults_of):
     assert "Cannot tell" in report_text(faults_of.folder)
 
 
-def test_a_window_without_a_detail_step_says_how_to_get_one(faults_of):
+def test_a_window_before_any_detail_step_says_how_to_get_one(faults_of):
     faults_of(TP2)
-    assert "widen --steps" in report_text(faults_of.folder, "--steps", "8:14")
+    assert "widen --steps" in report_text(faults_of.folder, "--steps", "1:2")
 
 
 def test_a_busy_expert_is_found_where_its_collectives_are_hidden(faults_of):
@@ -248,3 +248,12 @@ def test_a_long_runs_sample_has_its_latest_detail_steps_and_the_oldest_on_disk(f
     (found,) = faults_of(job.but(fault=ExpertImbalance(load=1.9, grows=True)))
     steps = report_json(faults_of.folder)["details"]["steps"]
     assert found["figures"]["growing"] and len(steps) <= 12 and (steps[0], steps[-1]) == (308, 891)
+
+
+@pytest.mark.parametrize("most_lines", [300_000, 100], ids=["small run", "long run"])
+def test_a_window_without_a_detail_step_is_judged_by_the_one_before(tmp_path, monkeypatch, most_lines):
+    monkeypatch.setattr("mindspeed_perf.analysis.sources.run.MOST_LINES", most_lines)
+    write_run(tmp_path, Job(stages=2, tp=2, steps=70, microbatches=4, detail_every=101, fault=SlowRank(1)))
+    report = report_json(tmp_path, "--steps", "10:30")
+    first = report["findings"][0]
+    assert (first["cause"], first["ranks"], report["details"]["steps"]) == ("slow_rank", [1], [3])
