@@ -134,6 +134,8 @@ def test_torchs_own_error_reaches_the_job(groups, start):
     assert perf.status()["detail"]["state"] == "applied"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("make_sim", ["npu"], indirect=True)
 def test_a_fault_at_any_hook_costs_one_warning_and_changes_no_gradient(groups, start, monkeypatch, capsys):
     def communicate():
         dist.all_reduce(torch.ones(1), group=tp)
