@@ -59,20 +59,22 @@ class Heartbeat:
             progress_s = round(time.time() - since_s, 3)
         quiet_s = now_s - self._progressed_s
         frame = sys._current_frames().get(self.thread) if quiet_s >= self.stall_s else None
+        # At once and only once: a thread that spins moves on, and a generator's frame then loses its callers.
+        frames = [] if frame is None else list(traceback.walk_stack(frame))[::-1]
         ended = self.ended or self.exits.ending_during_shutdown()
         beat = self._latest = {
             "time_s": round(time.time(), 3),
             "state": "failed" if endings.is_failure(ended) else self.state,
             **position(self.step),
             "quiet_s": round(quiet_s, 1),
-            "stack": None if frame is None else traceback.format_stack(frame),
+            "stack": traceback.StackSummary.extract(iter(frames)).format() if frames else None,
             "progress_s": progress_s,
             "interval_s": self.interval_s,
             "thread": self.thread,
             "ended": ended,
         }
-        if frame is not None:
-            beat["collective"] = self._collective_guard.attempt(process_groups.collective_in, frame)
+        if frames:
+            beat["collective"] = self._collective_guard.attempt(process_groups.collective_in, frames)
             self._begin_stall(beat["stack"])
         if ended is not None and ended["how"] == "return":
             self._end_stall(now_s)

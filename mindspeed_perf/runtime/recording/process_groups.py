@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
-import traceback
 from types import FrameType
 from typing import Any, Sequence
 
@@ -25,9 +24,9 @@ _RECORDERS = {
 _DEVICES = {"nccl": "cuda", "hccl": "npu"}
 
 
-def collective_in(frame: FrameType) -> dict[str, Any] | None:
-    """The outermost call of a collective or a transfer on this stack."""
-    for caller, _ in reversed(list(traceback.walk_stack(frame))):
+def collective_in(frames: Sequence[tuple[FrameType, int]]) -> dict[str, Any] | None:
+    """The outermost call of a collective or a transfer among these frames, which go from the outside in."""
+    for caller, _ in frames:
         name = caller.f_code.co_name
         if caller.f_globals.get("__name__") == _C10D and name.lstrip("_").startswith(_OPERATIONS):
             world, variables = _world(), caller.f_locals
