@@ -16,6 +16,5 @@ class PlainNote(Note, enum.Enum):
     GRAPHED_STEPS = enum.auto()
     MISSING_DEVICE_TIMES = enum.auto()
     MISSING_DATA_WAIT = enum.auto()
-    OTHER_LAYOUTS = enum.auto()
     STAGE_COUNTS_DIFFER = enum.auto()
     BATCH_SIZES_DIFFER = enum.auto()

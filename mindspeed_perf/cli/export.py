@@ -27,7 +27,6 @@ def execute(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("pyarrow") is None:
         raise UserError("exporting a run needs the `report` extra: pip install pyarrow")
     from mindspeed_perf.analysis.gaps import MissingRanks
-    from mindspeed_perf.analysis.notes import PlainNote
     from mindspeed_perf.analysis.sources.run import Run
     from mindspeed_perf.report import data_set
     from mindspeed_perf.report.notes import note_text
@@ -36,8 +35,7 @@ def execute(options: argparse.Namespace) -> int:
 
     run = Run(options.paths, options.launch)
     rows, damaged = run.checked(lambda: data_set.write(options.output, run, options.steps, options.spans))
-    # Launches of every layout are exported.
-    notes = [note for note in run.notes(damaged) if note is not PlainNote.OTHER_LAYOUTS]
+    notes = run.notes(damaged)
     if missing := sorted(set(range(run.header.layout.world_size)) - {place.rank for place in run.ranks}):
         notes.append(MissingRanks(missing))
     for note in notes:

@@ -23,9 +23,6 @@ PLAIN_SENTENCES = {
         "raise MINDSPEED_PERF_EVENTS."
     ),
     PlainNote.MISSING_DATA_WAIT: "Data wait is not measured: the loader is read where no hook sees it.",
-    PlainNote.OTHER_LAYOUTS: (
-        "Launches with another parallel layout than the latest are left out of the figures."
-    ),
     PlainNote.STAGE_COUNTS_DIFFER: (
         "The runs have different numbers of stages, so phases are compared over all stages."
     ),

@@ -78,6 +78,20 @@ def _other_models(note: notes.OtherModels) -> str:
     )
 
 
+def _other_layouts(note: notes.OtherLayouts) -> str:
+    return (
+        "Launches with another parallel layout than the latest are left out of the figures. "
+        f"To see one, use --steps {note.first_step}:{note.last_step}."
+    )
+
+
+def _abandoned_steps(note: notes.AbandonedSteps) -> str:
+    return (
+        "These steps were abandoned: a later launch resumed from an earlier checkpoint. "
+        "They do not describe the job as it runs now."
+    )
+
+
 def _sampled_steps(note: notes.SampledSteps) -> str:
     return (
         f"A sample of this long run was analysed: {note.sampled:,} of {note.steps:,} steps, evenly spread. "
@@ -106,5 +120,6 @@ SENTENCES = (
         _more_damaged_files,
         _deleted_records,
     ),
+    *(_other_layouts, _abandoned_steps),
     *(_other_models, _sampled_steps, _rare_stalls, _only_latest_steps, _ranks_in_one_folder),
 )

@@ -11,10 +11,10 @@ import numpy as np
 from mindspeed_perf.analysis.accounting.parts import OUTSIDE_STEPS, Part, Parts
 from mindspeed_perf.analysis.numbers import largest, median, ratio, smallest
 from mindspeed_perf.analysis.restarts import typical_log
+from mindspeed_perf.analysis.sources.job_steps import warm_up_steps
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.overview import rollups_of
 from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
-from mindspeed_perf.analysis.sources.run import warm_up_steps
 from mindspeed_perf.analysis.sources.step_file import StepFile
 from mindspeed_perf.analysis.sources.step_table import StepTable
 

@@ -10,8 +10,8 @@ from mindspeed_perf.analysis.groups import by_group, members_of
 from mindspeed_perf.analysis.job_facts import compute_groups, rank_attribute
 from mindspeed_perf.analysis.numbers import dense_ids, median
 from mindspeed_perf.analysis.sources.detail_steps import MOST_DETAIL_STEPS, latest_and_spread
+from mindspeed_perf.analysis.sources.job_steps import WARM_UP_STEPS
 from mindspeed_perf.analysis.sources.rank_log import Array
-from mindspeed_perf.analysis.sources.run import WARM_UP_STEPS
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
 MOST_RECORDS = 1_000_000

@@ -21,7 +21,10 @@ _STEPS_READ_FOR_EACH_LATEST = 8  # The very last may lack spans.
 
 def open_run(paths: Paths, window: Window = EVERY_STEP, launch: str | None = None) -> StepTable:
     """A table that stands for the window. That of a long run is a sample."""
-    return _trace_file(paths) or Run(paths, launch).overview(window)
+    if trace := _trace_file(paths):
+        trace.window = window
+        return trace
+    return Run(paths, launch).overview(window)
 
 
 def open_steps(paths: Paths, window: Window, launch: str | None, latest: int | None) -> StepTable:

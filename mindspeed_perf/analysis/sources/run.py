@@ -9,17 +9,24 @@ from typing import Callable, Dict, NamedTuple, Sequence, Tuple, TypeVar
 
 import numpy as np
 
-from mindspeed_perf.analysis.notes import Note, PlainNote
+from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.parallel import in_processes
 from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources import run_notes
 from mindspeed_perf.analysis.sources.detail_steps import some_detail_steps
 from mindspeed_perf.analysis.sources.figures import COLUMNS, TIMER_FIGURES, Figures
 from mindspeed_perf.analysis.sources.folders import FoundStepFile, find_step_files
+from mindspeed_perf.analysis.sources.job_steps import (
+    EVERY_STEP,
+    JobSteps,
+    Window,
+    is_inside,
+    latest_attempts,
+    steps_to_analyse,
+)
 from mindspeed_perf.analysis.sources.launches import (
     drop_files_of_unknown_rank,
     group_into_launches,
-    latest_that_trained,
     launches_of_one_model,
 )
 from mindspeed_perf.analysis.sources.overview import (
@@ -36,10 +43,9 @@ from mindspeed_perf.analysis.sources.rank_log import (
     read_rank_log,
 )
 from mindspeed_perf.analysis.sources.step_file import StaleIndex, StepFile
-from mindspeed_perf.analysis.sources.step_table import EVERY_STEP, Coverage, StepTable, Window
+from mindspeed_perf.analysis.sources.step_table import Coverage, StepTable
 from mindspeed_perf.schema.errors import UserError
 
-WARM_UP_STEPS = 3
 #: Up to this many lines, ranks times steps, are read completely. A sample has half as many.
 MOST_LINES = 300_000
 FEWEST_STEPS = 64
@@ -53,7 +59,7 @@ Result = TypeVar("Result")
 
 
 class Run:
-    """Where a step was done twice, the later attempt counts. `launch` picks a model, if there are several."""
+    """`launch` picks a model, if there are several."""
 
     def __init__(self, folders: Sequence[str | os.PathLike[str]], launch: str | None = None) -> None:
         self._folders, self._launch = folders, launch
@@ -62,18 +68,26 @@ class Run:
         self.checked(self._open, reopen=False)
 
     def window(self, first: float, last: float) -> StepTable:
-        """Every step from `first` to `last`."""
-        return self.checked(lambda: self._table(self.steps[self._inside((first, last))]))
+        """Every step from `first` to `last`. Where one was done twice, the later attempt."""
+
+        def read() -> StepTable:
+            job = latest_attempts(self.launches, (first, last))
+            return self._table(job, job.steps[is_inside(job.steps, (first, last))])
+
+        return self.checked(read)
 
     def latest(self, count: int, window: Window = EVERY_STEP) -> StepTable:
         """The steps of the window that were done last."""
-        return self.checked(lambda: self._table(np.sort(self._as_done(self._inside(window))[-count:])))
+
+        def read() -> StepTable:
+            job = latest_attempts(self.launches, window)
+            return self._table(job, np.sort(job.as_done(is_inside(job.steps, window))[-count:]))
+
+        return self.checked(read)
 
     def overview(self, window: Window = EVERY_STEP) -> StepTable:
-        """A table of bounded size for the window: a small run whole, or the window, or a sample of it."""
-        table = self.checked(lambda: self._overview(window))
-        table.window = window
-        return table
+        """A table of bounded size to analyse: a small run whole, or the window, or a sample of it."""
+        return self.checked(lambda: self._overview(window))
 
     def since(self, cursor: Cursor) -> tuple[StepTable, Cursor]:
         """Looks at the folders again. A step comes once more when a rank that was late adds its line."""
@@ -87,13 +101,13 @@ class Run:
                     # A step file that shrank was deleted and begun again.
                     new = np.union1d(new, log.step_numbers()[seen if seen <= log.step_count else 0 :])
                     moved[launch.name, rank] = log.step_count
-            return self._table(np.intersect1d(new, self.steps)), moved
+            return self._table(self._job, np.intersect1d(new, self.steps)), moved
 
         return self.checked(read, reopen=False)
 
     @property
     def most_steps(self) -> int:
-        return max(FEWEST_STEPS, MOST_LINES // len(self.ranks))
+        return _most_steps(self._job)
 
     def checked(self, read: Callable[[], Result], reopen: bool = True) -> Result:
         """If an index turns out to be wrong, all are checked against their files and the work is redone."""
@@ -114,23 +128,8 @@ class Run:
         logs = self._read_logs()
         self.launches, model_notes = launches_of_one_model(group_into_launches(logs), self._launch)
         self._notes += model_notes + _deletions([log for each in self.launches for log in each.logs.values()])
-        latest = latest_that_trained(self.launches)
-        self.header = latest.first.header
-        alike = [
-            i for i, launch in enumerate(self.launches) if launch.parallel_sizes == latest.parallel_sizes
-        ]
-        if len(alike) < len(self.launches):
-            self._notes.append(PlainNote.OTHER_LAYOUTS)
-        places = {rank: log.place for index in alike for rank, log in self.launches[index].logs.items()}
-        self.ranks = [places[rank] for rank in sorted(places)]
-
-        #: Every step's number, the launch that did it last, and whether it was one of that launch's first.
-        self.steps = functools.reduce(np.union1d, [self.launches[index].steps for index in alike])
-        self.launch_of = np.zeros(len(self.steps), dtype=int)
-        self.warm_up = np.zeros(len(self.steps), dtype=bool)
-        for index in alike:
-            rows = np.searchsorted(self.steps, self.launches[index].steps)
-            self.launch_of[rows], self.warm_up[rows] = index, np.arange(len(rows)) < warm_up_steps(len(rows))
+        self._job = latest_attempts(self.launches, EVERY_STEP)
+        self.header, self.ranks, self.steps = self._job.header, self._job.ranks, self._job.steps
 
     def _read_logs(self) -> list[RankLog]:
         files, self._notes = find_step_files(self._folders)
@@ -161,54 +160,57 @@ class Run:
             files[_MOST_FILE_NOTES:] = [run_notes.MoreDamagedFiles(len(files) - _MOST_FILE_NOTES)]
         return files + self._notes
 
-    def _inside(self, window: Window) -> Array:
-        return np.asarray((self.steps >= window[0]) & (self.steps <= window[1]))
-
-    def _as_done(self, chosen: Array) -> Array:
-        """Launch by launch, since after a restart a lower step can be the later one."""
-        return np.asarray(self.steps[chosen][np.argsort(self.launch_of[chosen], kind="stable")])
-
-    def _by_launch(self, chosen: Array) -> CountedSteps:
+    def _by_launch(self, job: JobSteps, chosen: Array) -> CountedSteps:
         return [
-            (self.launches[index], self.steps[chosen & (self.launch_of == index)])
-            for index in np.unique(self.launch_of[chosen])
+            (self.launches[index], job.steps[chosen & (job.launch_of == index)])
+            for index in np.unique(job.launch_of[chosen])
         ]
 
     def _overview(self, window: Window) -> StepTable:
-        if len(self.steps) <= self.most_steps:
-            return self._table(self.steps)
-        inside = self._inside(window)
-        steady = inside & ~self.warm_up
-        peaks = peak_memory_steps(self._by_launch(self.steps <= window[1]))
-        if steady.sum() <= self.most_steps:
-            return self._table(self.steps[inside], extra=peaks + self._last_detail_step(inside))
-        sample = even_sample(self._as_done(steady), max(FEWEST_STEPS, self.most_steps // 2))
-        totals, outliers, stalls = totals_and_outliers(self._by_launch(steady))
-        details = some_detail_steps(*self._by_launch(inside)[-1])
-        table = self._table(sample, extra=peaks + outliers + details)
+        job = steps_to_analyse(self.launches, window)
+        inside, most_steps = is_inside(job.steps, window), _most_steps(job)
+        steady = inside & ~job.warm_up
+        if len(job.steps) <= most_steps:
+            table = self._table(job, job.steps)
+        elif steady.sum() <= most_steps:
+            peaks = peak_memory_steps(self._by_launch(job, job.steps <= window[1]))
+            table = self._table(job, job.steps[inside], extra=peaks + self._last_detail_step(job, inside))
+        else:
+            table = self._sample(job, inside, most_steps)
+        table.window = window
+        table.coverage.warm_up_steps = int((inside & job.warm_up).sum())
+        return table
+
+    def _sample(self, job: JobSteps, inside: Array, most_steps: int) -> StepTable:
+        steady = inside & ~job.warm_up
+        peaks = peak_memory_steps(self._by_launch(job, job.steps <= job.steps[inside][-1]))
+        sample = even_sample(job.as_done(steady), max(FEWEST_STEPS, most_steps // 2))
+        totals, outliers, stalls = totals_and_outliers(self._by_launch(job, steady))
+        details = some_detail_steps(*self._by_launch(job, inside)[-1])
+        table = self._table(job, sample, extra=peaks + outliers + details)
         table.coverage.totals = totals
         table.coverage.outlier_rows = np.flatnonzero(np.isin(table.steps, outliers))
         table.notes += [run_notes.SampledSteps(len(sample), totals.steps), *stalls]
         return table
 
-    def _last_detail_step(self, inside: Array) -> list[int]:
+    def _last_detail_step(self, job: JobSteps, inside: Array) -> list[int]:
         """It may lie before the window, which is then judged by it."""
         if not inside.any():
             return []
-        launch, steps = self._by_launch(inside)[-1]
-        return some_detail_steps(launch, self.steps[self.steps <= steps[-1]])[-1:]
+        launch, steps = self._by_launch(job, inside)[-1]
+        return some_detail_steps(launch, job.steps[job.steps <= steps[-1]])[-1:]
 
-    def _table(self, chosen: Array, extra: Sequence[int] = ()) -> StepTable:
+    def _table(self, job: JobSteps, chosen: Array, extra: Sequence[int] = ()) -> StepTable:
         steps = np.union1d(chosen, np.array(extra, dtype=np.int64))
-        places = np.searchsorted(self.steps, steps)
-        launch_of = self.launch_of[places]
-        cube = np.full((len(COLUMNS), len(steps), len(self.ranks)), math.nan)
+        places = np.searchsorted(job.steps, steps)
+        launch_of = job.launch_of[places]
+        cube = np.full((len(COLUMNS), len(steps), len(job.ranks)), math.nan)
         timers: dict[str, Array] = {}
         damaged = {}
         own_steps = {index: steps[launch_of == index] for index in np.unique(launch_of).tolist()}
         reads = [
             _Read(column, index, log.file, own)
-            for column, place in enumerate(self.ranks)
+            for column, place in enumerate(job.ranks)
             for index, own in own_steps.items()
             if (log := self.launches[index].logs.get(place.rank)) is not None and log.file is not None
         ]
@@ -219,25 +221,25 @@ class Run:
             rows = np.minimum(rows, len(steps) - 1)
             cube[:, rows, read.column] = figures.rows.T
             _add_timers(timers, figures, rows, read.column, cube.shape[1:])
-            damaged[read.launch, self.ranks[read.column].rank] = figures.damaged
+            damaged[read.launch, job.ranks[read.column].rank] = figures.damaged
         table = StepTable(
             title=self.title,
             launches=self.launches,
-            ranks=self.ranks,
+            ranks=job.ranks,
             steps=steps,
             launch_of=launch_of,
-            warm_up=self.warm_up[places],
+            warm_up=job.warm_up[places],
             table=dict(zip(COLUMNS, cube)),
-            header=self.header,
-            notes=[*self.notes(damaged)],
+            header=job.header,
+            notes=[*self.notes(damaged), *job.notes],
         )
-        table.coverage = Coverage(self.steps, int(self.warm_up.sum()), np.isin(steps, chosen))
+        table.coverage = Coverage(job.recorded, int(job.warm_up.sum()), np.isin(steps, chosen))
         table.timers = {name: dict(zip(TIMER_FIGURES, values)) for name, values in timers.items()}
         return table
 
 
-def warm_up_steps(steps_of_launch: int) -> int:
-    return WARM_UP_STEPS if steps_of_launch >= 3 * WARM_UP_STEPS else min(1, steps_of_launch - 1)
+def _most_steps(job: JobSteps) -> int:
+    return max(FEWEST_STEPS, MOST_LINES // len(job.ranks))
 
 
 class _Read(NamedTuple):

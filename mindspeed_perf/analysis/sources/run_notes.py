@@ -89,6 +89,19 @@ class OtherModels(Note):
 
 
 @dataclass(frozen=True)
+class OtherLayouts(Note):
+    """Launches with other parallel sizes are left out. The steps are those of the latest of them."""
+
+    first_step: int
+    last_step: int
+
+
+@dataclass(frozen=True)
+class AbandonedSteps(Note):
+    """The window holds no others."""
+
+
+@dataclass(frozen=True)
 class SampledSteps(Note):
     sampled: int
     steps: int

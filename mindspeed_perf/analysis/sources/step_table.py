@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-import math
+import copy
 from dataclasses import dataclass, field
-from typing import Tuple
+from functools import cached_property
 
 import numpy as np
 
 from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.sources.configurations import configuration_numbers, places
 from mindspeed_perf.analysis.sources.figures import Figure
-from mindspeed_perf.analysis.sources.launches import RecordedLaunch
+from mindspeed_perf.analysis.sources.job_steps import EVERY_STEP as EVERY_STEP
+from mindspeed_perf.analysis.sources.job_steps import Window as Window
+from mindspeed_perf.analysis.sources.job_steps import is_inside
+from mindspeed_perf.analysis.sources.launches import RecordedLaunch, latest_that_trained
 from mindspeed_perf.analysis.sources.overview import Totals
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.records import Header
@@ -18,15 +22,12 @@ from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.layout import Layout, Rank
 
-#: Step numbers, both ends included.
-Window = Tuple[float, float]
-EVERY_STEP: Window = (-math.inf, math.inf)
-
 
 @dataclass
 class Coverage:
     """How a table relates to the job, of whose steps it may hold only some."""
 
+    #: All that were recorded with the table's parallel sizes, abandoned ones too.
     job_steps: Array
     warm_up_steps: int
     #: By row. The other rows are there for their extreme values, which would bias a mean or a median.
@@ -38,7 +39,7 @@ class Coverage:
 
 @dataclass
 class StepTable:
-    """Where a step was done twice, the table holds the later attempt."""
+    """One attempt at each step. An overview has no abandoned step, unless its window has no other."""
 
     title: str
     launches: list[RecordedLaunch]
@@ -80,14 +81,49 @@ class StepTable:
     def chunks(self) -> int:
         return self.layout.chunks
 
+    @property
+    def reaches_the_end(self) -> bool:
+        """Whether the window holds the job's latest step, or would hold its first."""
+        latest = latest_that_trained(self.launches).steps[-1:]
+        return bool(is_inside(latest, self.window).all())
+
+    @cached_property
+    def configuration_of(self) -> Array:
+        """By launch: a number that rises where the settings or hosts change."""
+        return np.array(configuration_numbers(self.launches))
+
+    def configurations(self, rows: Array) -> list[Array]:
+        """Those rows, split where the job was restarted with other settings or hosts. The oldest first."""
+        numbers = self.configuration_of[self.launch_of[rows]]
+        return [rows[numbers == number] for number in np.unique(numbers)]
+
+    def as_configured(self, rows: Array) -> StepTable:
+        """The same table, with the header and the ranks that the latest configuration in those rows had."""
+        if not len(rows) or not self.configuration_of[-1]:
+            return self
+        latest = int(self.launch_of[rows].max())
+        own = np.flatnonzero(self.configuration_of[: latest + 1] == self.configuration_of[latest])
+        known = {place.rank for place in self.ranks}
+        trained = [self.launches[index] for index in own if len(self.launches[index].steps)]
+        view = copy.copy(self)
+        view.header = self.launches[latest].first.header
+        view.ranks = [place for place in places(trained) if place.rank in known]
+        if len(view.ranks) < len(self.ranks):
+            columns = np.searchsorted(sorted(known), [place.rank for place in view.ranks])
+            view.table = {name: values[:, columns] for name, values in self.table.items()}
+            view.timers = {
+                timer: {name: values[:, columns] for name, values in figures.items()}
+                for timer, figures in self.timers.items()
+            }
+        return view
+
     def rows(self, window: Window = EVERY_STEP) -> Array:
         """The rows within a window, less warm-up, failed steps and the outliers that a sample keeps."""
-        job_steps = self.coverage.job_steps
-        if len(job_steps) and not ((job_steps >= window[0]) & (job_steps <= window[1])).any():
-            raise UserError(
-                f"no step lies in that window; the run has steps {job_steps[0]} to {job_steps[-1]}"
-            )
-        inside = (self.steps >= window[0]) & (self.steps <= window[1]) & self.coverage.representative
+        trained = [launch.steps for launch in self.launches if len(launch.steps)]
+        if trained and not any(is_inside(steps, window).any() for steps in trained):
+            first, last = min(steps[0] for steps in trained), max(steps[-1] for steps in trained)
+            raise UserError(f"no step lies in that window; the run has steps {first} to {last}")
+        inside = is_inside(self.steps, window) & self.coverage.representative
         inside &= ~(self.table["failed"] > 0).any(axis=1)
         steady = inside & ~self.warm_up
         return np.flatnonzero(steady if steady.any() else inside)
@@ -97,7 +133,7 @@ class StepTable:
         if not len(self.coverage.job_steps):
             raise UserError("no step has finished yet")
         self.rows(window)  # Refuses a window that lies outside the run.
-        return np.flatnonzero((self.steps >= window[0]) & (self.steps <= window[1]))
+        return np.flatnonzero(is_inside(self.steps, window))
 
     def with_outliers(self, rows: Array) -> Array:
         """For what shows extremes."""
