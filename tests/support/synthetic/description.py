@@ -1,4 +1,4 @@
-"""What a simulated job is, and the faults that can be planted in it."""
+"""What one launch of a simulated job is."""
 
 from __future__ import annotations
 
@@ -6,83 +6,9 @@ import dataclasses
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
 
-@dataclass(frozen=True)
-class SlowRank:
-    cause = "slow_rank"
-    rank: int = 0
-    factor: float = 1.5
-    from_step: int = 1
-    last_step: float = math.inf
-    only_experts: bool = False
-
-
-@dataclass(frozen=True)
-class ExpertImbalance:
-    """That rank of each EP group gets `load` times the mean of tokens; if it grows, only in the last step."""
-
-    cause = "expert_imbalance"
-    ep_rank: int = 0
-    load: float = 1.6
-    layers: tuple[int, ...] | None = None
-    grows: bool = False
-
-
-@dataclass(frozen=True)
-class StageImbalance:
-    """The stage has work that is not in its layers, as the output layer is, and so cannot be moved."""
-
-    cause = "stage_imbalance"
-    stage: int = -1
-    factor: float = 1.5
-
-
-@dataclass(frozen=True)
-class SequenceImbalance:
-    """Microbatches hold as many tokens and cost the same on average, but vary by this log-normal sigma."""
-
-    cause = "sequence_imbalance"
-    spread: float = 0.4
-
-
-@dataclass(frozen=True)
-class DataWait:
-    """At each read. Only TP rank 0 of the first and last stage reads; None means all that do."""
-
-    cause = "data_wait"
-    ranks: tuple[int, ...] | None = None
-    wait_ms: float = 20.0
-
-
-@dataclass(frozen=True)
-class GcPause:
-    """Each rank pauses at random moments, on average once in `every_steps`."""
-
-    cause = "gc_pause"
-    pause_ms: float = 150.0
-    every_steps: float = 8.0
-
-
-@dataclass(frozen=True)
-class SlowLink:
-    """Between the rank and its next stage, both ways; or in the rank's "dp", "tp" or "ep" group."""
-
-    cause = "slow_link"
-    rank: int = 0
-    factor: float = 20.0
-    group: str = "pp"
-    #: For a TP or EP group.
-    from_step: int = 1
-
-
-@dataclass(frozen=True)
-class MemoryPressure:
-    """The stage is nearly full. In that `share` of its forwards the allocator retries and we clean."""
-
-    cause = "memory_pressure"
-    stage: int = 0
-    cleaning_ms: float = 30.0
-    share: float = 0.5
+from tests.support.synthetic.faults import NEVER
 
 
 @dataclass(frozen=True)
@@ -94,6 +20,8 @@ class Job:
     ep: int = 1
     chunks: int = 1
     microbatches: int = 8
+    #: Pairs of a step and the number of microbatches from that step on, in the order of the steps.
+    batch_changes: tuple[tuple[int, int], ...] = ()
     steps: int = 20
     #: In the whole model; by default four in each chunk of each stage.
     layers: int | None = None
@@ -116,6 +44,13 @@ class Job:
     gap_ms: float = 0.02
     #: What the launch's first step spends on compiling and connecting.
     warm_up_ms: float = 0.0
+    #: From the process's start to the first step. None leaves the process's start unrecorded.
+    startup_s: float | None = None
+    #: All ranks evaluate after each step whose number this divides.
+    eval_every: int | None = None
+    eval_ms: float = 1000.0
+    #: Each process's resident memory. None leaves it unrecorded, unless it leaks.
+    host_rss_bytes: int | None = None
 
     #: Each operation's relative deviation. Ranks differ steadily by a quarter of it. Zero also ends
     #: the hiccups and small collections.
@@ -123,7 +58,7 @@ class Job:
     #: The relative deviation of the whole job's speed, which changes slowly from step to step.
     wander: float = 0.0
     seed: int = 0
-    #: One, or a tuple with one of each kind.
+    #: One, or a tuple of any number.
     fault: object = None
 
     #: If set, passes run layer by layer, and the third step and every such one are detail steps.
@@ -134,6 +69,8 @@ class Job:
     not_measured: dict = field(default_factory=dict)
 
     ranks_per_host: int = 8
+    #: By the host's number, for hosts that have taken another's place.
+    host_names: dict = field(default_factory=dict)
     #: The most by which a host's clock differs from the first host's, at the start and in its rate.
     clock_skew_s: float = 0.0
     drift_ppm: float = 0.0
@@ -163,12 +100,36 @@ class Job:
         return dataclasses.replace(self, **changes)
 
     def healthy(self):
-        """The same job with the same noise, less the fault."""
+        """The same job with the same noise, less its faults."""
         return self.but(fault=None)
 
+    def without(self, *removed):
+        """They stay in the job and never strike, so that the other faults meet the same random numbers."""
+        return self.but(
+            fault=tuple(each.but(when=NEVER) if each in removed else each for each in self.faults)
+        )
+
+    @property
+    def faults(self):
+        return self.fault if isinstance(self.fault, tuple) else (self.fault,) if self.fault else ()
+
     def planted(self, kind):
-        faults = self.fault if isinstance(self.fault, tuple) else (self.fault,)
-        return next((fault for fault in faults if isinstance(fault, kind)), None)
+        return [fault for fault in self.faults if isinstance(fault, kind)]
+
+    @property
+    def step_numbers(self):
+        return self.first_step + np.arange(self.steps)
+
+    @property
+    def last_step(self):
+        return self.first_step + self.steps - 1
+
+    @property
+    def microbatches_by_step(self):
+        counts = np.full(self.steps, self.microbatches)
+        for step, count in self.batch_changes:
+            counts[self.step_numbers >= step] = count
+        return counts
 
     def is_detail_step(self, step):
         return bool(self.detail_every) and (step == self.first_step + 2 or step % self.detail_every == 0)
@@ -190,7 +151,8 @@ class Job:
         return rank // (self.dp * self.tp), rank // self.tp % self.dp, rank % self.tp
 
     def host_of(self, rank):
-        return f"node-{rank // self.ranks_per_host:03d}"
+        host = rank // self.ranks_per_host
+        return self.host_names.get(host, f"node-{host:03d}")
 
     def clock_error_s(self, rank, elapsed_s=0.0):
         """How far the rank's clock is ahead of the first host's, that long after the start."""

@@ -5,24 +5,25 @@ import numpy as np
 from mindspeed_perf.schema.details import DETAIL_FIELDS
 from mindspeed_perf.schema.files import DETAILS_SUFFIX, segment_name
 from mindspeed_perf.schema.spans import SAMPLED, SpanKind
-from tests.support.synthetic.layers import groups_of
 
 RECORD = np.dtype([(name, "<" + code) for name, code in DETAIL_FIELDS])
 
 
 class DetailFiles:
-    def __init__(self, job, stage, names, spans):
+    def __init__(self, job, stage, stretch, names, spans):
         """Adds the details' names to `names`, and marks the sampled passes in `spans`."""
         self._job = job
-        self._rows = [row for row in range(job.steps) if job.is_detail_step(job.first_step + row)]
+        self._rows = [
+            row for row in np.flatnonzero(stretch.steps) if job.is_detail_step(job.first_step + row)
+        ]
         if not self._rows:
             return
-        details = stage.layers.details
-        names += dict.fromkeys(detail.name for detail in details)
+        details = stretch.details
+        names += dict.fromkeys(detail.name for detail in details if detail.name not in names)
         place_of = {
             (span.kind == SpanKind.FORWARD, span.chunk, span.microbatch): place
             for place, span in enumerate(stage.spans)
-            if span.kind in (SpanKind.FORWARD, SpanKind.BACKWARD)
+            if place in stretch.places and span.kind in (SpanKind.FORWARD, SpanKind.BACKWARD)
         }
         self._records = np.zeros((len(details), len(self._rows), job.dp, job.tp), RECORD)
         self._records["step"] = job.first_step + np.reshape(self._rows, (-1, 1, 1))
@@ -38,12 +39,12 @@ class DetailFiles:
             spans["flags"][place_of[detail.span], self._rows] |= SAMPLED
 
     def write(self, home, rank, kept, lines):
-        """`kept` says which spans occurred, by step. The rank's `lines` gain what points at its details."""
+        """`kept` says which spans occurred, by step. Their `lines` gain what points at its details."""
         if not self._rows:
             return
         job, (_, dp_rank, tp_rank) = self._job, self._job.place_of(rank)
         for nth, row in enumerate(self._rows):
-            records, line = self._records[:, nth, dp_rank, tp_rank].copy(), lines[row - job.steps]
+            records, line = self._records[:, nth, dp_rank, tp_rank].copy(), lines[row]
             records["span"] = (np.cumsum(kept[row]) - 1)[records["span"]]
             segment, first = line["spans"][0], 0
             if (home / segment_name(job.launch, segment)).exists():
@@ -53,5 +54,3 @@ class DetailFiles:
             line.update(details=[segment, first, len(records)], detail_step=True)
             if job.not_measured:
                 line["not_measured"] = job.not_measured
-        groups = [group._asdict() for group in groups_of(job, rank)]
-        lines.insert(2, {"type": "groups", "first": 0, "groups": groups})

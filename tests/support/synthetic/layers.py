@@ -1,11 +1,12 @@
 """Plays a forward or backward layer by layer, with its TP and EP collectives, and notes the detail spans."""
 
+import math
 from collections import Counter, namedtuple
 
 import numpy as np
 
 from mindspeed_perf.schema.details import DetailKind, Group
-from tests.support.synthetic import description as faults
+from tests.support.synthetic import faults
 
 #: `span` is its pass's place among the stage's spans, and `parent` a place among the stage's details.
 Detail = namedtuple(
@@ -32,7 +33,6 @@ class Layers:
     def __init__(self, stage):
         self.job, self.stage, self.details = stage.job, stage, []
         self._calls, self._span = Counter(), None
-        self._steps = self.job.first_step + np.arange(self.job.steps).reshape(-1, 1, 1)
         self._count = self.job.layer_count // (self.job.stages * self.job.chunks)
 
     def is_sampled(self, microbatch):
@@ -85,11 +85,7 @@ class Layers:
     def _collective(self, axis, name, at):
         if getattr(self.job, axis) == 1:
             return at
-        transfer_ms = self.stage.costs.jittered(self.job.collective_ms)
-        slow = self.job.planted(faults.SlowLink)
-        if slow and slow.group == axis:
-            is_slow = (self.stage.costs.ranks == slow.rank) & (self._steps >= slow.from_step)
-            transfer_ms = transfer_ms * np.where(is_slow, slow.factor, 1)
+        transfer_ms = self.stage.costs.collective_ms(axis)
         end = self._over_group(axis, at, np.max) + self._over_group(axis, transfer_ms, np.max)
         if axis not in self.job.not_measured:
             facts = {"group": _AXES.index(axis), "sequence": self._calls[axis], "bytes": MESSAGE_BYTES}
@@ -102,15 +98,17 @@ class Layers:
         job = self.job
         draws = np.random.default_rng([job.seed, layer, microbatch]).standard_normal((job.steps, job.dp, 1))
         load = np.exp(_ROUTING_NOISE * job.noise * draws)
-        busy = job.planted(faults.ExpertImbalance)
-        if busy and (busy.layers is None or layer in busy.layers):
-            excess = (busy.load - 1) * (np.linspace(0, 1, job.steps).reshape(-1, 1, 1) if busy.grows else 1)
-            is_busy = np.arange(job.dp).reshape(1, -1, 1) % job.ep == busy.ep_rank
-            load = load * np.where(is_busy, 1 + excess, 1 - excess / (job.ep - 1))
+        for busy in job.planted(faults.ExpertImbalance):
+            if busy.layers is None or layer in busy.layers:
+                growth = np.linspace(0, 1, job.steps).reshape(-1, 1, 1) if busy.grows else 1
+                excess = (busy.load - 1) * growth * busy.strength(job)
+                is_busy = np.arange(job.dp).reshape(1, -1, 1) % job.ep == busy.ep_rank
+                load = load * np.where(is_busy, 1 + excess, 1 - excess / (job.ep - 1))
         return load / self._over_group("ep", load, np.mean)
 
     def _experts_pace(self):
-        slow = self.job.planted(faults.SlowRank)
-        if slow and slow.only_experts:
-            return np.where(self.stage.costs.ranks == slow.rank, slow.factor, 1)
-        return 1
+        return math.prod(
+            slow.slowdown(self.job, self.stage.costs.ranks == slow.rank)
+            for slow in self.job.planted(faults.SlowRank)
+            if slow.only_experts
+        )

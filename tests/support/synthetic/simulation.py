@@ -1,8 +1,8 @@
 """Plays a job's steps out, event by event.
 
-The gradient norm's all-reduce holds every rank, so nothing but the optimizer's tail reaches from one step
-into the next. All steps and replicas therefore run at once: each time is an array of steps by DP ranks by
-TP ranks, counted from the previous step's all-reduce.
+The gradient norm's all-reduce holds every rank, so nothing but the optimizer's tail and the work after it
+reaches from one step into the next. All steps and replicas therefore run at once: each time is an array of
+steps by DP ranks by TP ranks, counted from the previous step's all-reduce.
 """
 
 from collections import namedtuple
@@ -11,13 +11,17 @@ import numpy as np
 
 from mindspeed_perf.schema.spans import LAUNCH_ONLY, RECV_NEXT, RECV_PREV, SEND_NEXT, SEND_PREV, SpanKind
 from tests.support.synthetic.costs import Costs
+from tests.support.synthetic.faults import SlowOptimizer
 from tests.support.synthetic.layers import Layers
 from tests.support.synthetic.schedules import Compute, Transfer, operations
 
 #: Times count from the rank's own beginning of the step. `present` masks spans that only some have.
 Span = namedtuple("Span", "name kind start_ms length_ms chunk microbatch flags detail present")
-#: `origins_ms` says when each step's zero was, counted from the launch.
-Outcome = namedtuple("Outcome", "stages origins_ms step_ms")
+#: `origins_ms` says when each step's zero was, counted from the launch. `wall_ms` is `step_ms` with the
+#: evaluation and the checkpoint after the step.
+Outcome = namedtuple("Outcome", "stages origins_ms step_ms wall_ms")
+#: The steps with one batch size: a mask, where their spans lie among the stage's, and their detail spans.
+Stretch = namedtuple("Stretch", "steps places details")
 
 MICRO_BATCH_SIZE, SEQ_LENGTH = 2, 4096
 # For each direction, where the peer is and what it calls the same message.
@@ -34,12 +38,42 @@ class Stage:
     def __init__(self, job, index, posts):
         self.job, self.index, self.costs = job, index, Costs(job, index)
         self.spans = []
-        self.tail_ms = self.costs.jittered(job.optimizer_ms * (1 - _BEFORE_THE_NORM))
-        self.begin_ms = np.roll(self.tail_ms, 1, axis=0) + job.gap_ms
-        self.now = self.begin_ms.copy()
-        self.now[0] += job.warm_up_ms
+        self.optimizer_ms = job.optimizer_ms * self.costs.slowdown(SlowOptimizer)
+        self.tail_ms = self.costs.jittered(self.optimizer_ms * (1 - _BEFORE_THE_NORM))
+        #: What follows the optimizer, and how long that takes so far, counted from the end of it.
+        self.afterwards, self.after_ms = [], np.zeros(self.costs.shape)
+        self.phases_ms = np.zeros(self.costs.shape)
         self._posts = posts
         self.layers = None if job.detail_every is None else Layers(self)
+
+    def follow_with(self, name, kind, ms, present):
+        if name:
+            self.afterwards.append((name, kind, self.after_ms, self.after_ms + ms, present))
+        self.after_ms = self.after_ms + ms
+
+    def begin(self):
+        self.begin_ms = np.roll(self.tail_ms, 1, axis=0) + self.job.gap_ms
+        self.begin_ms[1:] += self.after_ms[:-1]
+        self.now = self.begin_ms.copy()
+        self.now[0] += self.job.warm_up_ms
+
+    def finish(self):
+        for name, kind, start_ms, end_ms, present in self.afterwards:
+            self.record(name, kind, self.now + start_ms, self.now + end_ms, present=present)
+        self.train_ms = self.now - self.begin_ms - self.job.gap_ms
+        self.step_ms = self.now - self.begin_ms + (self.after_ms - self.phases_ms)
+        details = self.layers.details if self.layers else []
+        self.stretches = [Stretch(np.ones(self.job.steps, bool), range(len(self.spans)), details)]
+
+    def take_over(self, other, steps):
+        """Those steps become the other stage's, which was played with another batch size."""
+        mask, first = steps.reshape(-1, 1, 1), len(self.spans)
+        self.spans = [span._replace(present=span.present & ~mask) for span in self.spans]
+        self.spans += [span._replace(present=span.present & mask) for span in other.spans]
+        self.stretches = [stretch._replace(steps=stretch.steps & ~steps) for stretch in self.stretches]
+        self.stretches.append(Stretch(steps, range(first, len(self.spans)), other.stretches[0].details))
+        self.train_ms = np.where(mask, other.train_ms, self.train_ms)
+        self.step_ms = np.where(mask, other.step_ms, self.step_ms)
 
     def record(self, name, kind, start, end, chunk=-1, microbatch=-1, flags=0, detail=-1, present=True):
         if np.any(present):
@@ -126,8 +160,25 @@ def _together(times, axis):
 
 
 def simulate(job):
+    stages, norm_ms = _play(job)
+    for count in dict.fromkeys(count for _, count in job.batch_changes):
+        steps = job.microbatches_by_step == count
+        others, other_norm_ms = _play(job.but(microbatches=count))
+        norm_ms = np.where(steps, other_norm_ms, norm_ms)
+        for stage, other in zip(stages, others):
+            stage.take_over(other, steps)
+    step_ms = np.median([stage.step_ms for stage in stages], axis=(0, 2, 3))
+    wall_ms = np.median([stage.step_ms + stage.phases_ms for stage in stages], axis=(0, 2, 3))
+    return Outcome(stages, np.cumsum(norm_ms) - norm_ms, step_ms, wall_ms)
+
+
+def _play(job):
+    """Every step with the same batch size. Returns the stages, and when each gradient norm was known."""
     posts = {}
     stages = [Stage(job, index, posts) for index in range(job.stages)]
+    _work_between_steps(stages)
+    for stage in stages:
+        stage.begin()
     playing = [stage.play() for stage in stages]
     while playing:
         before = len(posts), len(playing)
@@ -138,9 +189,21 @@ def simulate(job):
     _sum_gradients(job, stages)
     norm_ms = _optimize(job, stages)
     for stage in stages:
-        stage.step_ms = stage.now - stage.begin_ms
-    step_ms = np.median([stage.step_ms.reshape(job.steps, -1) for stage in stages], axis=(0, 2))
-    return Outcome(stages, np.cumsum(norm_ms) - norm_ms, step_ms)
+        stage.finish()
+    return stages, norm_ms
+
+
+def _work_between_steps(stages):
+    """In Megatron's order: logging, evaluation, checkpoint. The last two wait for every rank."""
+    for stage in stages:
+        for timer, runs, ms in stage.costs.host_work():
+            stage.follow_with(timer, SpanKind.USER, ms, runs)
+    for kind, ms in zip((SpanKind.EVALUATE, SpanKind.CHECKPOINT), stages[0].costs.phases_ms()):
+        met = np.max([stage.tail_ms + stage.after_ms for stage in stages], axis=(0, 2, 3)).reshape(-1, 1, 1)
+        for stage in stages:
+            own_ms = np.where(ms > 0, met + ms - stage.tail_ms - stage.after_ms, 0)
+            stage.follow_with(kind.key, kind, own_ms, ms > 0)
+            stage.phases_ms += own_ms
 
 
 def _sum_gradients(job, stages):
@@ -158,7 +221,7 @@ def _sum_gradients(job, stages):
 
 def _optimize(job, stages):
     """Returns when each step's gradient norm was known."""
-    ready = [stage.now + stage.costs.jittered(job.optimizer_ms * _BEFORE_THE_NORM) for stage in stages]
+    ready = [stage.now + stage.costs.jittered(stage.optimizer_ms * _BEFORE_THE_NORM) for stage in stages]
     norm_ms = np.max(ready, axis=(0, 2, 3)) + job.gap_ms
     known = np.broadcast_to(norm_ms.reshape(-1, 1, 1), stages[0].now.shape)
     for stage in stages:
