@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,17 +17,14 @@ from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import float_or_none, ratio
-from mindspeed_perf.analysis.simulation.builder import build_graph
 from mindspeed_perf.analysis.simulation.engine import Unreplayable
-from mindspeed_perf.analysis.simulation.operations import Operations
-from mindspeed_perf.analysis.simulation.recorded import recorded_operations
-from mindspeed_perf.analysis.simulation.traced import traced_operations
-from mindspeed_perf.analysis.sources.export_columns import has_recorded_operations
+from mindspeed_perf.analysis.simulation.replay import graph_of
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
 MOST_REPLAY_ERROR = 0.05
 _FEWEST_STEPS = 2
+_MUCH_MORE = 1.3
 
 
 @dataclass
@@ -52,6 +49,10 @@ class Diagnosis:
     def faults(self) -> list[Finding[Evidence]]:
         return [finding for finding in self.findings if finding.evidence.is_fault]
 
+    @property
+    def continuing_faults(self) -> list[Finding[Evidence]]:
+        return [finding for finding in self.faults if finding.continues]
+
 
 def diagnose(run: StepTable, rows: Array) -> Diagnosis:
     diagnosis = Diagnosis()
@@ -59,7 +60,7 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
         return diagnosis
     with np.errstate(all="ignore"):
         try:
-            graph = build_graph(_operations(run, rows))
+            graph = graph_of(run, rows)
         except Unreplayable as error:
             graph = None
             diagnosis.notes.append(error.note)
@@ -81,19 +82,25 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
             if slowdown := blind_spots.unexplained_slowdown(context):
                 diagnosis.notes.append(slowdown)
                 diagnosis.cannot_tell = CannotTell.UNEXPLAINED_SLOWDOWN
-    diagnosis.findings = sorted(context.findings, key=_order)
+        diagnosis.findings = _in_order(context)
     # With a single step of our own there is no noise to measure against. A trace's steps are chosen ones.
     if len(rows) < _FEWEST_STEPS and not context.is_bare_trace:
         diagnosis.findings = [finding for finding in diagnosis.findings if not finding.evidence.is_fault]
     return diagnosis
 
 
-def _operations(run: StepTable, rows: Array) -> Operations:
-    if run.trace is None or has_recorded_operations(run.trace):
-        return recorded_operations(run, rows)
-    return traced_operations(run, rows, run.trace)
+def _in_order(context: Context) -> list[Finding[Evidence]]:
+    """Faults that continue, then what is lost by design, then faults that have ended; each by gain."""
+    findings = [replace(each, episode=each.episode or context.throughout) for each in context.findings]
+    findings.sort(key=_order)
+    first = findings[:1]
+    for index, finding in enumerate(findings[1:], 1):
+        if finding.continues and finding.evidence.is_fault and finding.gain_fraction is not None:
+            later_gain = context.gain_after(finding, first) or 0.0
+            if later_gain >= _MUCH_MORE * finding.gain_fraction + context.least_gain:
+                findings[index] = replace(finding, later_gain=later_gain)
+    return findings
 
 
-def _order(finding: Finding[Evidence]) -> tuple[bool, float]:
-    gain = finding.rough_gain if finding.gain_fraction is None else finding.gain_fraction
-    return not finding.evidence.is_fault, -gain
+def _order(finding: Finding[Evidence]) -> tuple[bool, bool, float]:
+    return not finding.continues, not finding.evidence.is_fault, -finding.best_estimate

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, Generic, Sequence, TypeVar
 
+from mindspeed_perf.analysis.episodes import Episode
+from mindspeed_perf.analysis.gains import Fix
 from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.stacks.launch_options import FlagChange
 
@@ -36,11 +38,26 @@ class Finding(Generic[EvidenceT]):
     evidence: EvidenceT
     #: In order of rank. Empty where the whole job is concerned.
     places: Sequence[Rank]
-    #: The share of step time that fixing this alone would save. None where no estimate can be trusted.
+    #: The share of its episode's time that fixing this alone would save. None if no estimate can be trusted.
     gain_fraction: float | None
     remedy: Remedy = Remedy()
     #: Orders a finding that has no estimated gain.
     rough_gain: float = 0.0
+    #: None stands for all the analysed steps. The diagnosis fills it in.
+    episode: Episode | None = None
+    fix: Fix | None = None
+    #: The gain in its latest steps.
+    latest_gain: float = 0.0
+    #: The gain once the first finding is fixed, if that hides much of it.
+    later_gain: float | None = None
+
+    @property
+    def best_estimate(self) -> float:
+        return self.rough_gain if self.gain_fraction is None else self.gain_fraction
+
+    @property
+    def continues(self) -> bool:
+        return self.episode is None or self.episode.continues
 
     @property
     def cause(self) -> str:

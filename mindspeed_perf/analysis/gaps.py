@@ -16,6 +16,7 @@ from mindspeed_perf.analysis.sources.run_notes import RareStalls
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
 _COSTLY_STALLS_FRACTION = 0.05
+FEWEST_STEPS_FOR_A_VERDICT = 5
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class DroppedSteps(Note):
 class CannotTell(enum.Enum):
     """Why finding no fault would prove nothing."""
 
-    ONE_STEP = enum.auto()
+    NO_STEPS = enum.auto()
+    FEW_STEPS = enum.auto()
     CUDA_GRAPH = enum.auto()
     NO_DEVICE_TIMES = enum.auto()
     NO_TIMERS = enum.auto()
@@ -42,6 +44,7 @@ class CannotTell(enum.Enum):
     LONG_TRANSFERS = enum.auto()
     LONG_WAITS = enum.auto()
     UNEXPLAINED_SLOWDOWN = enum.auto()
+    UNEXPLAINED_TIME = enum.auto()
 
 
 def missing_records(run: StepTable) -> list[Note]:
@@ -80,8 +83,8 @@ def missing_measurements(run: StepTable, rows: Array) -> list[Note]:
 
 def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:
     """None if every rank's compute was measured in most of its steps, and stalls cost little."""
-    if len(rows) < 2:
-        return CannotTell.ONE_STEP
+    if len(rows) < FEWEST_STEPS_FOR_A_VERDICT:
+        return CannotTell.FEW_STEPS
     if run.missing_ranks:
         return CannotTell.MISSING_RANKS
     recorded, graphed, compute_ms = _coverage(run, rows)

@@ -1,15 +1,18 @@
-"""A diagnosis for the terminal, the page and JSON. Each cause's own sentences are in `causes.py`."""
+"""A diagnosis for the terminal, the page and JSON. Each cause's own sentences are in `causes/`."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from mindspeed_perf.analysis.diagnosis import Diagnosis
-from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.episodes import Episode, Pattern
+from mindspeed_perf.analysis.finding import Evidence, Finding, hosts_of
 from mindspeed_perf.analysis.numbers import float_or_none
 from mindspeed_perf.analysis.simulation.engine import NoReplay, Obstacle
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.report.causes import describe
+from mindspeed_perf.report.causes.description import Description
+from mindspeed_perf.report.coincidences import occasions_text
 from mindspeed_perf.report.notes import note_text
 
 _OBSTACLES = {
@@ -28,6 +31,7 @@ class FindingText(NamedTuple):
     gain: str
     evidence: str
     advice: str
+    has_ended: bool
 
 
 def finding_texts(diagnosis: Diagnosis) -> list[FindingText]:
@@ -39,9 +43,43 @@ def finding_texts(diagnosis: Diagnosis) -> list[FindingText]:
             # What is lost by design comes from a formula, not from the replay.
             if finding.evidence.is_fault and not diagnosis.estimates_reliable:
                 gain += " (unreliable)"
-        words = describe(finding.evidence, finding)
-        texts.append(FindingText(words.title, gain, words.evidence, words.advice))
+        if finding.episode is not None and not finding.continues:
+            cost = "" if finding.gain_fraction is None else f", cost about {finding.gain_fraction:.0%} then"
+            gain = f"ended at step {finding.episode.last_step}{cost}"
+        words = _words(finding)
+        texts.append(FindingText(words.title, gain, words.evidence, words.advice, not finding.continues))
     return texts
+
+
+def _words(finding: Finding[Evidence]) -> Description:
+    """With the sentences that all causes share."""
+    words = describe(finding.evidence, finding)
+    sentences = [words.evidence]
+    if finding.episode is not None and finding.evidence.is_fault:
+        sentences += _when(finding.episode)
+    if finding.continues and finding.latest_gain >= 1.3 * finding.best_estimate + 0.02:
+        sentences.append(f"In the latest steps it costs {finding.latest_gain:.0%}.")
+    if finding.later_gain is not None:
+        sentences.append(f"Once the first finding is fixed, this one is worth {finding.later_gain:.0%}.")
+    advice = words.advice if finding.continues else f"If it comes back: {words.advice}"
+    return words._replace(evidence=" ".join(sentences), advice=advice)
+
+
+def _when(episode: Episode) -> list[str]:
+    steps = f"from step {episode.first_step}" + ("" if episode.continues else f" to {episode.last_step}")
+    if episode.first_step == episode.last_step:
+        steps = f"in step {episode.first_step}"
+    happens, tense = ("happens", "is") if episode.continues else ("happened", "was")
+    sentence = {
+        Pattern.THROUGHOUT: "It is so in all analysed steps." if episode.continues else f"It was so {steps}.",
+        Pattern.SHIFT: f"It {tense} so {steps}.",
+        Pattern.DRIFT: f"It {'has grown' if episode.continues else 'grew'} gradually {steps}.",
+        Pattern.BURSTS: f"It {happens} in {episode.step_share:.0%} of the steps {steps}.",
+        Pattern.PERIODIC: f"It {happens} every {episode.period} steps {steps}.",
+    }[episode.pattern]
+    if not episode.coincides_with:
+        return [sentence]
+    return [sentence, f"That coincides with {occasions_text(episode.coincides_with)}."]
 
 
 def diagnosis_json(diagnosis: Diagnosis) -> Json:
@@ -56,12 +94,20 @@ def diagnosis_json(diagnosis: Diagnosis) -> Json:
 
 
 def _finding_json(finding: Finding[Evidence]) -> Json:
-    words = describe(finding.evidence, finding)
+    words, episode = _words(finding), finding.episode
+    assert episode is not None
     return {
         "cause": finding.cause,
         "ranks": finding.ranks,
+        "hosts": list(hosts_of(finding.places)),
         "stage": finding.stage,
+        "first_step": episode.first_step,
+        "last_step": episode.last_step,
+        "pattern": episode.pattern.value,
+        "period_steps": episode.period,
+        "coincides_with": [occasion.value for occasion in episode.coincides_with],
         "gain_fraction": float_or_none(finding.gain_fraction, 4),
+        "later_gain_fraction": float_or_none(finding.later_gain, 4),
         "evidence": words.evidence,
         "figures": words.figures,
         "advice": words.advice,

@@ -14,11 +14,14 @@ from mindspeed_perf.report.details import details_json, stage_json
 from mindspeed_perf.report.findings import diagnosis_json
 from mindspeed_perf.report.health import STACK_FRAMES, position_text, spans_text
 from mindspeed_perf.report.notes import note_text
+from mindspeed_perf.report.verdict import verdict_text
 
 
 def report_json(summary: Summary, diagnosis: Diagnosis) -> Json:
-    layout = summary.layout
+    layout, verdict = summary.layout, verdict_text(summary, diagnosis)
     return {
+        "verdict": verdict.state.value,
+        "verdict_sentence": verdict.sentence,
         "ranks": summary.ranks,
         "steps": summary.steps,
         "missing_ranks": summary.missing_ranks,

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from mindspeed_perf.analysis.diagnosis import Diagnosis
-from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.restarts import JobHistory
 from mindspeed_perf.analysis.summary import AnalysedSteps, Summary
-from mindspeed_perf.report.accounting import undiagnosed_time
 from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.wording import duration, gibibytes, milliseconds, number, percent
 
@@ -18,23 +16,6 @@ PHASE_TITLES = {
 }
 STAGE_COLUMNS = ("Stage", "Compute", "Data wait", "Optimizer", "Transfers and waiting", "Idle", "Peak memory")
 STAGE_CAPTION = "Means per step."
-_WHY_CANNOT_TELL = {
-    CannotTell.ONE_STEP: "one step is too few to tell a fault from noise",
-    CannotTell.CUDA_GRAPH: "the steps run as one CUDA graph, so compute times are not measured",
-    CannotTell.NO_DEVICE_TIMES: "compute times are missing for most steps of at least one rank, "
-    "as happens when all device events are in use",
-    CannotTell.NO_TIMERS: "the training loop calls no forward or backward timer, "
-    "so compute times are not measured",
-    CannotTell.MISSING_RANKS: "some ranks left no records",
-    CannotTell.STALLS: "some steps took far longer than the others, and no known cause explains that",
-    CannotTell.INSIDE_GROUPS: "the waits inside its TP, CP or EP groups are not measured, "
-    "so a slow rank or a busy expert there would not show",
-    CannotTell.LONG_TRANSFERS: "TP, CP or EP transfers take over a quarter of its compute, "
-    "and it has no second group to compare them with",
-    CannotTell.LONG_WAITS: "the ranks of a TP, CP or EP group wait long for each other, "
-    "and the detail steps single out no cause",
-    CannotTell.UNEXPLAINED_SLOWDOWN: "some ranks compute more slowly, and no detail step shows why",
-}
 
 
 def headline(summary: Summary) -> str:
@@ -48,17 +29,6 @@ def headline(summary: Summary) -> str:
         "" if summary.health.state == "unknown" else summary.health.state,
     ]
     return " | ".join(filter(None, parts))
-
-
-def verdict(summary: Summary, diagnosis: Diagnosis) -> str | None:
-    """What it means that no fault was found. None after a fault, a hang or a death, or without a step."""
-    if diagnosis.faults or summary.health.groups or not summary.analysed_steps.count:
-        return None
-    if reason := summary.cannot_tell or diagnosis.cannot_tell:
-        return f"Cannot tell whether this run has a fault: {_WHY_CANNOT_TELL[reason]}."
-    if undiagnosed := undiagnosed_time(summary, diagnosis):
-        return f"Cannot tell whether this run has a fault: {undiagnosed}, and no known cause explains that."
-    return "No fault stands out from this run's noise."
 
 
 def figures(summary: Summary, diagnosis: Diagnosis) -> list[tuple[str, str]]:

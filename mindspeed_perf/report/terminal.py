@@ -19,7 +19,8 @@ from mindspeed_perf.report.details import detail_tables
 from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.health import trouble
 from mindspeed_perf.report.notes import note_text
-from mindspeed_perf.report.summary import STAGE_CAPTION, STAGE_COLUMNS, figures, headline, stage_rows, verdict
+from mindspeed_perf.report.summary import STAGE_CAPTION, STAGE_COLUMNS, figures, headline, stage_rows
+from mindspeed_perf.report.verdict import verdict_text
 from mindspeed_perf.report.wording import printable
 
 _WIDEST_BAR = 100
@@ -37,10 +38,10 @@ def show(summary: Summary, diagnosis: Diagnosis) -> None:
     screen = console()
     screen.print(printable(summary.title), style="bold", soft_wrap=True)
     screen.print(printable(headline(summary)), end="\n\n")
+    verdict = verdict_text(summary, diagnosis)
+    screen.print(printable(f"{verdict.state.name}: {verdict.sentence}"), soft_wrap=True, end="\n\n")
     if lines := trouble(summary.health):
         screen.print(printable("\n".join(lines)), style="red", soft_wrap=True, end="\n\n")
-    if sentence := verdict(summary, diagnosis):
-        screen.print(sentence, soft_wrap=True, end="\n\n")
     if summary.analysed_steps.count:
         if efficiency := efficiency_figures(summary):
             screen.print(_figure_table(efficiency), "", sep="\n")

@@ -53,7 +53,7 @@ def test_without_compute_times_it_cannot_tell(tmp_path, change, rank, reason):
 def test_from_one_step_it_cannot_tell(steps, window):
     write_run("run", JOB.but(steps=steps))
     for text in outputs("--steps", window):
-        assert "one step is too few" in text and ALL_CLEAR not in text
+        assert "it takes 5 steps" in text and ALL_CLEAR not in text
 
 
 def test_without_every_ranks_records_it_cannot_tell():

@@ -1,4 +1,4 @@
-"""A module or a folder for each cause of lost time. Its sentences are in `report/causes.py`."""
+"""A module or a folder for each cause of lost time. Its sentences are in `report/causes/`."""
 
 from __future__ import annotations
 

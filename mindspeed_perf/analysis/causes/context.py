@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Iterable, NamedTuple
+from typing import Iterable, NamedTuple, Sequence
 
 import numpy as np
 
 from mindspeed_perf.analysis.causes.group_view import GroupView
 from mindspeed_perf.analysis.details import Details
-from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.episodes import Episode, TimeAxis
+from mindspeed_perf.analysis.finding import Evidence, EvidenceT, Finding, Remedy
+from mindspeed_perf.analysis.gains import Fix, Replays
 from mindspeed_perf.analysis.groups import by_group, over_groups
 from mindspeed_perf.analysis.job_facts import (
     compute_groups,
@@ -30,6 +32,9 @@ from mindspeed_perf.stacks.layer_splits import layers_per_stage
 _LEAST_GAIN = 0.025
 # Ranks on CPUs share their cores with each other and with the system, and that shows in every figure.
 _LEAST_GAIN_ON_CPU = 0.08
+# An episode that has ended must have cost as much as the least gain does in this many steps.
+_STEPS_OF_AN_ENDED_FAULT = 40
+_NO_REMEDY = Remedy()
 
 
 class Unexplained(NamedTuple):
@@ -58,9 +63,14 @@ class Context:
         #: A trace that does not say how its job was launched.
         self.is_bare_trace = run.trace is not None and not run.trace.job
         self.schedule = schedule_of(run)
-        self.step_ms = float(mean(step_times_ms(run, rows)))
-        on_cpu = run.header.device_kind == "cpu"
-        self.least_gain = _LEAST_GAIN_ON_CPU if on_cpu else _LEAST_GAIN
+        self.step_times_ms = step_times_ms(run, rows)
+        self.step_ms = float(mean(self.step_times_ms))
+        self.axis = TimeAxis(run, rows, self.step_times_ms)
+        self.episodes = self.axis.episodes
+        self.throughout = self.axis.lasting()
+        self.replays = Replays(run, graph)
+        self.on_cpu = run.header.device_kind == "cpu"
+        self.least_gain = _LEAST_GAIN_ON_CPU if self.on_cpu else _LEAST_GAIN
         self.has_experts = self.options.has_experts or run.ranks[0].ep_size > 1
         #: Uneven routing could explain slow compute, since nothing counted the experts' tokens.
         self.may_be_routing = self.has_experts and (details is None or not (details.parts.tokens >= 0).any())
@@ -73,6 +83,53 @@ class Context:
         self.unexplained: dict[int, Unexplained] = {}
         #: On each stage, where that is known.
         self.layers = layers_per_stage(self.options) if self.stage_of.max() < self.options.stages else None
+
+    def finding(
+        self,
+        evidence: EvidenceT,
+        places: Sequence[Rank],
+        episode: Episode | None = None,
+        *,
+        fix: Fix | None = None,
+        lost_ms: Array | float = 0.0,
+        remedy: Remedy = _NO_REMEDY,
+    ) -> Finding[EvidenceT]:
+        """`lost_ms` stands in for a replay: what a step of the episode loses, or each analysed step."""
+        episode = episode or self.throughout
+        active = self.positions(episode.rows)
+        lost_ms = np.broadcast_to(lost_ms, self.rows.shape)
+        share = np.nan_to_num(mean(lost_ms[active]) / mean(self.step_times_ms[active]))
+        rough = float(np.clip(share, 0, 1)) * episode.time_share
+        gain = None if fix is None else self.replays.gain(fix, episode)
+        if gain is None:
+            return Finding(evidence, places, None, remedy, rough, episode, fix, rough)
+        return Finding(evidence, places, max(0.0, gain.overall), remedy, rough, episode, fix, gain.latest)
+
+    def matters(self, finding: Finding[Evidence]) -> bool:
+        """Whether it is worth naming: as things are, or once the findings before it are fixed."""
+        gain, episode = finding.best_estimate, finding.episode or self.throughout
+        if not episode.continues:
+            lost_ms = gain * np.nansum(self.step_times_ms[self.positions(episode.between)])
+            least_ms = self.least_gain * self.step_ms * min(len(self.rows), _STEPS_OF_AN_ENDED_FAULT)
+            return bool(gain >= self.least_gain and lost_ms >= least_ms)
+        if max(gain, finding.latest_gain) >= self.least_gain:
+            return True
+        return (self.gain_after(finding, self.findings) or 0.0) >= 2 * self.least_gain
+
+    def gain_after(self, finding: Finding[Evidence], fixed: Sequence[Finding[Evidence]]) -> float | None:
+        """Once those are fixed. None if it cannot be replayed, or none of them can."""
+        fixes = self.fixes_of(fixed)
+        if finding.fix is None or not fixes:
+            return None
+        gain = self.replays.gain(finding.fix, finding.episode or self.throughout, fixes)
+        return None if gain is None else gain.overall
+
+    def fixes_of(self, findings: Sequence[Finding[Evidence]]) -> list[tuple[Fix, Episode]]:
+        return [(each.fix, each.episode or self.throughout) for each in findings if each.fix is not None]
+
+    def positions(self, rows: Array) -> Array:
+        """Their places among the analysed rows."""
+        return np.asarray(np.searchsorted(self.rows, rows))
 
     def figure(self, name: Figure) -> Array:
         """By step and column."""

@@ -23,7 +23,8 @@ from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.health import trouble
 from mindspeed_perf.report.notes import note_text
 from mindspeed_perf.report.page import data as page_data
-from mindspeed_perf.report.summary import STAGE_CAPTION, STAGE_COLUMNS, figures, headline, stage_rows, verdict
+from mindspeed_perf.report.summary import STAGE_CAPTION, STAGE_COLUMNS, figures, headline, stage_rows
+from mindspeed_perf.report.verdict import verdict_text
 
 _HERE = Path(__file__).parent
 _SCRIPTS = ("plot.js", "timeline.js", "charts.js")
@@ -52,7 +53,7 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis)
         version=__version__,
         title=run.title,
         headline=headline(summary),
-        verdict=verdict(summary, diagnosis),
+        verdict=verdict_text(summary, diagnosis).sentence,
         findings=finding_texts(diagnosis),
         trouble=trouble(summary.health),
         notes=[note_text(note) for note in (*summary.notes, *diagnosis.notes)],

@@ -1,0 +1,79 @@
+"""What a fix would gain, by replaying the steps in which its cause was at work."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Callable, NamedTuple, Sequence, Tuple, Union
+
+import numpy as np
+
+from mindspeed_perf.analysis.episodes import Episode
+from mindspeed_perf.analysis.numbers import sample_evenly
+from mindspeed_perf.analysis.simulation.engine import Unreplayable
+from mindspeed_perf.analysis.simulation.replay import graph_of
+from mindspeed_perf.analysis.simulation.step_graph import StepGraph
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.analysis.timeline import rows_with_spans
+
+#: Gives some events of a graph, and by event and step the milliseconds that they would save. The graph may
+#: hold any of the analysed steps; those outside the fix's episode are left as they are.
+Fix = Callable[[StepGraph], Tuple[Union[Array, slice], Array]]
+_ENOUGH_STEPS = 10
+
+
+class Gain(NamedTuple):
+    """Shares of the time from an episode's first step to its last."""
+
+    overall: float
+    #: In its latest steps, which differs for a drift.
+    latest: float
+
+
+class Replays:
+    def __init__(self, run: StepTable, graph: StepGraph | None) -> None:
+        """`graph` samples all the analysed steps."""
+        self._run, self._graph = run, graph
+        self._by_rows: dict[bytes, StepGraph | None] = {}
+
+    def graph_for(self, rows: Array) -> StepGraph | None:
+        """One that holds enough of those rows. None if none of them can be replayed."""
+        if self._graph is None:
+            return None
+        held = np.isin(self._graph.rows, rows).sum()
+        if held >= min(len(rows), len(self._graph.rows), _ENOUGH_STEPS) or self._run.trace is not None:
+            return self._graph if held else None
+        key = rows.tobytes()
+        if key not in self._by_rows:
+            self._by_rows[key] = None
+            sample = sample_evenly(rows_with_spans(self._run, rows), _ENOUGH_STEPS)
+            with suppress(Unreplayable):
+                self._by_rows[key] = graph_of(self._run, sample)
+        return self._by_rows[key]
+
+    def gain(self, fix: Fix, episode: Episode, after: Sequence[tuple[Fix, Episode]] = ()) -> Gain | None:
+        """Of one fix alone, or once some others are made."""
+        graph = self.graph_for(episode.rows)
+        if graph is None:
+            return None
+        before_ms = graph.step_ms(fixed_delays(graph, after)) if after else graph.baseline_ms
+        saved_ms = before_ms - graph.step_ms(fixed_delays(graph, [*after, (fix, episode)]))
+        # With the time that the replay does not explain.
+        step_ms = before_ms + np.maximum(graph.measured_ms - graph.baseline_ms, 0)
+
+        def share(steps: Array) -> float:
+            return float(np.nan_to_num(saved_ms[steps].sum() / step_ms[steps].sum())) * episode.time_share
+
+        active = np.flatnonzero(np.isin(graph.rows, episode.rows))
+        latest = active[-max(3, len(active) // 4) :] if episode.is_lasting else active
+        return Gain(share(active), share(latest))
+
+
+def fixed_delays(graph: StepGraph, fixes: Sequence[tuple[Fix, Episode]]) -> Array:
+    """The graph's delays with each fix made in the steps of its episode."""
+    delays = graph.baseline.copy()
+    for fix, episode in fixes:
+        if (is_active := np.isin(graph.rows, episode.rows)).any():
+            events, saved_ms = fix(graph)
+            delays[events] = np.maximum(delays[events] - np.nan_to_num(saved_ms) * is_active, 0)
+    return delays

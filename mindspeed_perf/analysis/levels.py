@@ -1,0 +1,97 @@
+"""Cuts a noisy series of steps into stretches that each have one level. A drift becomes a staircase."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from mindspeed_perf.analysis.noise import step_noise
+from mindspeed_perf.analysis.numbers import plain_median, robust_std
+from mindspeed_perf.analysis.sources.rank_log import Array
+
+#: Fewer steps are a spike, and no level.
+FEWEST_STEPS = 3
+_STANDARD_ERRORS = 4.5
+_MOST_EDGES, _MOST_STRETCHES = 96, 32
+_LONGEST_LAG, _MOST_WANDER = 8, 3
+
+
+class Noise(NamedTuple):
+    #: Around the level, the slow wandering of a job's speed included.
+    deviation: float
+    #: How many neighbouring steps count as one independent sample.
+    steps_alike: float
+
+    def error_of_mean(self, steps: int) -> float:
+        return float(self.deviation / np.sqrt(max(1, steps / self.steps_alike)))
+
+
+def noise_of(series: Array) -> Noise:
+    values = series[np.isfinite(series)]
+    lag, quick = min(_LONGEST_LAG, len(values) // 8), step_noise(values)
+    if lag < 2 or not quick > 0:
+        return Noise(quick, 1)
+    # A fault that comes and goes would pass for wandering, hence the cap.
+    slow = np.clip(robust_std(values[lag:] - values[:-lag]) / np.sqrt(2), quick, _MOST_WANDER * quick)
+    return Noise(float(slow), float(2 * (slow / quick) ** 2 - 1))
+
+
+def levels(series: Array, least: float) -> Array:
+    """For each step, the median of its stretch. A change below `least`, or within the noise, is none."""
+    result = np.full(len(series), np.nan)
+    for stretch in stretches(series, least):
+        result[stretch] = plain_median(series[stretch])
+    return result
+
+
+def stretches(series: Array, least: float) -> list[Array]:
+    """The indices of each, in order. Steps without a value belong to none."""
+    measured = np.flatnonzero(np.isfinite(series))
+    if len(measured) < 2 * FEWEST_STEPS:
+        return [measured] if len(measured) else []
+    values, noise = series[measured], noise_of(series)
+    smooth = without_spikes(values)
+
+    def differ(one: Array, other: Array, by: float) -> bool:
+        error = np.hypot(noise.error_of_mean(len(one)), noise.error_of_mean(len(other)))
+        return bool(abs(plain_median(one) - plain_median(other)) >= max(by, _STANDARD_ERRORS * error))
+
+    edges, unsplit = {0, len(values)}, [(0, len(values))]
+    while unsplit and len(edges) <= _MOST_STRETCHES:
+        first, end = unsplit.pop()
+        if end - first < 2 * FEWEST_STEPS:
+            continue
+        start, stop = (first + edge for edge in _most_distinct(smooth[first:end]))
+        if differ(values[start:stop], np.r_[values[first:start], values[stop:end]], least):
+            edges |= {start, stop}
+            unsplit += [(first, start), (start, stop), (stop, end)]
+    return np.split(measured, sorted(edges)[1:-1])
+
+
+def without_spikes(values: Array) -> Array:
+    """A running median, which keeps the edge of a shift where it is."""
+    reach = min(FEWEST_STEPS - 1, len(values) - 1)
+    windows = sliding_window_view(np.pad(values, reach, mode="reflect"), 2 * reach + 1)
+    return np.asarray(np.sort(windows, axis=1)[:, reach])
+
+
+def _most_distinct(values: Array) -> tuple[int, int]:
+    """The start and stop of the stretch that differs most from the rest."""
+    count, sums = len(values), np.append(0, np.cumsum(values - values.mean()))
+    every_edge = np.r_[0, FEWEST_STEPS : count - FEWEST_STEPS + 1, count]
+
+    def best(starts: Array, stops: Array) -> tuple[int, int]:
+        inside = stops[None, :] - starts[:, None]
+        spread = np.sqrt(np.maximum(inside * (count - inside), 1))
+        score = np.abs(sums[stops][None, :] - sums[starts][:, None]) / spread
+        score[(inside < FEWEST_STEPS) | (inside == count)] = -1
+        start, stop = np.unravel_index(np.argmax(score), score.shape)
+        return int(starts[start]), int(stops[stop])
+
+    # First among a few edges, and then each end exactly.
+    few_edges = np.append(every_edge[:: -(-len(every_edge) // _MOST_EDGES)], count)
+    _, stop = best(few_edges, few_edges)
+    start, _ = best(every_edge, np.array([stop]))
+    return best(np.array([start]), every_edge)

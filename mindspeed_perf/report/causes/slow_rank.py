@@ -1,0 +1,49 @@
+"""`slow_rank` in words."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mindspeed_perf.analysis.causes.slow_rank import SlowRank
+from mindspeed_perf.analysis.causes.slow_rank.suspects import Reference
+from mindspeed_perf.analysis.finding import Finding
+from mindspeed_perf.report.causes.description import Description, describe, who
+from mindspeed_perf.report.wording import ranks_text
+
+_REFERENCES = {
+    Reference.STAGE_PEERS: "on the stage's other ranks",
+    Reference.OWN_PAST: "it did before",
+    Reference.OTHER_STAGES: "the same layers on the other stages",
+    Reference.GROUP_PEERS: "the same work on the other ranks of its TP, CP or EP group",
+}
+
+
+@describe.register(SlowRank)
+def _slow_rank(slow: SlowRank, finding: Finding[Any]) -> Description:
+    named, members = who(finding.places), slow.group_members
+    factor = f"up to {slow.factor:.2f}" if slow.slow_groups > 1 else f"{slow.factor:.2f}"
+    when = "in all analysed steps" if slow.in_all_steps else f"from step {slow.from_step}"
+    evidence = (
+        f"Compute on {who(members)} takes {factor} times as long as {_REFERENCES[slow.reference]}, "
+        f"{when}, waits left out."
+    )
+    if len(finding.places) < len(members):
+        evidence += f" Of these, only {named} is also slow in the optimizer's update."
+    elif slow.reference is Reference.GROUP_PEERS:
+        evidence += f" The others wait for it in their collectives, as last seen in step {slow.detail_step}."
+    elif slow.names_groups and slow.detail_step is not None:
+        evidence += f" In detail step {slow.detail_step}, no one rank of the group stood out."
+    elif slow.names_groups:
+        evidence += " Ranks of one TP, CP or EP group wait for each other, so any one may be the cause."
+    if slow.from_trace:
+        evidence += " A traced rank stands for any tensor-parallel peers that were not traced."
+    advice = f"Check {named} for throttling, errors or another process, or move the job off that host."
+    if slow.may_be_routing:
+        advice += " In a MoE model uneven routing can look the same, so check the experts' load first."
+    figures = {
+        "factor": round(slow.factor, 3),
+        "from_step": slow.from_step,
+        "hosts": list(finding.remedy.hosts_to_check),
+        "devices": [place.device for place in finding.places if place.device],
+    }
+    return Description(f"Slow compute: {ranks_text(finding.ranks)}", evidence, advice, figures)

@@ -1,0 +1,84 @@
+"""The sentence that leads the terminal and the page."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from mindspeed_perf.analysis.diagnosis import Diagnosis
+from mindspeed_perf.analysis.episodes import Pattern
+from mindspeed_perf.analysis.gaps import FEWEST_STEPS_FOR_A_VERDICT, CannotTell
+from mindspeed_perf.analysis.health import Health
+from mindspeed_perf.analysis.summary import Summary
+from mindspeed_perf.analysis.verdict import State, judge, unexplained_fraction
+from mindspeed_perf.report.findings import finding_texts
+from mindspeed_perf.report.plural import counted, plural
+from mindspeed_perf.report.wording import ranks_text
+
+_WHY_CANNOT_TELL = {
+    CannotTell.NO_STEPS: "no step has finished yet",
+    CannotTell.FEW_STEPS: f"it takes {FEWEST_STEPS_FOR_A_VERDICT} steps after the warm-up "
+    "to tell a fault from noise",
+    CannotTell.CUDA_GRAPH: "the steps run as one CUDA graph, so compute times are not measured",
+    CannotTell.NO_DEVICE_TIMES: "compute times are missing for most steps of at least one rank, "
+    "as happens when all device events are in use",
+    CannotTell.NO_TIMERS: "the training loop calls no forward or backward timer, "
+    "so compute times are not measured",
+    CannotTell.MISSING_RANKS: "some ranks left no records",
+    CannotTell.STALLS: "some steps took far longer than the others, and no known cause explains that",
+    CannotTell.INSIDE_GROUPS: "the waits inside its TP, CP or EP groups are not measured, "
+    "so a slow rank or a busy expert there would not show",
+    CannotTell.LONG_TRANSFERS: "TP, CP or EP transfers take over a quarter of its compute, "
+    "and it has no second group to compare them with",
+    CannotTell.LONG_WAITS: "the ranks of a TP, CP or EP group wait long for each other, "
+    "and the detail steps single out no cause",
+    CannotTell.UNEXPLAINED_SLOWDOWN: "some ranks compute more slowly, and no detail step shows why",
+}
+
+
+class VerdictText(NamedTuple):
+    state: State
+    sentence: str
+
+
+def verdict_text(summary: Summary, diagnosis: Diagnosis) -> VerdictText:
+    verdict = judge(summary, diagnosis)
+    if verdict.state is State.DOWN:
+        sentence = _down(summary.health)
+    elif verdict.state is State.DEGRADED:
+        sentence = _degraded(diagnosis)
+    elif verdict.reason is CannotTell.UNEXPLAINED_TIME:
+        share = unexplained_fraction(summary, diagnosis)
+        sentence = (
+            f"Cannot tell whether this run has a fault: {share:.0%} of its training time is unexplained."
+        )
+    elif verdict.reason is not None:
+        sentence = f"Cannot tell whether this run has a fault: {_WHY_CANNOT_TELL[verdict.reason]}."
+    elif diagnosis.faults:
+        ended = counted(len(diagnosis.faults), "earlier fault")
+        sentence = f"No fault stands out in the latest steps; {ended} ended."
+    else:
+        sentence = "No fault stands out from this run's noise."
+    return VerdictText(verdict.state, sentence)
+
+
+def _down(health: Health) -> str:
+    step = health.groups[0].position.step
+    what = "ran out of memory" if health.groups[0].position.error == "OutOfMemoryError" else health.state
+    sentence = f"The job {what} in " + ("its set-up" if step is None else f"step {step}")
+    if health.suspects is None:
+        return f"{sentence}."
+    ranks = health.suspects.ranks
+    verb = "is" if len(ranks) == 1 else "are"
+    return f"{sentence}; the {plural('suspect', len(ranks))} {verb} {ranks_text(ranks)}."
+
+
+def _degraded(diagnosis: Diagnosis) -> str:
+    first, text = diagnosis.findings[0], finding_texts(diagnosis)[0]
+    sentence = text.title
+    if first.episode is not None and first.episode.pattern is not Pattern.THROUGHOUT:
+        sentence += f", since step {first.episode.first_step}"
+    if first.gain_fraction is not None:
+        sentence += f", costs about {first.gain_fraction:.0%} of the time"
+    if others := len(diagnosis.continuing_faults) - 1:
+        sentence += f"; {counted(others, 'more fault')} below"
+    return f"{sentence}."
