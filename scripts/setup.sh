@@ -12,7 +12,8 @@ install_environment() {
   [ -x "$python" ] || "${PYTHON:-python3}" -m venv .venv
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing $1 into .venv (a few minutes, once)"
-    "$python" -m pip install --quiet -r "$1" -e ".[report]"
+    # Compiling every module takes as long as the rest of the install, and few of them are ever imported.
+    "$python" -m pip install --quiet --no-compile -r "$1" -e ".[report]"
     echo "$wanted" >"$stamp"
   fi
 }
@@ -26,7 +27,7 @@ fetch_megatron() {
     echo "Fetching megatron-core $version"
     rm -rf "$folder" "$folder.partial"
     # The newest wheels declare Python 3.12, and also come built for 3.11.
-    "$python" -m pip install --quiet --no-deps --ignore-requires-python --only-binary=:all: \
+    "$python" -m pip install --quiet --no-compile --no-deps --ignore-requires-python --only-binary=:all: \
       --target "$folder.partial" "megatron-core==$version"
     mv "$folder.partial" "$folder"
   done

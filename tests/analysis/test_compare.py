@@ -36,13 +36,14 @@ def beyond_noise(comparison):
     }
 
 
-def alarms_between(job, other, folder):
-    runs = []
-    for name, each in (("a", job), ("b", other)):
-        write_run(folder / name, each)
-        run = load_run([folder / name])
-        runs += [run, run.rows()]
-    return beyond_noise(comparison_json(compare(*runs)))
+def recorded(job, folder):
+    write_run(folder, job)
+    run = load_run([folder])
+    return run, run.rows()
+
+
+def alarms_between(one, other):
+    return beyond_noise(comparison_json(compare(*one, *other)))
 
 
 def test_a_heavier_stage_shows_in_its_compute_and_in_the_others_waiting(command):
@@ -87,14 +88,16 @@ def test_healthy_twins_show_nothing(command):
     ids=["short", "long", "short and wandering", "long and wandering"],
 )
 def test_twins_seldom_raise_an_alarm_though_their_steps_are_correlated(tmp_path, job, most):
-    alarms = [alarms_between(job.but(seed=seed), job.but(seed=100 + seed), tmp_path) for seed in range(50)]
+    twins = [recorded(job.but(seed=seed), tmp_path / str(seed)) for seed in range(51)]
+    alarms = map(alarms_between, twins, twins[1:])
     assert sum(map(bool, alarms)) <= most
 
 
 def test_a_change_of_five_percent_is_seen(tmp_path):
     for seed in range(5):
         faster = JOB.but(seed=100 + seed, forward_ms=0.95 * JOB.forward_ms)
-        assert (None, "step_ms") in alarms_between(JOB.but(seed=seed), faster, tmp_path)
+        runs = recorded(JOB.but(seed=seed), tmp_path / "a"), recorded(faster, tmp_path / "b")
+        assert (None, "step_ms") in alarms_between(*runs)
 
 
 def test_changed_settings_are_listed_as_text(command):

@@ -54,13 +54,10 @@ def new_environment(tmp_path, without=()):
     return folder / "bin"
 
 
-def check_demo_and_report(programs, tmp_path):
+def check_report(programs, folder, tmp_path):
     origin = run(programs / "python", "-c", "import mindspeed_perf; print(mindspeed_perf.__file__)")
     assert programs.parent in Path(origin.strip()).parents
-    env = {"MINDSPEED_PERF_DIR": tmp_path / "run", "TMPDIR": tmp_path}
-    demo = run(programs / "mindspeed-perf", "demo", "--steps", 3, paths=[megatron_path("0.17.1")], env=env)
-    assert "Megatron 0.17.1" in demo and "report.html" in demo
-    run(programs / "mindspeed-perf", "report", "run", "--html", "page.html")
+    run(programs / "mindspeed-perf", "report", folder, "--html", "page.html")
     page = (tmp_path / "page.html").read_text()
     for asset in ("page.css", "timeline.js"):
         assert max((ROOT / "mindspeed_perf/report/page" / asset).read_text().splitlines(), key=len) in page
@@ -87,7 +84,10 @@ def test_the_wheel_installs_offline_beside_torch_and_numpy_and_runs(repository, 
     added = {word.rpartition("-")[0] for word in re.search("Successfully installed (.*)", log)[1].split()}
     assert {"wrapt", "rich", "pyarrow"} <= added and not added & {"torch", "numpy"}
     assert json.loads(run(python, "-c", WHERE)) == before
-    check_demo_and_report(programs, tmp_path)
+    env = {"MINDSPEED_PERF_DIR": tmp_path / "run", "TMPDIR": tmp_path}
+    demo = run(programs / "mindspeed-perf", "demo", "--steps", 3, paths=[megatron_path("0.17.1")], env=env)
+    assert "Megatron 0.17.1" in demo and "report.html" in demo
+    check_report(programs, "run", tmp_path)
 
 
 def test_an_install_from_a_git_url_runs(repository, tmp_path):
@@ -95,7 +95,7 @@ def test_an_install_from_a_git_url_runs(repository, tmp_path):
     url = f"git+file://localhost{repository}"  # Older pips take no URL without a host after a name.
     run(programs / "python", "-m", "pip", "install", f"mindspeed-perf[report] @ {url}")
     shutil.rmtree(repository)
-    check_demo_and_report(programs, tmp_path)
+    check_report(programs, ROOT / "tests/samples/format-2", tmp_path)
 
 
 @pytest.mark.parametrize("python", ["3.8", "3.10"])

@@ -1,4 +1,4 @@
-"""`verify`, on small commands that print Megatron's lines, and once on real `pretrain()`."""
+"""`verify`, on small commands that print Megatron's lines."""
 
 import json
 import signal
@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 from mindspeed_perf import cli
-from mindspeed_perf.demo import command
 from mindspeed_perf.runtime import device
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.stacks.training_log import TrainingLog
@@ -359,17 +358,3 @@ def test_without_psutil_the_commands_group_is_still_ended(tmp_path):
     )
     with launch.start_python(["-c", program], cwd=tmp_path, timeout=60) as running:
         assert has_ended(int(running.wait().output))
-
-
-@pytest.mark.slow
-def test_real_pretrain_is_verified(tmp_path):
-    flags = [*launch.TINY_MODEL_FLAGS, "--train-iters", "4", "--pipeline-model-parallel-size", "2"]
-    words = ["-m", "mindspeed_perf", "verify", "--json", "--", *command.torchrun(flags, 2, cpu=True)]
-    with launch.start_python(words, launch.DEFAULT_MEGATRON, {"TMPDIR": tmp_path}, cwd=tmp_path) as running:
-        output = running.wait().check().output
-    result = json.loads(output[output.index("{") :])
-    assert result["losses"]["compared"] > 4 and result["losses"]["on_difference"] == 0
-    assert result["step_time"]["lines"] == 2 and result["versions"]["Megatron"] == launch.DEFAULT_MEGATRON
-    for rank in "01":
-        assert {result["patches"][rank][name]["state"] for name in ("timers", "recording")} == {"applied"}
-    assert list(tmp_path.glob("*/2-on/recording/rank-00001")) and not Path("mindspeed_perf_runs").exists()

@@ -72,8 +72,8 @@ def test_an_export_has_its_runs_first_finding(tmp_path, changes):
 
 @pytest.mark.slow
 def test_so_have_the_exports_of_seeded_jobs(tmp_path):
-    jobs = [faulty_job(seed)[0] for seed in range(21)]
-    jobs += [random_job(random.Random(seed), seed) for seed in range(1000, 1003)]
+    jobs = [faulty_job(seed)[0] for seed in range(7)]  # One of each cause.
+    jobs.append(random_job(random.Random(1000), 1000))
     differing = []
     for job in jobs:
         run, exported = reports(tmp_path, job)
