@@ -8,8 +8,8 @@ from typing import Sequence
 import numpy as np
 
 from mindspeed_perf.analysis.numbers import median
+from mindspeed_perf.analysis.sources.job_steps import WARM_UP_STEPS
 from mindspeed_perf.analysis.sources.rank_log import Array
-from mindspeed_perf.analysis.sources.run import WARM_UP_STEPS
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
 _NEAR_STEPS = 2
