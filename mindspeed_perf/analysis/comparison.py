@@ -13,7 +13,7 @@ from mindspeed_perf.analysis.changed_settings import (
     changed_settings,
     has_every_argument,
 )
-from mindspeed_perf.analysis.noise import margin
+from mindspeed_perf.analysis.difference import BETWEEN_LAUNCHES, FEWEST_STEPS, Difference, difference, rate
 from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, ratio
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -28,24 +28,10 @@ from mindspeed_perf.analysis.summary import (
     summarize,
 )
 
-FEWEST_STEPS = 10
 #: The chance that noise within the runs raises any alarm, shared among all the figures compared.
 _FALSE_ALARMS = 0.05
-#: Two launches of one job differ a little for their whole length, which no number of steps reveals.
-_BETWEEN_LAUNCHES = 0.02
 # Short phases are bound by the host, and differ between launches by more than their share.
 _LEAST_SHARE_OF_STEP = 0.005
-
-
-@dataclass(frozen=True)
-class Difference:
-    a: float | None
-    b: float | None
-    difference: float | None
-    change_fraction: float | None
-    #: How far the two means could be apart with nothing changed.
-    noise: float | None
-    exceeds_noise: bool | None
 
 
 @dataclass(frozen=True)
@@ -95,8 +81,9 @@ class _Side:
     """One run's figures, step by step."""
 
     def __init__(self, run: StepTable, rows: Array) -> None:
-        self.run = run
         self.summary = summarize(run, rows)
+        run, rows = run.latest_configuration(rows)
+        self.run = run
         self.step_ms = step_times_ms(run, rows)
         if run.coverage.totals is not None:
             # A sample misses rare stalls. It gives the noise, and the roll-ups give the mean.
@@ -114,16 +101,10 @@ class _Side:
         stages = [entry for entry in self.summary.stages if stage in (None, entry.stage)]
         return float_or_none(largest([entry.peak_memory_bytes or math.nan for entry in stages]))
 
-    def rate(self, amounts: Array) -> Array:
-        """A series with the mean and, to first order, the error of the total amount over the total time."""
-        both = np.isfinite(amounts) & np.isfinite(self.step_ms)
-        amounts, seconds = amounts[both], self.step_ms[both] / 1e3
-        rate = ratio(amounts.sum(), seconds.sum())
-        return np.asarray(rate + (amounts - rate * seconds) * ratio(1, mean(seconds)))
-
 
 def compare(run_a: StepTable, rows_a: Array, run_b: StepTable, rows_b: Array) -> Comparison:
     a, b = _Side(run_a, rows_a), _Side(run_b, rows_b)
+    run_a, run_b = a.run, b.run
     stages = []
     if run_a.layout.stages == run_b.layout.stages:
         stages = sorted({place.stage for place in run_a.ranks + run_b.ranks})
@@ -137,9 +118,9 @@ def compare(run_a: StepTable, rows_a: Array, run_b: StepTable, rows_b: Array) ->
         settings=changed_settings(run_a.header, run_b.header, microbatches),
         has_every_argument=has_every_argument(run_a.header) and has_every_argument(run_b.header),
         arguments_not_compared=arguments_not_compared(run_a.header, run_b.header),
-        step_ms=_difference(a.step_ms, b.step_ms, step_chance),
-        samples_per_second=_difference(a.rate(a.samples), b.rate(b.samples), step_chance),
-        tokens_per_second=_difference(a.rate(a.tokens), b.rate(b.tokens), step_chance),
+        step_ms=difference(a.step_ms, b.step_ms, step_chance),
+        samples_per_second=difference(rate(a.samples, a.step_ms), rate(b.samples, b.step_ms), step_chance),
+        tokens_per_second=difference(rate(a.tokens, a.step_ms), rate(b.tokens, b.step_ms), step_chance),
         all_stages=_compare_stage(a, b, None, phase_chance),
         stages=[_compare_stage(a, b, stage, phase_chance) for stage in stages],
         notes=_notes(a, b),
@@ -151,9 +132,9 @@ def _compare_stage(a: _Side, b: _Side, stage: int | None, alarm_chance: float) -
     phase_ms = {}
     for phase in PHASES:
         # Communication holds the waiting, so it takes up whatever any other rank gains or loses.
-        share = _BETWEEN_LAUNCHES if phase == "communication" else _LEAST_SHARE_OF_STEP
+        share = BETWEEN_LAUNCHES if phase == "communication" else _LEAST_SHARE_OF_STEP
         before, after = a.phase_ms(phase, stage), b.phase_ms(phase, stage)
-        phase_ms[phase] = _difference(before, after, alarm_chance, least_noise=share * step_ms)
+        phase_ms[phase] = difference(before, after, alarm_chance, least_noise=share * step_ms)
     return StageComparison(stage, phase_ms, (a.peak_bytes(stage), b.peak_bytes(stage)))
 
 
@@ -171,20 +152,3 @@ def _notes(a: _Side, b: _Side) -> list[Note]:
     if abs(median(a.samples) - median(b.samples)) > 0:
         notes.append(PlainNote.BATCH_SIZES_DIFFER)
     return notes
-
-
-def _difference(a: Array, b: Array, alarm_chance: float, least_noise: float = 0.0) -> Difference:
-    a, b = a[np.isfinite(a)], b[np.isfinite(b)]
-    before, after = mean(a), mean(b)
-    noise = math.nan
-    if min(len(a), len(b)) >= FEWEST_STEPS:
-        between_launches = largest([least_noise, _BETWEEN_LAUNCHES * max(abs(before), abs(after))])
-        noise = margin(a, b, alarm_chance) + between_launches
-    return Difference(
-        a=float_or_none(before),
-        b=float_or_none(after),
-        difference=float_or_none(after - before),
-        change_fraction=float_or_none(ratio(after - before, before)),
-        noise=float_or_none(noise),
-        exceeds_noise=bool(abs(after - before) > noise) if math.isfinite(noise) else None,
-    )

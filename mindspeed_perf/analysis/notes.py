@@ -16,5 +16,6 @@ class PlainNote(Note, enum.Enum):
     GRAPHED_STEPS = enum.auto()
     MISSING_DEVICE_TIMES = enum.auto()
     MISSING_DATA_WAIT = enum.auto()
+    LATEST_CONFIGURATION = enum.auto()
     STAGE_COUNTS_DIFFER = enum.auto()
     BATCH_SIZES_DIFFER = enum.auto()

@@ -11,8 +11,9 @@ from mindspeed_perf.analysis import gaps
 from mindspeed_perf.analysis.accounting.efficiency import Efficiency, efficiency
 from mindspeed_perf.analysis.accounting.job_time import JobTime, job_time
 from mindspeed_perf.analysis.accounting.user_timers import UserTimer, user_timers
+from mindspeed_perf.analysis.configuration_changes import ConfigurationChange, configuration_changes
 from mindspeed_perf.analysis.health import Health, check_health
-from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.analysis.numbers import (
     float_or_none,
     int_or_none,
@@ -25,7 +26,8 @@ from mindspeed_perf.analysis.numbers import (
 )
 from mindspeed_perf.analysis.restarts import JobHistory, job_history
 from mindspeed_perf.analysis.simulation.schedules import schedule_named
-from mindspeed_perf.analysis.sources.figures import COMMUNICATION
+from mindspeed_perf.analysis.sources.figures import COMMUNICATION, Figure
+from mindspeed_perf.analysis.sources.job_steps import is_inside
 from mindspeed_perf.analysis.sources.overview import Totals
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
@@ -80,6 +82,7 @@ class Summary:
     overhead_fraction: float | None
     stages: list[StageSummary]
     job: JobHistory
+    configuration_changes: list[ConfigurationChange]
     job_time: JobTime
     efficiency: Efficiency
     timers: list[UserTimer]
@@ -88,7 +91,9 @@ class Summary:
     notes: list[Note]
 
 
-def summarize(run: StepTable, rows: Array, peak_tflops: float | None = None) -> Summary:
+def summarize(job: StepTable, job_rows: Array, peak_tflops: float | None = None) -> Summary:
+    """The figures of steps describe the latest configuration, since a mix of several describes none."""
+    run, rows = job.latest_configuration(job_rows)
     step_ms = step_times_ms(run, rows)
     usual_ms = step_times_ms(run, without_detail_steps(run, rows))
     by_phase = phases(run, rows)
@@ -117,13 +122,19 @@ def summarize(run: StepTable, rows: Array, peak_tflops: float | None = None) -> 
         measured_bubble_fraction=_measured_bubble(run, rows, by_phase),
         overhead_fraction=float_or_none(ratio(overhead_ms, mean(step_ms))),
         stages=_stages(run, rows, by_phase),
-        job=job_history(run),
-        job_time=job_time(run, rows),
+        job=job_history(job),
+        configuration_changes=configuration_changes(job),
+        job_time=job_time(job, job_rows),
         efficiency=efficiency(run, totals.samples_per_second, peak_tflops),
         timers=user_timers(run, rows),
         health=check_health(run),
         cannot_tell=gaps.why_cannot_tell(run, rows),
-        notes=[*run.notes, *gaps.missing_records(run), *gaps.missing_measurements(run, rows)],
+        notes=[
+            *run.notes,
+            *([PlainNote.LATEST_CONFIGURATION] if len(rows) < len(job_rows) else []),
+            *gaps.missing_records(run),
+            *gaps.missing_measurements(run, rows),
+        ],
     )
 
 
@@ -194,14 +205,25 @@ def _measured_bubble(run: StepTable, rows: Array, by_phase: dict[str, Array]) ->
     return float_or_none(1 - ratio(mean(busy_ms), mean(schedule_ms)))
 
 
+def _peaks(run: StepTable, rows: Array, of_process: Figure, of_step: Figure) -> Array:
+    """By step and rank, warm-up included. The process's peak stands in for a step's own that is not known."""
+    if not len(rows):
+        return np.asarray(run.table[of_process][rows])
+    counted = run.configurations(np.flatnonzero(is_inside(run.steps[: rows[-1] + 1], run.window)))[-1]
+    peaks, own = run.table[of_process][counted], run.table[of_step][counted]
+    if run.window[0] <= run.launches[run.launch_of[counted[0]]].steps[0]:
+        return np.asarray(peaks)
+    return np.where(np.isnan(own), peaks, own)
+
+
 def _stages(run: StepTable, rows: Array, by_phase: dict[str, Array]) -> list[StageSummary]:
     stage_of = np.array([place.stage for place in run.ranks])
     members = {int(stage): stage_of == stage for stage in np.unique(stage_of)}
     # An early stage waits inside the optimizer, for the gradient norm. The last to come does not.
     optimizer_work_ms = smallest([mean(by_phase["optimizer"][:, own]) for own in members.values()])
     step_ms, gc_ms = run.table["step_ms"][rows], run.table["host_gc_ms"][rows]
-    # Peaks never fall, and the warm-up's count too.
-    so_far = slice(0, rows[-1] + 1 if len(rows) else 0)
+    allocated = _peaks(run, rows, "peak_allocated_bytes", "step_peak_allocated_bytes")
+    reserved = _peaks(run, rows, "peak_reserved_bytes", "step_peak_reserved_bytes")
     stages = []
     for stage, own in members.items():
         phase_ms = {name: mean(values[:, own]) for name, values in by_phase.items()}
@@ -216,8 +238,8 @@ def _stages(run: StepTable, rows: Array, by_phase: dict[str, Array]) -> list[Sta
                 optimizer_wait_ms=float_or_none(phase_ms["optimizer"] - optimizer_work_ms),
                 gc_ms=float_or_none(mean(gc_ms[:, own])),
                 idle_fraction=float_or_none(idle_fraction),
-                peak_memory_bytes=int_or_none(largest(run.table["peak_allocated_bytes"][so_far, own])),
-                peak_reserved_bytes=int_or_none(largest(run.table["peak_reserved_bytes"][so_far, own])),
+                peak_memory_bytes=int_or_none(largest(allocated[:, own])),
+                peak_reserved_bytes=int_or_none(largest(reserved[:, own])),
                 total_memory_bytes=int_or_none(smallest(totals)),
             )
         )

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import json
-
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from mindspeed_perf.analysis.changed_settings import ChangedSetting
-from mindspeed_perf.analysis.comparison import Comparison, Difference
+from mindspeed_perf.analysis.comparison import Comparison
+from mindspeed_perf.analysis.difference import Difference
 from mindspeed_perf.report import terminal
 from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.summary import PHASE_TITLES
-from mindspeed_perf.report.wording import MISSING, number, percent, printable
+from mindspeed_perf.report.wording import MISSING, NOISE_VERDICTS, number, percent, printable, setting_value
 
-_VERDICTS = {True: "beyond noise", False: "within noise", None: "cannot tell"}
 _MOST_ONE_SIDED_ROWS = 20
 
 
@@ -59,7 +57,7 @@ def _figure_table(comparison: Comparison) -> Table:
             number(figure.b, digits),
             MISSING if figure.change_fraction is None else f"{figure.change_fraction:+.1%}",
             percent(figure.noise / figure.a) if figure.noise is not None and figure.a else MISSING,
-            _VERDICTS[figure.exceeds_noise],
+            NOISE_VERDICTS[figure.exceeds_noise],
         )
     return table
 
@@ -111,18 +109,14 @@ def _settings_table(changes: list[ChangedSetting]) -> Table:
     for title in ("Changed", "", "A", "B"):
         table.add_column(title, overflow="fold")
     for change in changes:
-        table.add_row(*map(printable, (change.group, change.name, _value(change.a), _value(change.b))))
+        table.add_row(
+            *map(printable, (change.group, change.name, setting_value(change.a), setting_value(change.b)))
+        )
     return table
 
 
 def _show_one_sided(screen: Console, label: str, arguments: dict[str, object]) -> None:
     if arguments:
         screen.print(f"{counted(len(arguments), 'argument')} set only in {label}:", style="bold")
-        listed = ", ".join(f"{name}={_value(value)}" for name, value in arguments.items())
+        listed = ", ".join(f"{name}={setting_value(value)}" for name, value in arguments.items())
         screen.print(printable(listed), end="\n\n")
-
-
-def _value(value: object) -> str:
-    if value is None:
-        return "(unset)"
-    return value if isinstance(value, str) else json.dumps(value)

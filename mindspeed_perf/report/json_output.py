@@ -41,6 +41,7 @@ def report_json(summary: Summary, diagnosis: Diagnosis) -> Json:
         ],
         "details": details_json(diagnosis.breakdown),
         "job": asdict(summary.job),
+        "configuration_changes": [asdict(change) for change in summary.configuration_changes],
         "health": _health(summary.health),
         **diagnosis_json(diagnosis),
         "notes": [note_text(note) for note in (*summary.notes, *diagnosis.notes)],

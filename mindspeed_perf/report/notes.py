@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from mindspeed_perf.analysis import comparison, gaps
+from mindspeed_perf.analysis import comparison, difference, gaps
 from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.analysis.sources import trace_run
 from mindspeed_perf.analysis.sources.trace_checks import quoted
@@ -23,6 +23,10 @@ PLAIN_SENTENCES = {
         "raise MINDSPEED_PERF_EVENTS."
     ),
     PlainNote.MISSING_DATA_WAIT: "Data wait is not measured: the loader is read where no hook sees it.",
+    PlainNote.LATEST_CONFIGURATION: (
+        "The job was restarted with other settings or hosts. Step time, throughput, MFU and the stages "
+        "describe it since the last such change. Use --steps for earlier steps."
+    ),
     PlainNote.STAGE_COUNTS_DIFFER: (
         "The runs have different numbers of stages, so phases are compared over all stages."
     ),
@@ -75,7 +79,7 @@ def _note_on_run(note: comparison.NoteOnRun) -> str:
 def _too_few_steps(note: comparison.TooFewSteps) -> str:
     return (
         f"There are too few steps to tell a change from noise: {note.analysed} analysed, "
-        f"and it takes {comparison.FEWEST_STEPS}."
+        f"and it takes {difference.FEWEST_STEPS}."
     )
 
 

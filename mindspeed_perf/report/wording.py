@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from typing import Iterable
 
 from mindspeed_perf.report.plural import plural
 from mindspeed_perf.schema.core_list import format_core_list
 
 MISSING = "-"
+NOISE_VERDICTS = {True: "beyond noise", False: "within noise", None: "cannot tell"}
 _MOST_RANGES = 8
 
 
@@ -46,6 +48,12 @@ def ranks_text(ranks: Iterable[int]) -> str:
     if len(ranges) > _MOST_RANGES:
         ranges[_MOST_RANGES:] = [f"... ({len(ranks)} in all)"]
     return f"{plural('rank', len(ranks))} {', '.join(ranges)}"
+
+
+def setting_value(value: object) -> str:
+    if value is None:
+        return "(unset)"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def printable(text: str) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from typing import Iterator, NamedTuple
 
@@ -10,8 +9,8 @@ import numpy as np
 
 from mindspeed_perf.analysis.accounting.parts import OUTSIDE_STEPS, Part, Parts
 from mindspeed_perf.analysis.numbers import largest, median, ratio, smallest
-from mindspeed_perf.analysis.restarts import typical_log
-from mindspeed_perf.analysis.sources.job_steps import warm_up_steps
+from mindspeed_perf.analysis.restarts import step_ends_s
+from mindspeed_perf.analysis.sources.job_steps import counted_steps, is_abandoned, is_inside, warm_up_steps
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.overview import rollups_of
 from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
@@ -57,14 +56,14 @@ def job_time(run: StepTable, rows: Array) -> JobTime:
         steps_s = float(np.nansum(median(run.table["step_ms"][rows], axis=1))) / 1e3
         return JobTime(total_s=steps_s, steps_s=steps_s, device_steps=len(rows))
     job, outside_s, productive_s = JobTime(), dict.fromkeys(OUTSIDE_STEPS, 0.0), 0.0
-    layout = (run.ranks[0].world_size, run.layout.stages, run.layout.tp_size, run.layout.cp_size)
+    sizes = run.parallel_sizes
     previous_end_s = None
     for stretch in _stretches(run):
         devices = stretch.log.place.world_size
         parts_s = {Part.CHECKPOINT: stretch.checkpoint_s, Part.EVALUATION: stretch.evaluation_s}
         if previous_end_s is not None:
             parts_s[Part.RESTARTS] = max(0.0, stretch.begin_s - previous_end_s) + stretch.warm_up_s
-        elif run.window[0] <= run.coverage.job_steps[0]:
+        elif run.launches_in_window.start == 0 and run.window[0] <= stretch.launch.steps[0]:
             began_s = min(_process_start_s(stretch.log), stretch.begin_s)
             parts_s[Part.STARTUP] = stretch.begin_s - began_s + stretch.warm_up_s
             if stretch.launch is not run.launches[0]:  # Nothing of the earlier launches survived.
@@ -79,27 +78,25 @@ def job_time(run: StepTable, rows: Array) -> JobTime:
         for part, seconds in parts_s.items():
             outside_s[part] += devices * seconds
         productive_s += devices * stretch.steps_s
-        if stretch.launch.parallel_sizes == layout:
+        if stretch.launch.parallel_sizes == sizes:
             job.steps_s += devices * stretch.steps_s
             job.device_steps += devices * stretch.steps
-    job.outside_steps_s, job.productive_s = dict(outside_s), productive_s
+    job.outside_steps_s = dict(outside_s)
+    job.productive_s = 0.0 if is_abandoned(run.launches, run.window) else productive_s
     return job
 
 
 def _stretches(run: StepTable) -> list[_Stretch]:
-    """The oldest first. A launch's steps are abandoned from the one at which a later launch resumed."""
+    """The oldest first."""
     stretches: list[_Stretch] = []
-    resumed_at = math.inf
-    for launch in reversed([launch for launch in run.launches if len(launch.steps)]):
-        log = typical_log(launch)
-        recorded = np.unique(log.step_numbers())
-        counted = recorded[
-            (recorded < resumed_at) & (recorded >= run.window[0]) & (recorded <= run.window[1])
-        ]
-        resumed_at = min(resumed_at, int(launch.steps[0]))
-        if len(counted) and log.file is not None:
-            stretches += _stretch(launch, log, log.file, counted, recorded[: warm_up_steps(len(recorded))])
-    return stretches[::-1]
+    for launch, counted in zip(run.launches, counted_steps(run.launches, run.window)):
+        if len(counted):
+            log = launch.typical_log
+            recorded = np.unique(log.step_numbers())
+            steps = recorded[(recorded <= counted[-1]) & is_inside(recorded, run.window)]
+            if len(steps) and log.file is not None:
+                stretches += _stretch(launch, log, log.file, steps, recorded[: warm_up_steps(len(recorded))])
+    return stretches
 
 
 def _stretch(
@@ -108,10 +105,7 @@ def _stretch(
     """Nothing if its lines are damaged."""
     is_warm_up = np.isin(steps, warm_up)
     ends = file.figures(np.unique(steps[[0, -1]]))
-    lengths_ms = np.nansum(
-        [ends.column(name) for name in ("step_ms", "evaluate_ms", "checkpoint_ms")], axis=0
-    )
-    begin_s, end_s = smallest(ends.column("start_s")), largest(ends.column("start_s") + lengths_ms / 1e3)
+    begin_s, end_s = smallest(ends.column("start_s")), largest(step_ends_s(ends.column))
     if not begin_s <= end_s:
         return
     every, steady = rollups_of(file, steps), rollups_of(file, steps[~is_warm_up])

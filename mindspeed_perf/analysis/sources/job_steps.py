@@ -64,18 +64,50 @@ def latest_attempts(launches: list[RecordedLaunch], window: Window) -> JobSteps:
 
 
 def steps_to_analyse(launches: list[RecordedLaunch], window: Window) -> JobSteps:
-    """Without abandoned steps, unless the window holds no others."""
-    surviving = surviving_steps(launches)
-    if any(is_inside(steps, window).any() for steps in surviving):
-        return _job_steps(launches, surviving, window)
-    job = latest_attempts(launches, window)
-    if is_inside(job.steps, window).any():
+    job = _job_steps(launches, counted_steps(launches, window), window)
+    if is_abandoned(launches, window):
         job.notes.append(AbandonedSteps())
     return job
 
 
+def is_abandoned(launches: Sequence[RecordedLaunch], window: Window) -> bool:
+    """Whether the window holds steps, and none of them survived."""
+    recorded = _launches_inside([launch.steps for launch in launches], window)
+    return bool(recorded) and not _launches_inside(surviving_steps(launches), window)
+
+
+def counted_steps(launches: Sequence[RecordedLaunch], window: Window) -> list[Array]:
+    """By launch: those that survived. For a window that holds none, as they were before it was abandoned."""
+    if is_abandoned(launches, window):
+        count = _launches_inside([launch.steps for launch in launches], window)[-1] + 1
+        return surviving_steps(launches[:count]) + [launch.steps[:0] for launch in launches[count:]]
+    return surviving_steps(launches)
+
+
+def launches_in(launches: Sequence[RecordedLaunch], window: Window) -> range:
+    """From the one that did the window's first step to the one that did its last.
+
+    A window that reaches the job's start or end also has the launches beyond, of which no step counts.
+    """
+    counted = counted_steps(launches, window)
+    inside = _launches_inside(counted, window)
+    if not inside:
+        return range(len(launches))
+    from_start = window[0] <= next(steps[0] for steps in counted if len(steps))
+    to_end = reaches_the_end(launches, window)
+    return range(0 if from_start else inside[0], len(launches) if to_end else inside[-1] + 1)
+
+
+def reaches_the_end(launches: Sequence[RecordedLaunch], window: Window) -> bool:
+    return bool(is_inside(latest_that_trained(launches).steps[-1:], window).all())
+
+
+def _launches_inside(by_launch: list[Array], window: Window) -> list[int]:
+    return [index for index, steps in enumerate(by_launch) if is_inside(steps, window).any()]
+
+
 def _job_steps(launches: list[RecordedLaunch], by_launch: list[Array], window: Window) -> JobSteps:
-    in_window = [index for index, steps in enumerate(by_launch) if is_inside(steps, window).any()]
+    in_window = _launches_inside(by_launch, window)
     latest = launches[in_window[-1]] if in_window else latest_that_trained(launches)
     alike = [index for index, launch in enumerate(launches) if launch.parallel_sizes == latest.parallel_sizes]
     recorded = functools.reduce(np.union1d, [launches[index].steps for index in alike])

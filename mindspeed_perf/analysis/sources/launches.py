@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import statistics
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Sequence
 
 import numpy as np
 
@@ -37,6 +39,13 @@ class RecordedLaunch:
             if not np.array_equal(own, latest):
                 steps, latest = np.union1d(steps, own), own
         return steps
+
+    @cached_property
+    def typical_log(self) -> RankLog:
+        """The lowest rank that recorded as many steps as most did, and at least one."""
+        counts = {rank: log.step_count for rank, log in sorted(self.logs.items())}
+        usual = max(1.0, statistics.median(counts.values()))
+        return next(self.logs[rank] for rank, count in counts.items() if count >= usual)
 
     @property
     def parallel_sizes(self) -> tuple[int, int, int, int]:
@@ -99,7 +108,7 @@ def _merge_copies(one: RankLog, other: RankLog) -> RankLog:
     return fuller
 
 
-def latest_that_trained(launches: list[RecordedLaunch]) -> RecordedLaunch:
+def latest_that_trained(launches: Sequence[RecordedLaunch]) -> RecordedLaunch:
     return next((launch for launch in reversed(launches) if len(launch.steps)), launches[-1])
 
 

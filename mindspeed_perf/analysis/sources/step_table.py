@@ -13,8 +13,8 @@ from mindspeed_perf.analysis.sources.configurations import configuration_numbers
 from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.job_steps import EVERY_STEP as EVERY_STEP
 from mindspeed_perf.analysis.sources.job_steps import Window as Window
-from mindspeed_perf.analysis.sources.job_steps import is_inside
-from mindspeed_perf.analysis.sources.launches import RecordedLaunch, latest_that_trained
+from mindspeed_perf.analysis.sources.job_steps import is_inside, launches_in, reaches_the_end
+from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.overview import Totals
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.records import Header
@@ -74,6 +74,11 @@ class StepTable:
         return self.header.layout
 
     @property
+    def parallel_sizes(self) -> tuple[int, int, int, int]:
+        """Those of all its rows."""
+        return self.launches[self.launch_of.max(initial=0)].parallel_sizes
+
+    @property
     def schedule(self) -> str:
         return self.layout.schedule
 
@@ -84,8 +89,12 @@ class StepTable:
     @property
     def reaches_the_end(self) -> bool:
         """Whether the window holds the job's latest step, or would hold its first."""
-        latest = latest_that_trained(self.launches).steps[-1:]
-        return bool(is_inside(latest, self.window).all())
+        return reaches_the_end(self.launches, self.window)
+
+    @property
+    def launches_in_window(self) -> range:
+        """Indices into `launches`."""
+        return launches_in(self.launches, self.window)
 
     @cached_property
     def configuration_of(self) -> Array:
@@ -96,6 +105,10 @@ class StepTable:
         """Those rows, split where the job was restarted with other settings or hosts. The oldest first."""
         numbers = self.configuration_of[self.launch_of[rows]]
         return [rows[numbers == number] for number in np.unique(numbers)]
+
+    def latest_configuration(self, rows: Array) -> tuple[StepTable, Array]:
+        """The job as it ran last: the table as that configuration sees it, and its share of the rows."""
+        return self.as_configured(rows), (self.configurations(rows) or [rows])[-1]
 
     def as_configured(self, rows: Array) -> StepTable:
         """The same table, with the header and the ranks that the latest configuration in those rows had."""

@@ -82,12 +82,12 @@ def assert_same_totals(sampled, exact):
     assert sampled["analysed_steps"]["warm_up_left_out"] == exact["analysed_steps"]["warm_up_left_out"]
 
 
-@pytest.mark.parametrize("window", [":", "300:1100"])
-def test_totals_cover_every_step_and_outliers_do_not_move_the_percentiles(run, monkeypatch, window):
+@pytest.mark.parametrize(("window", "evaluation_s"), [(":", 13.5), ("300:1100", 8.1)])
+def test_totals_cover_every_step_and_outliers_move_no_percentile(run, monkeypatch, window, evaluation_s):
     sampled, exact = report_json(run, "--steps", window), unsampled(monkeypatch, "--steps", window)
     assert_same_totals(sampled, exact)
     assert sampled["stages"][0]["peak_memory_bytes"] == 70 * 2**30
-    assert (sampled["job"]["checkpoints"], sampled["job"]["evaluation_s"]) == (2, 13.5)
+    assert (sampled["job"]["checkpoints"], sampled["job"]["evaluation_s"]) == (2, evaluation_s)
     assert sampled["step_ms"] == pytest.approx(exact["step_ms"], rel=0.01)
     assert sampled["analysed_steps"] == {**exact["analysed_steps"], "count": SAMPLE}
     assert f"{SAMPLE} of {exact['analysed_steps']['count']:,} steps" in sampled["notes"][0]
