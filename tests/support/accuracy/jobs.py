@@ -12,7 +12,6 @@ Case = namedtuple("Case", "seed launches faults")
 #: `host` is the one replaced. `cured` is the kind of fault that the new flags end.
 Restart = namedtuple("Restart", "resume_after redone_steps host cured changes")
 
-MOST_RANKS = 32
 _HEALTHY_SHARE, _RESTARTED_SHARE = 0.25, 0.3
 _MOST_BACKGROUND_LOSS = 0.015
 _NEW_FLAGS = (
@@ -50,11 +49,14 @@ def draw_case(seed):
 
 def _layout(rng, seed):
     stages, tp = rng.choice([1, 1, 2, 2, 4, 4, 8]), rng.choice([1, 1, 1, 2, 2, 4])
-    dp = rng.choice([dp for dp in (1, 2, 4, 8, 16) if 2 <= stages * tp * dp <= MOST_RANKS])
+    most_ranks = max(stages * tp, rng.choice([8, 8, 16, 16, 32]))
+    dp = rng.choice([dp for dp in (1, 2, 4, 8, 16) if 2 <= stages * tp * dp <= most_ranks])
     chunks = rng.choice([1, 1, 2]) if stages > 1 else 1
     ep = rng.choice([2, min(dp, 4)]) if dp > 1 and rng.random() < 0.15 else 1
     detailed = ep > 1 or (tp > 1 and rng.random() < 0.4)
     forward_ms = rng.uniform(10, 60)
+    # A job with detail steps is played layer by layer, which takes long.
+    counts, layers = ((4, 8), 2) if detailed else ((4, 8, 8, 12, 16), rng.choice([4, 8, 12]))
     job = Job(
         stages=stages,
         tp=tp,
@@ -62,10 +64,9 @@ def _layout(rng, seed):
         ep=ep,
         chunks=chunks,
         overlap_p2p=chunks > 1 and rng.random() < 0.5,
-        microbatches=rng.choice([count for count in (4, 8, 12, 16) if count % stages == 0]),
+        microbatches=rng.choice([count for count in counts if count % stages == 0]),
         steps=rng.randint(60, 160),
-        # A job with detail steps is played layer by layer, which takes long.
-        layers=stages * (2 if detailed else rng.choice([4, 8, 12])),
+        layers=stages * layers,
         detail_every=10 if detailed else None,
         loss_all_reduce=rng.random() < 0.4,
         tied_embeddings=rng.random() < 0.5,
@@ -115,7 +116,7 @@ def _with_harmless_events(rng, job, healthy):
         every = rng.choice([20, 25, 50])
         job = job.but(eval_every=every, eval_ms=step_ms * every * rng.uniform(0.01, 0.08))
     if rng.random() < 0.15:
-        counts = [count for count in (4, 8, 16, 24) if count % job.stages == 0 and count != job.microbatches]
+        counts = [count for count in (4, 8, 16) if count % job.stages == 0 and count != job.microbatches]
         job = job.but(batch_changes=((rng.randint(10, job.steps - 10), rng.choice(counts)),))
     return job.but(fault=tuple(events))
 
