@@ -16,6 +16,7 @@ Detail = namedtuple(
 TOKENS, MESSAGE_BYTES = 8192, 2**26
 PARAMETERS, ACTIVATION_BYTES = 50_000_000, 2**28
 ATTENTION_SHARE, _ROUTER_SHARE = 0.4, 0.1
+_BATCH_BYTES = 8 * TOKENS
 _AXES = ("tp", "ep")
 _ROUTING_NOISE = 1.0
 
@@ -71,6 +72,17 @@ class Layers:
         if not self.is_sampled(microbatch):
             del self.details[first_detail:]
         return at
+
+    def note_broadcast(self, start, end, chunk, microbatch):
+        """The batch, from the TP rank that reads it. Left out where no rank waits for it."""
+        job = self.job
+        if job.tp == 1 or "tp" in job.not_measured or not job.planted(faults.DataWait):
+            return
+        if self.is_sampled(microbatch):
+            self._span = (True, chunk, microbatch)
+            facts = {"group": _AXES.index("tp"), "sequence": self._calls["tp"], "bytes": _BATCH_BYTES}
+            self._note("broadcast", DetailKind.COLLECTIVE, start, end, **facts)
+        self._calls["tp"] += 1
 
     def _note(self, name, kind, start, end, **facts):
         facts = {**dict.fromkeys(Detail._fields[5:], -1), **facts}

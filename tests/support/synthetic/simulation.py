@@ -110,6 +110,8 @@ class Stage:
             self.record("data-wait", SpanKind.DATA, at, loaded, **place, detail=tokens, present=reads)
             self.record("batch-generator", SpanKind.BATCH, at, loaded)
             at = _together(loaded, axis=2)
+            if self.layers:
+                self.layers.note_broadcast(loaded, at, chunk, microbatch)
         work_ms = costs.compute_ms(forward, chunk, microbatch)
         pause_ms, generation = costs.collection()
         if self.layers is None:
