@@ -107,7 +107,7 @@ def _end_splits(options: LaunchOptions, total: int, group: int) -> Iterator[Spli
         # Given both ends and no stage between them, 0.12 divides by zero.
         remove += options.given_flags(_LAST)
     for first in range(group, total, group):
-        for each in range(group, total // middle_stages, group) if middle_stages else (0,):
+        for each in range(group, total // middle_stages + 1, group) if middle_stages else (0,):
             last = total - first - each * middle_stages
             if last > 0:
                 last_flag = (flag_of(_LAST), str(last)) if middle_stages else ()
