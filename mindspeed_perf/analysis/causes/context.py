@@ -7,7 +7,7 @@ from typing import Iterable, NamedTuple, Sequence
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes.group_view import GroupView
+from mindspeed_perf.analysis.causes.group_view import GroupView, InsideCompute
 from mindspeed_perf.analysis.details import Details
 from mindspeed_perf.analysis.episodes import Episode, TimeAxis
 from mindspeed_perf.analysis.finding import Evidence, EvidenceT, Finding, Remedy
@@ -77,8 +77,6 @@ class Context:
         self.stage_of = rank_attribute(run, "stage")
         self.group_of = compute_groups(run)
         self.stage_of_group = by_group(np.minimum, self.group_of, self.stage_of)
-        #: By group: the share of its compute that earlier findings put down to its links or its routing.
-        self.explained_share = np.zeros(len(self.stage_of_group))
         #: Groups that are slow, for a reason that the detail steps do not give.
         self.unexplained: dict[int, Unexplained] = {}
         #: On each stage, where that is known.
@@ -150,6 +148,12 @@ class Context:
     def in_named_group(self, evidence: type[Evidence]) -> Array:
         """By column: such a finding names it, or a rank that it waits for inside its compute."""
         return over_groups(np.logical_or, self.group_of, self.is_named(evidence))
+
+    @property
+    def explained_share(self) -> Array:
+        """By group: the share of its compute that earlier findings put down to its links or its routing."""
+        found = [each.evidence for each in self.findings if isinstance(each.evidence, InsideCompute)]
+        return sum((each.compute_share for each in found), np.zeros(len(self.stage_of_group)))
 
     @cached_property
     def group_compute_ms(self) -> Array:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Sequence
 
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.group_view import GroupView
+from mindspeed_perf.analysis.causes.group_episodes import episodes_of
+from mindspeed_perf.analysis.causes.group_view import GroupView, InsideCompute
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
-from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
+from mindspeed_perf.analysis.episodes import Pattern
+from mindspeed_perf.analysis.finding import Finding
 from mindspeed_perf.analysis.groups import (
     by_group,
     group_ids,
@@ -20,7 +22,7 @@ from mindspeed_perf.analysis.groups import (
     over_groups,
     sums,
 )
-from mindspeed_perf.analysis.numbers import mean, ratio
+from mindspeed_perf.analysis.numbers import largest, mean, ratio
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks import expert_balancing
 
@@ -33,11 +35,11 @@ _PASSES_PER_FORWARD = 3
 
 
 @dataclass(frozen=True)
-class ExpertImbalance(Evidence):
+class ExpertImbalance(InsideCompute):
     cause = "expert_imbalance"
     #: The busy layers, the costliest first, each with the busiest rank's tokens over the mean in `last_step`.
     layers: Sequence[tuple[int, float]]
-    #: The same over all those layers, in the first and the last detail step that was read.
+    #: The same over all those layers, in the first detail step that was read and the last that was uneven.
     first_step: int
     first_load: float
     last_step: int
@@ -46,9 +48,8 @@ class ExpertImbalance(Evidence):
     growing: bool | None
     #: False if the busiest rank changes from one microbatch or layer to the next.
     has_busiest_ranks: bool
-    #: The gain once the slow ranks are fixed, if they hide much of it.
-    gain_on_healthy_devices: float | None
     options: Sequence[expert_balancing.Option]
+    compute_share: Array | float = 0.0
 
 
 class _Loads(NamedTuple):
@@ -74,54 +75,64 @@ def find(context: Context) -> list[Finding[ExpertImbalance]]:
     if view is None or not np.isfinite(view.work.routed.tokens).any():
         return []
     steps, loads = view.details.rank_steps.steps, _loads(context, view)
-    recent = loads.step >= len(steps) - min(_RECENT_STEPS, math.ceil(len(steps) / 3))
-    overload = np.where(recent, loads.load - 1 - np.maximum(_LEAST_OVERLOAD, loads.chance), np.nan)
-    is_busy = (medians_by_group(loads.site, overload, loads.site.max() + 1) >= 0)[loads.site]
+    overload = loads.load - 1 - np.maximum(_LEAST_OVERLOAD, loads.chance)
+    width = min(_RECENT_STEPS, math.ceil(len(steps) / 3))
+    # The latest detail steps with busy layers. If those are not the last, it has ended.
+    for last in range(len(steps) - 1, width - 2, -1):
+        recent = (loads.step > last - width) & (loads.step <= last)
+        by_site = medians_by_group(loads.site, np.where(recent, overload, np.nan), loads.site.max() + 1)
+        is_busy = (by_site >= 0)[loads.site]
+        if is_busy.any() and (found := _findings(context, view, loads, is_busy, recent)):
+            return found
+    return []
+
+
+def _findings(
+    context: Context, view: GroupView, loads: _Loads, is_busy: Array, recent: Array
+) -> list[Finding[ExpertImbalance]]:
+    steps = view.details.rank_steps.steps
+    by_step = _by_step(loads, is_busy, len(steps))
+    is_uneven = by_step >= 1 + max(_LEAST_OVERLOAD / 2, mean(loads.chance[is_busy]))
+    if not is_uneven.any():
+        return []
 
     def shares(time_ms: Array) -> Array:
         count = view.details.passes.group_pass.max() + 1
-        return view.share_of_compute(sums(loads.group_pass, np.where(is_busy, time_ms, 0), count))
+        share = view.share_of_compute(sums(loads.group_pass, np.where(is_busy, time_ms, 0), count))
+        return np.where(is_uneven[:, None], view.for_every_group(share), np.nan)
 
-    cost = shares(loads.cost_ms)
-    for group in np.unique(loads.group[is_busy]).tolist():
-        if view.has_ended(group, cost[-1, group], len(steps)):
-            is_busy &= loads.group != group
-    if not is_busy.any():
+    cost, last = shares(loads.cost_ms), int(np.flatnonzero(is_uneven)[-1])
+    if not context.rough_gain(cost[last]) >= context.least_gain / 2:
         return []
-    cost, saved = shares(loads.cost_ms), shares(loads.saved_ms)
-    by_step = _by_step(loads, is_busy, len(steps))
-    since = int(np.argmax(by_step >= 1 + _LEAST_OVERLOAD / 2))
-    cost, saved = _for_every_group(context, cost), _for_every_group(context, saved)
-
-    # A drift is worth naming by what it costs now.
-    now = np.broadcast_to(np.nan_to_num(cost[-1]), cost.shape)
-    rough, gain_now = context.rough_gain(now[-1]), view.gain(context.graph, now)
-    if not (rough if gain_now is None else gain_now) >= context.least_gain:
-        return []
-    is_timed = view.work.waits_measured[view.work.routed.in_pass].all()
-    gain = view.gain(context.graph, saved, since) if is_timed else None
-    gain_if_healthy = None
-    if is_timed and context.is_named(SlowRank).any():
-        gain_if_healthy = view.gain(context.graph, cost, since)
-    if gain_if_healthy is not None and gain is not None and gain_if_healthy - gain < context.least_gain:
-        gain_if_healthy = None
-    context.explained_share += np.nan_to_num(mean(cost, axis=0))
-
-    columns, has_busiest = _busiest(view, loads, is_busy & recent)
-    options = expert_balancing.options(context.options)
+    chosen, growing = is_busy & recent & (loads.step <= last), _is_growing(loads, is_busy, last + 1)
+    columns, has_busiest = _busiest(view, loads, chosen)
     evidence = ExpertImbalance(
-        _layers(loads, is_busy & recent),
+        _layers(loads, chosen),
         first_step=int(steps[0]),
         first_load=float(by_step[0]),
-        last_step=int(steps[-1]),
-        load=float(by_step[-1]),
-        growing=_is_growing(loads, is_busy, len(steps)),
+        last_step=int(steps[last]),
+        load=float(by_step[last]),
+        growing=growing,
         has_busiest_ranks=has_busiest,
-        gain_on_healthy_devices=gain_if_healthy,
-        options=options,
+        # Each changes what the model learns or needs a choice of values, so none goes into `flags`.
+        options=expert_balancing.options(context.options),
     )
-    # Each option changes what the model learns or needs a choice of values, so none goes into `flags`.
-    return [Finding(evidence, context.places(columns), gain, Remedy(), rough)]
+    is_timed = view.work.waits_measured[view.work.routed.in_pass].all()
+    fix = view.fix(shares(loads.saved_ms)) if is_timed else None
+    findings = []
+    for episode in episodes_of(context, view, cost, int(np.argmax(np.nan_to_num(cost[last])))):
+        by_row = view.in_rows(cost, context.rows) * np.isin(context.rows, episode.rows)[:, None]
+        is_drift = growing and episode.pattern is Pattern.THROUGHOUT
+        finding = context.finding(
+            replace(evidence, compute_share=by_row.mean(axis=0)),
+            context.places(columns),
+            replace(episode, pattern=Pattern.DRIFT) if is_drift else episode,
+            fix=fix,
+            lost_ms=largest(by_row * context.group_compute_ms, axis=1),
+        )
+        if context.matters(finding):
+            findings.append(finding)
+    return findings
 
 
 def _loads(context: Context, view: GroupView) -> _Loads:
@@ -159,22 +170,13 @@ def _loads(context: Context, view: GroupView) -> _Loads:
     )
 
 
-def _for_every_group(context: Context, shares: Array) -> Array:
-    """Replicas have the same router, so one that was not read is like the usual one of its stage."""
-    stage_of, shares = context.stage_of_group, shares.copy()
-    for of_step in shares:
-        usual = medians_by_group(stage_of, of_step, stage_of.max() + 1)
-        np.copyto(of_step, usual[stage_of], where=np.isnan(of_step))
-    return shares
-
-
 def _by_step(loads: _Loads, chosen: Array, steps: int) -> Array:
     return np.array([mean(loads.load[chosen & (loads.step == step)]) for step in range(steps)])
 
 
 def _is_growing(loads: _Loads, chosen: Array, steps: int) -> bool | None:
     third, chosen = max(1, steps // 3), chosen & loads.is_forward & np.isfinite(loads.load)
-    sides = [chosen & (loads.step < third), chosen & (loads.step >= steps - third)]
+    sides = [chosen & (loads.step < third), chosen & (loads.step >= steps - third) & (loads.step < steps)]
     if steps < 2 or not all(side.any() for side in sides):
         return None
     early, late = (loads.load[side] for side in sides)

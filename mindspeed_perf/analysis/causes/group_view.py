@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import Sequence
 
 import numpy as np
 
 from mindspeed_perf.analysis.details import Details
 from mindspeed_perf.analysis.details.work_times import measure_work_times
-from mindspeed_perf.analysis.groups import by_group, sums
-from mindspeed_perf.analysis.job_facts import compute_groups, group_compute_ms
+from mindspeed_perf.analysis.finding import Evidence
+from mindspeed_perf.analysis.gains import Fix
+from mindspeed_perf.analysis.groups import by_group, medians_by_group, sums
+from mindspeed_perf.analysis.job_facts import compute_groups, group_compute_ms, rank_attribute
 from mindspeed_perf.analysis.noise import step_noises
 from mindspeed_perf.analysis.numbers import median
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
@@ -19,6 +22,13 @@ from mindspeed_perf.analysis.sources.step_table import StepTable
 _RECENT_STEPS, _FEWEST_RECENT_STEPS = 5, 2
 _LEAST_SLOWDOWN, _LEAST_SLOWDOWN_ON_CPU = np.log(1.1), np.log(1.3)
 _NOISE_MULTIPLE, _STEPS_FOR_NOISE = 4, 40
+
+
+class InsideCompute(Evidence):
+    """Of a cause that can lengthen forwards and backwards without being work."""
+
+    #: By group: the share of its compute in the analysed steps that this cause explains.
+    compute_share: Array | float = 0.0
 
 
 class GroupView:
@@ -46,18 +56,39 @@ class GroupView:
         total_ms = sums(cell, length_ms[measured] * weight, count)
         return np.asarray(total_saved_ms / total_ms).reshape(-1, self._groups)
 
-    def gain(self, graph: StepGraph | None, share: Array, since_step: int = 0) -> float | None:
-        """If each group's compute lost that share, by detail step and group. None without a replay."""
-        since_row = int(self.details.rank_steps.rows[since_step])
-        if graph is None or graph.rows[-1] < since_row:
-            return None
-        steps, by_step = self.details.rank_steps.steps, np.zeros((self._groups, len(graph.rows)))
+    def transfer_share(self, axes: Sequence[str]) -> Array:
+        """By step and group: the share of its compute in which it stood still for those axes' transfers."""
+        passes, collectives = self.details.passes, self.details.collectives
+        chosen = np.logical_or.reduce([collectives.on_axis(axis) for axis in axes])
+        chosen &= (collectives.in_pass >= 0) & ~collectives.on_another_stream
+        transfer_ms = np.nan_to_num(np.minimum(collectives.transfer_ms, collectives.exposed_ms)[chosen])
+        by_pass = sums(collectives.in_pass[chosen], transfer_ms, len(passes.rank_step))
+        return self.share_of_compute(by_group(np.maximum, passes.group_pass, by_pass))
+
+    def for_every_group(self, share: Array) -> Array:
+        """A group that was not read is taken to be like the usual one of its stage."""
+        stage_of, share = by_group(np.minimum, self._group_of, rank_attribute(self._run, "stage")), share.copy()
+        for of_step in share:
+            usual = medians_by_group(stage_of, of_step, stage_of.max() + 1)
+            np.copyto(of_step, usual[stage_of], where=np.isnan(of_step))
+        return share
+
+    def in_rows(self, share: Array, rows: Array) -> Array:
+        """From shares by detail step and group, to those of any steps. NaN stands for no measurement."""
+        steps, by_row = self.details.rank_steps.steps, np.zeros((len(rows), self._groups))
         for group in np.flatnonzero((np.abs(share) > 0).any(axis=0)):
             measured = np.isfinite(share[:, group])
-            by_step[group] = np.interp(self._run.steps[graph.rows], steps[measured], share[measured, group])
-        events, work_ms = graph.compute
-        saved_ms = work_ms * by_step[self._group_of[graph.column[events]]]
-        return max(0.0, graph.gain(events, saved_ms, since_row))
+            by_row[:, group] = np.interp(self._run.steps[rows], steps[measured], share[measured, group])
+        return by_row
+
+    def fix(self, share: Array) -> Fix:
+        """Each group's compute loses that share, which is by detail step and group."""
+
+        def saved_ms(graph: StepGraph) -> tuple[Array, Array]:
+            events, work_ms = graph.compute
+            return events, work_ms * self.in_rows(share, graph.rows).T[self._group_of[graph.column[events]]]
+
+        return saved_ms
 
     @cached_property
     def recent_slowdown(self) -> Array:

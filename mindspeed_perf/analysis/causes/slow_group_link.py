@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Iterator
+
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.group_episodes import episodes_of
 from mindspeed_perf.analysis.causes.group_view import GroupView
-from mindspeed_perf.analysis.causes.slow_link import SlowLink
+from mindspeed_perf.analysis.causes.slow_link import LEAST_FACTOR, LEAST_FACTOR_ON_CPU, SlowLink
 from mindspeed_perf.analysis.finding import Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.groups import (
     by_group,
@@ -17,11 +20,9 @@ from mindspeed_perf.analysis.groups import (
     sums,
 )
 from mindspeed_perf.analysis.job_facts import rank_attribute
-from mindspeed_perf.analysis.numbers import mean
+from mindspeed_perf.analysis.numbers import largest
 from mindspeed_perf.analysis.sources.rank_log import Array
 
-# On CPUs a transfer's time is mostly the wait for a free core.
-_LEAST_FACTOR, _LEAST_FACTOR_ON_CPU = 2.0, 4.0
 _FEWEST_TRANSFERS = 4
 
 
@@ -34,6 +35,7 @@ def find(context: Context) -> list[Finding[SlowLink]]:
         finding
         for axis in ("tp", "cp", "ep")
         for finding in _on_axis(context, view, axis, against_peers, np.fmax(against_peers, against_past))
+        if context.matters(finding)
     ]
 
 
@@ -63,7 +65,7 @@ def _factors(context: Context, view: GroupView) -> tuple[Array, Array]:
 
 def _on_axis(
     context: Context, view: GroupView, axis: str, against_peers: Array, factor: Array
-) -> list[Finding[SlowLink]]:
+) -> Iterator[Finding[SlowLink]]:
     rank_steps, collectives = view.details.rank_steps, view.details.collectives
     calls, shape = collectives.calls, (len(rank_steps.steps), len(collectives.groups))
 
@@ -73,42 +75,47 @@ def _on_axis(
 
     total_ms = by_step_and_group(calls.transfer_ms * calls.weight)
     normal_ms = by_step_and_group(calls.transfer_ms * calls.weight / factor)
-    least = _LEAST_FACTOR_ON_CPU if view.on_cpu else _LEAST_FACTOR
+    least = LEAST_FACTOR_ON_CPU if view.on_cpu else LEAST_FACTOR
     is_slow = (total_ms >= least * normal_ms) & (by_step_and_group(np.ones(len(factor))) >= _FEWEST_TRANSFERS)
-    steps_seen = np.cumprod(is_slow[::-1], axis=0).sum(axis=0)
-    is_found = steps_seen >= (min(2, shape[0]) if view.on_cpu else 1)
-    chosen = collectives.on_axis(axis) & is_found[collectives.group] & (collectives.in_pass >= 0)
-    if not chosen.any():
-        return []
+    if view.on_cpu and shape[0] > 1:
+        # A busy core delays one step's transfers, and seldom those of two detail steps in a row.
+        twice = is_slow[1:] & is_slow[:-1]
+        is_slow = np.pad(twice, ((1, 0), (0, 0))) | np.pad(twice, ((0, 1), (0, 0)))
+    as_peers_ms = by_step_and_group(calls.transfer_ms * calls.weight / against_peers)
+    passes, column = view.details.passes, rank_steps.column[collectives.rank_step]
+    in_slow_call = is_slow[calls.step, calls.group][collectives.call]
+    in_slow_call &= collectives.on_axis(axis) & (collectives.in_pass >= 0)
+    extra_ms = np.nan_to_num(collectives.transfer_ms * (1 - 1 / factor[collectives.call]))
 
-    passes = view.details.passes
-    saved_ms = np.nan_to_num(collectives.transfer_ms * (1 - 1 / factor[collectives.call]))
-    saved_ms = sums(collectives.in_pass[chosen], saved_ms[chosen], len(passes.rank_step))
-    shares = view.share_of_compute(by_group(np.maximum, passes.group_pass, saved_ms))
-    group_of = rank_steps.group[collectives.rank_step]
-    for group in np.unique(group_of[chosen]).tolist():
-        seen = steps_seen[collectives.group[chosen & (group_of == group)]].max()
-        if view.has_ended(group, shares[-1, group], seen):
-            chosen, shares[:, group] = chosen & (group_of != group), 0
-    slow = np.unique(collectives.group[chosen])
-    if not len(slow):
-        return []
-    rough = context.rough_gain(shares[-1])
-    gain = view.gain(context.graph, shares, shape[0] - steps_seen[slow].max())
-    if not (rough if gain is None else gain) >= context.least_gain:
-        return []
-    context.explained_share += np.nan_to_num(mean(shares, axis=0))
-
-    worst = slow[np.argmax(total_ms[-1, slow] / normal_ms[-1, slow])]
-    column = rank_steps.column[collectives.rank_step]
-    places = context.places(np.unique(column[chosen]))
-    as_peers_ms = by_step_and_group(calls.transfer_ms * calls.weight / against_peers)[-1, worst]
-    evidence = SlowLink(
-        axis,
-        context.places(np.unique(column[collectives.group == worst])),
-        factor=float(total_ms[-1, worst] / normal_ms[-1, worst]),
-        normal_ms=float(normal_ms[-1, worst]),
-        slow_paths=len(slow),
-        against_own_past=bool(total_ms[-1, worst] < least * as_peers_ms),
-    )
-    return [Finding(evidence, places, gain, Remedy(hosts_to_check=hosts_of(places)), rough)]
+    # The links that are still slow, and those that were.
+    for is_latest in (True, False):
+        chosen = in_slow_call & (is_slow[-1, collectives.group] == is_latest)
+        if not chosen.any():
+            continue
+        by_pass = sums(collectives.in_pass[chosen], extra_ms[chosen], len(passes.rank_step))
+        shares = view.share_of_compute(by_group(np.maximum, passes.group_pass, by_pass))
+        when_slow = np.where(shares > 0, shares, np.nan)
+        slow = np.unique(collectives.group[chosen])
+        factors = np.where(is_slow[:, slow], total_ms[:, slow] / normal_ms[:, slow], 0)
+        step = int(np.flatnonzero(factors.any(axis=1))[-1])
+        worst = slow[np.argmax(factors[step])]
+        slowest, places = np.unique(column[collectives.group == worst]), context.places(np.unique(column[chosen]))
+        for episode in episodes_of(context, view, shares, int(context.group_of[slowest[0]])):
+            by_row = view.in_rows(when_slow, context.rows) * np.isin(context.rows, episode.rows)[:, None]
+            evidence = SlowLink(
+                axis,
+                context.places(slowest),
+                factor=float(total_ms[step, worst] / normal_ms[step, worst]),
+                normal_ms=float(normal_ms[step, worst]),
+                slow_paths=len(slow),
+                against_own_past=bool(total_ms[step, worst] < least * as_peers_ms[step, worst]),
+                compute_share=by_row.mean(axis=0),
+            )
+            yield context.finding(
+                evidence,
+                places,
+                episode,
+                fix=view.fix(when_slow),
+                lost_ms=largest(by_row * context.group_compute_ms, axis=1),
+                remedy=Remedy(hosts_to_check=hosts_of(places)),
+            )

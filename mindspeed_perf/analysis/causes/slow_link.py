@@ -1,4 +1,4 @@
-"""A pair of pipeline neighbours, or a data-parallel group, whose transfers are slower than others'."""
+"""Pipeline pairs and data-parallel groups whose transfers are slower than others', or than they were."""
 
 from __future__ import annotations
 
@@ -6,25 +6,34 @@ from dataclasses import dataclass
 from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from mindspeed_perf.analysis.causes import link_times
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy, hosts_of
-from mindspeed_perf.analysis.groups import by_group, group_ids, members_of
-from mindspeed_perf.analysis.job_facts import rank_attribute
-from mindspeed_perf.analysis.numbers import plain_median
+from mindspeed_perf.analysis.causes.group_view import InsideCompute
+from mindspeed_perf.analysis.causes.link_times import LinkTimes
+from mindspeed_perf.analysis.episodes import Episode
+from mindspeed_perf.analysis.finding import Finding, Remedy, hosts_of
+from mindspeed_perf.analysis.groups import members_of
+from mindspeed_perf.analysis.numbers import dense_ids, largest, mean, median
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import SpanKind
 
-_LEAST_FACTOR = 2.0
+# On CPUs a transfer's time is mostly the wait for a free core.
+LEAST_FACTOR, LEAST_FACTOR_ON_CPU = 2.0, 4.0
 # Stages hold different amounts of parameters, and a trace does not say how many.
 _LEAST_FACTOR_ACROSS_STAGES = 3.0
-_FEWEST_TRANSFERS = 4
+# One host can be at an end of most pairs, but in no more than half of the DP groups.
+_HEALTHY_QUANTILE = {"pp": 0.25, "dp": 0.5}
+_FEWEST_STEPS, _STEPS_OF_A_LEVEL = 3, 5
+_LEAST_AGREEMENT = 0.6
+_MOST_FAULTS = 6
 
 
 @dataclass(frozen=True)
-class SlowLink(Evidence):
+class SlowLink(InsideCompute):
     cause = "slow_link"
     #: "pp", "dp", "tp", "cp" or "ep".
     axis: str
@@ -33,123 +42,172 @@ class SlowLink(Evidence):
     factor: float
     normal_ms: float
     slow_paths: int
-    #: `normal_ms` is the group's own time in an earlier detail step, and not that of others.
+    #: `normal_ms` is the link's own time in other steps, and not that of other links.
     against_own_past: bool = False
+    #: Every slow link has an end on this host, and on no other.
+    shared_host: str | None = None
+    compute_share: Array | float = 0.0
 
 
-class _Path(NamedTuple):
+class _Link(NamedTuple):
+    axis: str
     columns: Array
-    events: Array
-    #: Transfer times, from the moment that all sides had arrived.
-    times_ms: Array
-    #: Paths of one family should be equally quick, after dividing by their size.
-    family: object
-    size: float = 1.0
-
-
-class _SlowPath(NamedTuple):
-    path: _Path
-    factor: float
-    normal_ms: float
+    hosts: frozenset[str]
+    #: By analysed step. NaN where it was not measured.
+    time_ms: Array
+    normal_ms: Array
+    is_slow: Array
+    against_own_past: bool
 
 
 def find(context: Context) -> list[Finding[SlowLink]]:
-    graph, trace = context.graph, context.run.trace
-    if graph is None:
-        return []
-    slow_pairs = _slow_paths(list(_pipeline_pairs(context, graph)), _LEAST_FACTOR)
+    trace, slow = context.run.trace, []
+    if context.graph is not None and (pairs := link_times.pipeline_pairs(context, context.graph)):
+        slow += _slow_links(context, pairs, LEAST_FACTOR)
     # An overlapped sync shows only its exposed part, which differs by stage for good reasons.
     overlapped = context.options.overlaps_gradient_sync or (
         trace is not None and "separate-grads-all-reduce" in trace.optypes
     )
-    groups = list(_replica_groups(context, graph, by_stage=overlapped))
-    slow_groups = _slow_paths(groups, _LEAST_FACTOR if overlapped else _LEAST_FACTOR_ACROSS_STAGES)
+    if groups := link_times.replica_groups(context, by_stage=overlapped):
+        slow += _slow_links(context, groups, LEAST_FACTOR if overlapped else _LEAST_FACTOR_ACROSS_STAGES)
+    findings = [
+        _finding(context, links, episode)
+        for links in _faults(context, slow)
+        for episode in context.episodes(_cost(links[0]), least=1e-9)
+        if len(episode.rows) >= min(_FEWEST_STEPS, len(context.rows))
+    ]
+    return [finding for finding in findings if context.matters(finding)]
+
+
+def _slow_links(context: Context, links: LinkTimes, least_over_peers: float) -> list[_Link]:
+    time_ms = np.where(links.time_ms > 0, links.time_ms, np.nan)
+    peers_ms = np.full(time_ms.shape, np.nan)
+    for family in members_of(dense_ids(links.family)):
+        healthy_ms = _low(time_ms[:, family] / links.size[family], _HEALTHY_QUANTILE[links.axis])
+        peers_ms[:, family] = healthy_ms[:, None] * links.size[family]
+    own_ms = _own_level(time_ms)
+    if links.axis == "dp" or len(links.columns) > 1:
+        # What happens to every link is a slowdown of the whole job.
+        own_ms = own_ms * np.fmax(_low(time_ms / own_ms, 0), 1)[:, None]
+    beyond_peers = time_ms > least_over_peers * peers_ms
+    least = LEAST_FACTOR_ON_CPU if context.on_cpu else LEAST_FACTOR
+    is_slow = beyond_peers | (time_ms > least * own_ms)
+    # A link that was once quick tells best what it can do.
+    was_quick = own_ms < least_over_peers * peers_ms
+    normal_ms = np.where(beyond_peers & ~was_quick, peers_ms, own_ms)
+    normal_ms = np.where(np.isnan(normal_ms), peers_ms, normal_ms)
+    positions = context.positions(links.rows)
+
+    def in_all_steps(values: Array) -> Array:
+        spread = np.full(len(context.rows), np.nan)
+        spread[positions] = values
+        return spread
+
     return [
-        *_findings(context, graph, "pp", slow_pairs),
-        *_findings(context, graph, "dp", slow_groups),
+        _Link(
+            links.axis,
+            links.columns[link],
+            frozenset(hosts_of(context.places(links.columns[link]))),
+            in_all_steps(time_ms[:, link]),
+            in_all_steps(normal_ms[:, link]),
+            in_all_steps(is_slow[:, link]) > 0,
+            against_own_past=bool(2 * beyond_peers[:, link].sum() < is_slow[:, link].sum()),
+        )
+        for link in np.flatnonzero(is_slow.sum(axis=0) >= min(_FEWEST_STEPS, len(positions)))
     ]
 
 
-def _crosses_hosts(context: Context, columns: Array) -> bool:
-    """A link between hosts is slower than one inside a host by design."""
-    return len(hosts_of(context.places(columns))) > 1
+def _low(values: Array, quantile: float) -> Array:
+    """By step: that quantile of the measured links, rounded down to one of them."""
+    place = (np.maximum(np.isfinite(values).sum(axis=1) - 1, 0) * quantile).astype(int)
+    return np.asarray(np.sort(values, axis=1)[np.arange(len(values)), place])
 
 
-def _pipeline_pairs(context: Context, graph: StepGraph) -> Iterator[_Path]:
-    links = graph.links
-    low, high = np.minimum(links.sender, links.receiver), np.maximum(links.sender, links.receiver)
-    for members in members_of(group_ids(low, high)):
-        columns, events = np.array([low[members[0]], high[members[0]]]), links.event[members]
-        if links.seen[members].sum() >= _FEWEST_TRANSFERS:
-            # Transfers that nobody was seen waiting for still count in a link's favour.
-            yield _Path(
-                columns, events, graph.delays.take(events, axis=0).ravel(), _crosses_hosts(context, columns)
-            )
+def _own_level(time_ms: Array) -> Array:
+    """As one row: each link's usual time in the steps in which it was quick. NaN in a very short run."""
+    if len(time_ms) < 2 * _FEWEST_STEPS:
+        return np.full((1, time_ms.shape[1]), np.nan)
+    steps = _STEPS_OF_A_LEVEL if len(time_ms) >= 4 * _STEPS_OF_A_LEVEL else _FEWEST_STEPS
+    windows = np.sort(sliding_window_view(time_ms, steps, axis=0), axis=2)
+    best_ms = np.fmin.reduce(windows[:, :, steps // 2], axis=0)
+    return np.asarray(median(np.where(time_ms <= LEAST_FACTOR * best_ms, time_ms, np.nan), axis=0))[None]
 
 
-def _replica_groups(context: Context, graph: StepGraph, by_stage: bool) -> Iterator[_Path]:
-    syncs = np.flatnonzero(graph.kind == SpanKind.GRAD_SYNC)
-    stage_of = context.stage_of[graph.column[syncs]]
-    shard_of = rank_attribute(context.run, "tp_rank")[graph.column[syncs]]
-    for members in members_of(group_ids(stage_of, shard_of)):
-        events, stage = syncs[members], int(stage_of[members[0]])
-        columns, member_of = np.unique(graph.column[events], return_inverse=True)
-        if len(columns) > 1:
-            # The quickest member's time, since the others may have come early and waited.
-            times_ms = by_group(np.add, member_of, graph.delays[events]).min(axis=0)
-            family = (_crosses_hosts(context, columns), stage if by_stage else None)
-            yield _Path(columns, events, times_ms, family, _parameters(context, stage))
+def _cost(link: _Link) -> Array:
+    """By analysed step: its extra time in the steps in which it was slow."""
+    return np.asarray((link.time_ms - link.normal_ms) * link.is_slow)
 
 
-def _parameters(context: Context, stage: int) -> float:
-    """Roughly, in layers."""
-    if context.layers is None:
-        return 1.0
-    is_an_end = stage in (0, len(context.layers) - 1)
-    return context.layers[stage] + (context.options.embedding_in_layers if is_an_end else 0)
+def _faults(context: Context, slow: list[_Link]) -> Iterator[list[_Link]]:
+    """Links that are slow in the same steps, with the one whose times tell most about it in front."""
+    microbatches = np.nan_to_num(median(context.figure("microbatches")), nan=1)
+    transfers = {"dp": 1, "pp": 2 * microbatches * context.options.chunks}
+    slow = sorted(slow, key=lambda link: -mean(_cost(link)) * transfers[link.axis])
+    for _ in range(_MOST_FAULTS):
+        if not slow:
+            return
+        together = [_are_one_fault(slow[0], link) for link in slow]
+        links = [link for link, belongs in zip(slow, together) if belongs]
+        # A DP group is measured in every step, and a pair only in those that are replayed.
+        yield sorted(links, key=lambda link: link.axis != "dp")
+        slow = [link for link, belongs in zip(slow, together) if not belongs]
 
 
-def _slow_paths(paths: list[_Path], least_factor: float) -> list[_SlowPath]:
-    families: dict[object, list[_Path]] = {}
-    for path in paths:
-        if len(path.times_ms) >= _FEWEST_TRANSFERS:
-            families.setdefault(path.family, []).append(path)
-    slow = []
-    for family in families.values():
-        if len(family) < 2:
-            continue
-        usual = np.array([plain_median(path.times_ms) / path.size for path in family])
-        for path, own, others in zip(family, usual, _median_of_others(usual)):
-            normal_ms = float(others * path.size)
-            # Its quicker transfers must be slow too, or it is noise.
-            if (
-                own > least_factor * others > 0
-                and np.percentile(path.times_ms, 25) > least_factor * normal_ms
-            ):
-                slow.append(_SlowPath(path, float(own / others), normal_ms))
-    return slow
+def _are_one_fault(one: _Link, other: _Link) -> bool:
+    measured = np.isfinite(one.time_ms + other.time_ms)
+    both, either = (one.is_slow & other.is_slow).sum(), ((one.is_slow | other.is_slow) & measured).sum()
+    is_related = one.axis == other.axis or bool(one.hosts & other.hosts)
+    return is_related and bool(both >= _LEAST_AGREEMENT * either)
 
 
-def _median_of_others(values: Array) -> Array:
-    order = np.argsort(values)
-    position = np.argsort(order)
-    # The two middle places among the others. Those at or above a value's own place move up by one.
-    low, high = (len(values) - 2) // 2, (len(values) - 1) // 2
-    middles = [values[order[middle + (position <= middle)]] for middle in (low, high)]
-    return np.asarray(np.mean(middles, axis=0))
+def _finding(context: Context, links: list[_Link], episode: Episode) -> Finding[SlowLink]:
+    active = context.positions(episode.rows)
+    time_ms = np.array([mean(link.time_ms[active]) for link in links])
+    normal_ms = np.array([mean(link.normal_ms[active]) for link in links])
+    worst = int(np.argmax(np.nan_to_num(time_ms / normal_ms)))
+    places = context.places(np.unique(np.concatenate([link.columns for link in links])))
+    shared = frozenset.intersection(*(link.hosts for link in links))
+    shared_host = min(shared) if len(shared) == 1 and len(hosts_of(places)) > 1 else None
+    if shared_host is not None:
+        places = [place for place in places if place.host == shared_host]
+    evidence = SlowLink(
+        links[worst].axis,
+        context.places(links[worst].columns),
+        float(time_ms[worst] / normal_ms[worst]),
+        float(normal_ms[worst]),
+        len(links),
+        links[worst].against_own_past,
+        shared_host,
+    )
+    lost_ms = largest(np.array([_cost(link) for link in links if link.axis == links[0].axis]), axis=0)
+    return context.finding(
+        evidence,
+        places,
+        episode,
+        fix=lambda graph: _saved_ms(context, graph, links, normal_ms),
+        lost_ms=lost_ms,
+        remedy=Remedy(hosts_to_check=hosts_of(places)),
+    )
 
 
-def _findings(
-    context: Context, graph: StepGraph, axis: str, slow: list[_SlowPath]
-) -> list[Finding[SlowLink]]:
-    if not slow:
-        return []
-    events = np.concatenate([each.path.events for each in slow])
-    saved_ms = np.concatenate([graph.delays[each.path.events] * (1 - 1 / each.factor) for each in slow])
-    gain = graph.gain(events, saved_ms)
-    if gain < context.least_gain:
-        return []
-    worst = max(slow, key=lambda each: each.factor)
-    places = context.places(np.unique(np.concatenate([each.path.columns for each in slow])))
-    evidence = SlowLink(axis, context.places(worst.path.columns), worst.factor, worst.normal_ms, len(slow))
-    return [Finding(evidence, places, gain, Remedy(hosts_to_check=hosts_of(places)))]
+def _saved_ms(context: Context, graph: StepGraph, links: list[_Link], normal_ms: Array) -> tuple[Array, Array]:
+    """If each link took its normal time."""
+    pairs, of_column = {}, np.full((len(context.run.ranks), len(graph.rows)), np.nan)
+    positions = context.positions(graph.rows)
+    for link, normal in zip(links, normal_ms):
+        if link.axis == "pp":
+            pairs[int(link_times.pair_keys(context, link.columns[0], link.columns[1]))] = normal
+        else:
+            of_column[link.columns] = np.fmax(1 - link.normal_ms[positions] / link.time_ms[positions], 0)
+    syncs = np.flatnonzero(np.isin(graph.kind, (SpanKind.GRAD_SYNC, SpanKind.PARAM_GATHER)))
+    syncs = syncs[np.isfinite(of_column).any(axis=1)[graph.column[syncs]]]
+    keys = link_times.pair_keys(context, graph.links.sender, graph.links.receiver)
+    slow_keys = np.array(sorted(pairs), dtype=int)
+    chosen = np.isin(keys, slow_keys)
+    transfers = graph.links.event[chosen]
+    usual_ms = np.array([pairs[key] for key in slow_keys])[np.searchsorted(slow_keys, keys[chosen])]
+    saved_ms = (
+        graph.delays[syncs] * of_column[graph.column[syncs]],
+        np.fmax(graph.delays[transfers] - usual_ms[:, None], 0),
+    )
+    return np.concatenate((syncs, transfers)), np.concatenate(saved_ms)

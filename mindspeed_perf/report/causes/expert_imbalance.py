@@ -44,10 +44,6 @@ def _expert_imbalance(uneven: ExpertImbalance, finding: Finding[Any]) -> Descrip
     else:
         trend = {True: "is growing", False: "is not getting worse", None: "may be growing"}[uneven.growing]
         evidence += f" It {trend}: it was {uneven.first_load:.2f} in step {uneven.first_step}."
-    if uneven.gain_on_healthy_devices is not None:
-        evidence += (
-            f" Once the slow rank is fixed, even routing would save {uneven.gain_on_healthy_devices:.0%}."
-        )
     options = [_BALANCING[option.method].format(" ".join(option.words)) for option in uneven.options]
     advice = f"Balance the routing: {'; or '.join(options)}. " if options else "Balance the routing. "
     advice += "A change to the router changes what the model learns, so watch the loss."
