@@ -32,10 +32,9 @@ class UnexplainedSlowdown(Note):
 
 def unexplained_slowdown(context: Context) -> UnexplainedSlowdown | None:
     """For when every cause has looked."""
+    is_explained = context.explained_share.max(axis=0) > 0
     groups = {
-        group: slow
-        for group, slow in context.unexplained.items()
-        if slow.is_newer or not context.explained_share[group] > 0
+        group: slow for group, slow in context.unexplained.items() if slow.is_newer or not is_explained[group]
     }
     if not groups or context.group_view is None:
         return None

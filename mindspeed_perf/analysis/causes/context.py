@@ -151,9 +151,9 @@ class Context:
 
     @property
     def explained_share(self) -> Array:
-        """By group: the share of its compute that earlier findings put down to its links or its routing."""
+        """By step and group: the share of its compute that earlier findings put down to links or routing."""
         found = [each.evidence for each in self.findings if isinstance(each.evidence, InsideCompute)]
-        return sum((each.compute_share for each in found), np.zeros(len(self.stage_of_group)))
+        return np.zeros_like(self.group_compute_ms) + sum(each.compute_share for each in found)
 
     @cached_property
     def group_compute_ms(self) -> Array:

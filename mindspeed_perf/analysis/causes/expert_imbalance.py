@@ -124,7 +124,7 @@ def _findings(
         by_row = view.in_rows(cost, context.rows) * np.isin(context.rows, episode.rows)[:, None]
         is_drift = growing and episode.pattern is Pattern.THROUGHOUT
         finding = context.finding(
-            replace(evidence, compute_share=by_row.mean(axis=0)),
+            replace(evidence, compute_share=by_row),
             context.places(columns),
             replace(episode, pattern=Pattern.DRIFT) if is_drift else episode,
             fix=fix,

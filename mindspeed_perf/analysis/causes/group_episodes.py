@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.group_view import GroupView
 from mindspeed_perf.analysis.episodes import Episode
 from mindspeed_perf.analysis.levels import levels, noise_of, without_spikes
+from mindspeed_perf.analysis.noise import step_noise
 from mindspeed_perf.analysis.numbers import median
 from mindspeed_perf.analysis.sources.rank_log import Array
 
-_NOISE_MULTIPLE = 8
+_NOISE_MULTIPLE = 4
+# A fault that comes and goes would pass for a speed that wanders by more.
+_MOST_WANDER = 0.02
 
 
 def episodes_of(context: Context, view: GroupView, share: Array, group: int) -> list[Episode]:
@@ -26,9 +27,8 @@ def episodes_of(context: Context, view: GroupView, share: Array, group: int) -> 
     positions = np.minimum(context.positions(rows), len(context.rows) - 1)
     cost = -np.log1p(-np.minimum(own[seen], 0.99))
     least, pace = cost.min() / 2, _pace(context, np.flatnonzero(~(share > 0).any(axis=0)), group)
-    if not np.isfinite(pace).all():
-        pace = np.nan_to_num(pace, nan=median(pace))
-    if _NOISE_MULTIPLE * noise_of(pace).deviation > cost.min():
+    pace = np.nan_to_num(pace, nan=median(pace))
+    if least < _NOISE_MULTIPLE * max(step_noise(pace), min(noise_of(pace).deviation, _MOST_WANDER)):
         pace = levels(pace, least)
     # The hooks lengthen a detail step a little. A larger difference from its neighbours is the fault.
     then, around = pace[positions[seen]], without_spikes(pace)[positions[seen]]
@@ -41,12 +41,11 @@ def episodes_of(context: Context, view: GroupView, share: Array, group: int) -> 
     steps_seen = int(np.cumprod(own[::-1] > 0).sum())
     if is_latest and view.has_ended(group, own[-1], steps_seen):
         return [each for each in found if not each.continues]
-    if found and (found[-1].continues or not is_latest):
-        if not is_latest and found[-1].continues and found[-1].is_lasting:
-            last = int(positions[seen[-1]])
-            rows = found[-1].rows[found[-1].rows <= context.rows[last]]
-            found[-1] = replace(found[-1], rows=rows, between=rows, last_step=int(context.run.steps[rows[-1]]))
+    goes_on = bool(found) and found[-1].continues
+    if found and (goes_on == is_latest or (goes_on and not found[-1].is_lasting)):
         return found
+    if (np.diff(seen) > 1).sum() > 1:
+        return context.episodes(own, own[seen].min(), context.rows[positions])
     first = int(positions[seen[0]]) if seen[0] else 0
     return [context.axis.lasting(first, None if is_latest else int(positions[seen[-1]]))]
 

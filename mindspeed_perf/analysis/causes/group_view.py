@@ -27,7 +27,7 @@ _NOISE_MULTIPLE, _STEPS_FOR_NOISE = 4, 40
 class InsideCompute(Evidence):
     """Of a cause that can lengthen forwards and backwards without being work."""
 
-    #: By group: the share of its compute in the analysed steps that this cause explains.
+    #: By analysed step and group: the share of its compute that this cause explains.
     compute_share: Array | float = 0.0
 
 
@@ -67,7 +67,10 @@ class GroupView:
 
     def for_every_group(self, share: Array) -> Array:
         """A group that was not read is taken to be like the usual one of its stage."""
-        stage_of, share = by_group(np.minimum, self._group_of, rank_attribute(self._run, "stage")), share.copy()
+        stage_of, share = (
+            by_group(np.minimum, self._group_of, rank_attribute(self._run, "stage")),
+            share.copy(),
+        )
         for of_step in share:
             usual = medians_by_group(stage_of, of_step, stage_of.max() + 1)
             np.copyto(of_step, usual[stage_of], where=np.isnan(of_step))

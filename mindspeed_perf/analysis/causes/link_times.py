@@ -1,4 +1,4 @@
-"""How long each pipeline pair and each DP group takes to transfer, from the moment that all sides are there."""
+"""How long each pipeline pair and each DP group takes to transfer, once all sides are there."""
 
 from __future__ import annotations
 

@@ -99,7 +99,10 @@ def _on_axis(
         factors = np.where(is_slow[:, slow], total_ms[:, slow] / normal_ms[:, slow], 0)
         step = int(np.flatnonzero(factors.any(axis=1))[-1])
         worst = slow[np.argmax(factors[step])]
-        slowest, places = np.unique(column[collectives.group == worst]), context.places(np.unique(column[chosen]))
+        slowest, places = (
+            np.unique(column[collectives.group == worst]),
+            context.places(np.unique(column[chosen])),
+        )
         for episode in episodes_of(context, view, shares, int(context.group_of[slowest[0]])):
             by_row = view.in_rows(when_slow, context.rows) * np.isin(context.rows, episode.rows)[:, None]
             evidence = SlowLink(
@@ -109,7 +112,7 @@ def _on_axis(
                 normal_ms=float(normal_ms[step, worst]),
                 slow_paths=len(slow),
                 against_own_past=bool(total_ms[step, worst] < least * as_peers_ms[step, worst]),
-                compute_share=by_row.mean(axis=0),
+                compute_share=by_row,
             )
             yield context.finding(
                 evidence,

@@ -190,7 +190,9 @@ def _finding(context: Context, links: list[_Link], episode: Episode) -> Finding[
     )
 
 
-def _saved_ms(context: Context, graph: StepGraph, links: list[_Link], normal_ms: Array) -> tuple[Array, Array]:
+def _saved_ms(
+    context: Context, graph: StepGraph, links: list[_Link], normal_ms: Array
+) -> tuple[Array, Array]:
     """If each link took its normal time."""
     pairs, of_column = {}, np.full((len(context.run.ranks), len(graph.rows)), np.nan)
     positions = context.positions(graph.rows)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Sequence
 
 import numpy as np
@@ -11,18 +11,23 @@ import numpy as np
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
+from mindspeed_perf.analysis.gains import Fix
+from mindspeed_perf.analysis.groups import group_ids, over_groups
+from mindspeed_perf.analysis.job_facts import rank_attribute
 from mindspeed_perf.analysis.noise import step_noise
-from mindspeed_perf.analysis.numbers import largest, median, smallest
+from mindspeed_perf.analysis.numbers import largest, mean, median, smallest
+from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.spans import SpanKind
 from mindspeed_perf.stacks import layer_splits
-from mindspeed_perf.stacks.launch_options import EMPTY_LAYERS_FLAG, FlagChange
+from mindspeed_perf.stacks.launch_options import EMPTY_LAYERS_FLAG
 
 _LEAST_EXCESS = 1.05
-_MUCH_EXTRA_WORK = 3
+_LEAST_NOISE_MULTIPLE = 0.5
+# What a stage's extra work must cost to be named although moving layers gains little.
+_MUCH_EXTRA_WORK = 0.09
 _REPLAYED_SPLITS = 6
 _USABLE_MEMORY = 0.95
-_LEAST_SPLIT_GAIN = 0.01
 
 
 class NoSplit(enum.Enum):
@@ -38,7 +43,6 @@ class NoSplit(enum.Enum):
 @dataclass(frozen=True)
 class AdvisedSplit:
     split: layer_splits.Split
-    gain_fraction: float | None
     some_did_not_fit: bool
 
 
@@ -64,61 +68,74 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
     options = context.options
     if options.stages < 2 or set(context.stage_of_group) != set(range(options.stages)):
         return []
-    by_step = np.stack([_compute_ms(context, stage) for stage in range(options.stages)], 1)
-    compute_ms = np.asarray(median(by_step, axis=0))
+    work_ms = _work_ms(context)
+    by_step = np.stack([_stage_ms(context, work_ms, stage) for stage in range(options.stages)], 1)
+    # Stages may be healthy in different steps, so each is measured against the job's pace in those.
+    pace = median(by_step / median(by_step, axis=0), axis=1)
+    compute_ms = np.asarray(median(by_step / pace[:, None], axis=0))
+    is_judged = np.isfinite(compute_ms)
+    if is_judged.sum() < 2:
+        return []
+    compute_ms[~is_judged] = median(compute_ms)
     heavy = int(np.argmax(compute_ms))
-    excess = np.log(by_step[:, heavy] / np.delete(by_step, heavy, 1).mean(axis=1))
+    factor = float(compute_ms[heavy] / np.delete(compute_ms, heavy).mean())
+    noise = step_noise(np.log(by_step[:, heavy] / mean(np.delete(by_step, heavy, 1), axis=1)))
+    # The noise of single steps matters less, the more of them there are.
+    noise *= max(_LEAST_NOISE_MULTIPLE, min(2, 8 / np.sqrt(np.isfinite(by_step[:, heavy]).sum())))
     columns = np.flatnonzero(context.stage_of == heavy)
-    # Waiting for a slow link or a busy expert is no work that could move to another stage.
-    explained = [
-        median(context.explained_share[context.stage_of_group == stage]) for stage in range(options.stages)
-    ]
-    work_ms = by_step * (1 - np.array(explained))
-    in_work = np.log(work_ms[:, heavy] / np.delete(work_ms, heavy, 1).mean(axis=1))
-    if not min(median(excess), median(in_work)) >= max(np.log(_LEAST_EXCESS), 2 * step_noise(excess)):
+    if (
+        not np.log(factor) >= max(np.log(_LEAST_EXCESS), noise)
+        or context.allocator_retries_often[columns].all()
+    ):
         return []
-    is_slow = context.in_named_group(SlowRank) | np.isin(context.group_of, list(context.unexplained))
-    if is_slow[columns].all() or context.allocator_retries_often[columns].all():
-        return []
-    even_gain = _gain_by_scaling(context, compute_ms.mean() / compute_ms)
-    rough = (compute_ms[heavy] - compute_ms.mean()) / context.step_ms if even_gain is None else even_gain
-    if not rough >= context.least_gain:
-        # With few microbatches, moving work gains little, yet much extra work is still worth naming.
-        lightened_ms = np.minimum(compute_ms, np.delete(compute_ms, heavy).max())
-        lightened_gain = _gain_by_scaling(context, lightened_ms / compute_ms) or 0
-        if not lightened_gain >= _MUCH_EXTRA_WORK * context.least_gain:
-            return []
 
-    advised, alike = _best_split(context, compute_ms), layer_splits.layers_are_alike(options)
-    gain, flags, placement_flag = None, FlagChange(), layer_splits.other_placement(options)
-    if isinstance(advised, AdvisedSplit):
-        gain, flags = advised.gain_fraction if alike else None, advised.split.flags
-    elif advised is NoSplit.TRACE_WITHOUT_LAYERS:
-        gain = even_gain
-    elif advised is NoSplit.NO_FLAG_SUITS and options.is_mindspeed_llm:
-        placement_flag = EMPTY_LAYERS_FLAG
-    evidence = StageImbalance(
-        compute_ms.tolist(),
-        float(np.exp(median(excess))),
-        even_gain,
-        context.layers,
-        alike,
-        advised,
-        placement_flag,
-        one_replica=bool((context.stage_of_group == heavy).sum() == 1),
-        may_be_routing=context.may_be_routing,
+    even = context.finding(
+        StageImbalance(
+            compute_ms.tolist(),
+            factor,
+            None,
+            context.layers,
+            layer_splits.layers_are_alike(options),
+            NoSplit.NONE_BETTER,
+            layer_splits.other_placement(options),
+            one_replica=bool((context.stage_of_group == heavy).sum() == 1),
+            may_be_routing=context.may_be_routing,
+        ),
+        context.places(columns),
+        fix=_scaling(context, compute_ms.mean() / compute_ms),
+        lost_ms=compute_ms[heavy] - compute_ms.mean(),
+        remedy=Remedy(convert_checkpoint=options.checkpoint_is_tied_to_split),
     )
-    remedy = Remedy(flags, convert_checkpoint=options.checkpoint_is_tied_to_split)
-    return [Finding(evidence, context.places(columns), gain, remedy, rough)]
+    finding = _with_best_split(context, even, compute_ms)
+    if finding.evidence.advised is not NoSplit.NONE_BETTER and context.matters(finding):
+        return [finding]
+    # Whole layers always leave a remainder. Whoever has chosen a split has done what can be done about it.
+    loss = even.best_estimate
+    if context.layers is None or len(set(context.layers)) == 1:
+        lightened_ms = np.minimum(compute_ms, np.delete(compute_ms, heavy).max())
+        fix, lost_ms = _scaling(context, lightened_ms / compute_ms), compute_ms[heavy] - lightened_ms[heavy]
+        loss = max(loss, context.finding(even.evidence, [], fix=fix, lost_ms=lost_ms).best_estimate)
+    return [finding] if loss >= max(_MUCH_EXTRA_WORK, 3 * context.least_gain) else []
 
 
-def _compute_ms(context: Context, stage: int) -> Array:
-    """By step. The replicas' lower median, so that a slow rank does not weigh on its stage."""
-    groups_ms = context.group_compute_ms[:, context.stage_of_group == stage]
-    count = groups_ms.shape[1]
-    typical = np.argsort(median(groups_ms, axis=0))[(count - 1) // 2]
-    own_ms = groups_ms[:, typical] if count < 4 else median(groups_ms, axis=1)
-    return np.asarray(own_ms + _loss_work_ms(context, stage))
+def _work_ms(context: Context) -> Array:
+    """By step and group. NaN while it has a slow device. Waits for links and experts cannot be moved."""
+    work_ms = context.group_compute_ms * (1 - context.explained_share)
+    work_ms[:, list(context.unexplained)] = np.nan
+    ranks = rank_attribute(context.run, "rank")
+    for finding in context.findings:
+        if isinstance(finding.evidence, SlowRank):
+            steps = context.positions((finding.episode or context.throughout).rows)
+            work_ms[np.ix_(steps, np.unique(context.group_of[np.isin(ranks, finding.ranks)]))] = np.nan
+    return np.asarray(work_ms)
+
+
+def _stage_ms(context: Context, work_ms: Array, stage: int) -> Array:
+    """By step. Of the quicker half of the replicas, so that an unnamed slow one does not weigh on it."""
+    groups_ms = work_ms[:, context.stage_of_group == stage]
+    usual_ms = median(groups_ms, axis=0)
+    quicker = np.argsort(usual_ms)[: (np.isfinite(usual_ms).sum() + 1) // 2]
+    return np.asarray(mean(groups_ms[:, quicker], axis=1) + _loss_work_ms(context, stage))
 
 
 def _loss_work_ms(context: Context, stage: int) -> float:
@@ -132,17 +149,28 @@ def _loss_work_ms(context: Context, stage: int) -> float:
     return float(np.nan_to_num(median(least_ms)))
 
 
-def _best_split(context: Context, compute_ms: Array) -> AdvisedSplit | NoSplit:
-    layers = context.layers
+def _with_best_split(
+    context: Context, even: Finding[StageImbalance], compute_ms: Array
+) -> Finding[StageImbalance]:
+    """Where no split can be advised, the gain stays that of even stages."""
+    layers, evidence = context.layers, replace(even.evidence, even_gain_fraction=even.gain_fraction)
+
+    def without_split(reason: NoSplit) -> Finding[StageImbalance]:
+        can_pad = reason is NoSplit.NO_FLAG_SUITS and context.options.is_mindspeed_llm
+        flag = EMPTY_LAYERS_FLAG if can_pad else evidence.placement_flag
+        return replace(even, evidence=replace(evidence, advised=reason, placement_flag=flag))
+
     if layers is None:
-        return NoSplit.TRACE_WITHOUT_LAYERS if context.is_bare_trace else NoSplit.LAYERS_UNKNOWN
+        return without_split(
+            NoSplit.TRACE_WITHOUT_LAYERS if context.is_bare_trace else NoSplit.LAYERS_UNKNOWN
+        )
     per_layer = compute_ms / np.array(layers)
     layer_ms = float(np.median(per_layer[1:-1]) if len(layers) > 2 else per_layer.min())
     extra_ms = compute_ms - layer_ms * np.array(layers)
     room = _room(context, layers)
     splits = layer_splits.accepted_splits(context.options, layers, (extra_ms / layer_ms).tolist(), room)
     if not splits or context.schedule is None:
-        return NoSplit.NO_FLAG_SUITS
+        return without_split(NoSplit.NO_FLAG_SUITS)
 
     def loads_ms(split: layer_splits.Split) -> Array:
         return np.asarray(extra_ms + layer_ms * np.array(split.layers))
@@ -152,14 +180,23 @@ def _best_split(context: Context, compute_ms: Array) -> AdvisedSplit | NoSplit:
     fitting.sort(key=lambda split: sorted(loads_ms(split), reverse=True))
     some_did_not_fit, lightest = len(better) > len(fitting), int(np.argmin(per_layer))
     candidates = [
-        AdvisedSplit(
-            split, _gain_by_moving(context, compute_ms - loads_ms(split), lightest), some_did_not_fit
+        context.finding(
+            replace(evidence, advised=AdvisedSplit(split, some_did_not_fit)),
+            even.places,
+            fix=_moving(context, compute_ms, compute_ms - loads_ms(split), lightest),
+            lost_ms=compute_ms.max() - loads_ms(split).max(),
+            remedy=replace(even.remedy, flags=split.flags),
         )
         for split in fitting[:_REPLAYED_SPLITS]
     ]
-    best = max(candidates, key=lambda candidate: candidate.gain_fraction or 0.0, default=None)
-    if best is None or (best.gain_fraction is not None and best.gain_fraction < _LEAST_SPLIT_GAIN):
-        return NoSplit.NONE_FITS if some_did_not_fit else NoSplit.NONE_BETTER
+    best = max(candidates, key=lambda candidate: candidate.best_estimate, default=None)
+    if best is not None and best.best_estimate < context.least_gain:
+        # Behind another fault every split gains little, and the evenest is the one to keep.
+        best = candidates[0] if context.matters(candidates[0]) else None
+    if best is None:
+        return without_split(NoSplit.NONE_FITS if some_did_not_fit else NoSplit.NONE_BETTER)
+    if not evidence.layers_are_alike:
+        return replace(best, gain_fraction=None, rough_gain=best.best_estimate, latest_gain=0.0)
     return best
 
 
@@ -173,26 +210,29 @@ def _room(context: Context, layers: tuple[int, ...]) -> list[int]:
     return room
 
 
-def _gain_by_scaling(context: Context, factors: Array) -> float | None:
-    """If each stage's work were multiplied by its factor."""
-    graph = context.graph
-    if graph is None:
-        return None
-    events, work_ms = graph.compute
-    return graph.gain(events, work_ms * (1 - factors)[context.stage_of[graph.column[events]], None])
+def _scaling(context: Context, factors: Array) -> Fix:
+    """Each stage's work is multiplied by its factor."""
+
+    def saved_ms(graph: StepGraph) -> tuple[Array, Array]:
+        events, work_ms = graph.compute
+        return events, work_ms * (1 - factors)[context.stage_of[graph.column[events]], None]
+
+    return saved_ms
 
 
-def _gain_by_moving(context: Context, saved_ms: Array, lightest: int) -> float | None:
-    """If layers moved so that each stage saved that much in a step."""
-    graph = context.graph
-    if graph is None:
-        return None
-    events, work_ms = graph.compute
-    kind, column = graph.kind[events], graph.column[events]
-    stage = context.stage_of[column]
-    # A layer's forward and backward share its cost as they do on the stage with the least other work.
-    weight = np.zeros(len(events))
-    for each in np.unique(kind):
-        weight[kind == each] = work_ms[(stage == lightest) & (kind == each)].mean()
-    share_of_rank = weight / np.bincount(column, weight)[column]
-    return graph.gain(events, (saved_ms[stage] * share_of_rank)[:, None])
+def _moving(context: Context, compute_ms: Array, moved_ms: Array, lightest: int) -> Fix:
+    """Layers move, so that each stage saves that much in a step: more on a slow device or a long sequence."""
+
+    def saved_ms(graph: StepGraph) -> tuple[Array, Array]:
+        events, work_ms = graph.compute
+        kind, stage, own_ms = graph.kind[events], context.stage_of[graph.column[events]], work_ms.sum(axis=1)
+        # A layer's forward and backward share its cost as they do on the stage with the least other work.
+        of_kind = np.bincount(kind, own_ms * (stage == lightest))
+        from_chunk_ms = moved_ms[stage] * (of_kind / of_kind.sum())[kind] / context.options.chunks
+        alike = group_ids(stage, kind, graph.chunk[events])
+        in_chunk_ms = (
+            compute_ms[stage] * over_groups(np.add, alike, own_ms) / np.bincount(stage, own_ms)[stage]
+        )
+        return events, work_ms * (from_chunk_ms / in_chunk_ms)[:, None]
+
+    return saved_ms

@@ -201,7 +201,8 @@ def test_a_flag_that_must_go_is_given_as_data(report_on):
 )
 def test_no_split_flag_is_printed_where_the_stack_would_refuse_it(report_on, changes):
     first = report_on(HEAVY_END.but(**changes))["findings"][0]
-    assert (first["cause"], first["flags"], first["gain_fraction"]) == ("stage_imbalance", None, None)
+    assert (first["cause"], first["flags"]) == ("stage_imbalance", None)
+    assert first["gain_fraction"] == first["figures"]["even_gain_fraction"] > 0.05
     assert "--num-layer-list" not in first["advice"]
 
 

@@ -151,7 +151,8 @@ def test_a_slow_link_is_no_slow_device(faults_of, job, link, ranks):
 
 
 def test_slow_transfers_with_nothing_to_compare_them_with_give_no_all_clear(faults_of):
-    assert faults_of(TP2.but(fault=SlowLink(0, 20, "tp"))) == []
+    assert places(faults_of(TP2.but(fault=SlowLink(0, 20, "tp")))) == [("exposed_communication", [])]
+    assert faults_of(TP2.but(fault=SlowLink(0, 14, "tp"))) == []
     assert "no second group" in report_text(faults_of.folder)
 
 

@@ -1,0 +1,57 @@
+"""A heavy stage beside other faults, and after its advice was taken, on simulated jobs."""
+
+import pytest
+
+from tests.support.runs import report_json
+from tests.support.synthetic_job import (
+    Job,
+    SequenceImbalance,
+    SlowHost,
+    SlowRank,
+    StageImbalance,
+    When,
+    step_times_ms,
+    write_run,
+)
+
+JOB = Job(stages=4, dp=2, layers=32, steps=12, fault=StageImbalance())
+
+
+def heavy_stages(folder, job):
+    write_run(folder, job)
+    return [one for one in report_json(folder)["findings"] if one["cause"] == "stage_imbalance"]
+
+
+def gain_of_split(job, finding):
+    split = tuple(finding["figures"]["advised_layers"])
+    return 1 - step_times_ms(job.but(layer_split=split))[3:].sum() / step_times_ms(job)[3:].sum()
+
+
+def test_interleaved_middle_stages_may_take_all_the_layers_that_they_can(tmp_path):
+    job = Job(stages=8, chunks=2, microbatches=16, steps=8, fault=StageImbalance())
+    (found,) = heavy_stages(tmp_path, job)
+    assert found["figures"]["advised_layers"] == [2, 10, 10, 10, 10, 10, 10, 2]
+    assert found["gain_fraction"] == pytest.approx(gain_of_split(job, found), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "job", [JOB, JOB.but(stages=2, layers=8, fault=StageImbalance(factor=1.75))], ids="42"
+)
+def test_a_job_that_took_the_advice_is_left_in_peace(tmp_path, job):
+    (found,) = heavy_stages(tmp_path / "before", job)
+    assert (
+        heavy_stages(tmp_path / "after", job.but(layer_split=tuple(found["figures"]["advised_layers"]))) == []
+    )
+
+
+@pytest.mark.parametrize(
+    "other",
+    [SlowRank(7, 1.5), SlowRank(2, 1.2), SlowHost(1, 2, When(22)), SequenceImbalance(0.3)],
+    ids=["a slow rank in it", "a slow rank elsewhere", "a stage that became slow", "uneven data"],
+)
+def test_it_is_found_beside_another_fault(tmp_path, other):
+    job = JOB.but(steps=30, ranks_per_host=2, fault=(StageImbalance(), other))
+    (found,) = heavy_stages(tmp_path, job)
+    assert found["stage"] == 3 and found["gain_fraction"] == pytest.approx(
+        gain_of_split(job, found), abs=0.02
+    )
