@@ -7,7 +7,7 @@ import pytest
 
 import mindspeed_perf
 from mindspeed_perf.runtime import session
-from tests.support.internals import forget_the_device
+from tests.support.internals import forget_the_device, hide_libraries_from_hooks
 
 # What needs torch is imported by its fixture, so that the tests which read runs start quickly.
 
@@ -40,6 +40,7 @@ def megatron(request):
 
     core = in_process.import_megatron(request.config.getoption("--megatron"))
     gc.freeze()  # Keeps the full collections that tests trigger quick.
+    hide_libraries_from_hooks()
     return core
 
 
