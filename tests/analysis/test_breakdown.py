@@ -94,6 +94,7 @@ def test_detail_steps_stay_out_of_the_median_and_p95_but_not_the_throughput(run)
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", DETAIL_DTYPE.names)
 def test_damaged_records_do_not_stop_the_report(run, field):
     write_run(run, Job(stages=1, dp=2, ep=2, tp=2, steps=5, microbatches=2, detail_every=2))

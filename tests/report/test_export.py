@@ -89,6 +89,7 @@ def test_timers_and_detail_spans_arrive():
     ]
 
 
+@pytest.mark.slow
 def test_a_long_run_is_written_in_bounded_pieces(monkeypatch):
     shutil.rmtree(RUN)
     write_long_run(RUN, JOB.but(dp=1, fault=None), 5000)

@@ -24,6 +24,8 @@ from tests.support.synthetic_job import (
     write_run,
 )
 
+pytestmark = pytest.mark.slow
+
 JOB = Job(stages=4, dp=2, steps=10)
 
 
@@ -70,7 +72,6 @@ def test_an_export_has_its_runs_first_finding(tmp_path, changes):
     assert exported["estimates_reliable"]
 
 
-@pytest.mark.slow
 def test_so_have_the_exports_of_seeded_jobs(tmp_path):
     jobs = [faulty_job(seed)[0] for seed in range(7)]  # One of each cause.
     jobs.append(random_job(random.Random(1000), 1000))

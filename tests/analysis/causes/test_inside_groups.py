@@ -23,6 +23,8 @@ from tests.support.synthetic_job import (
     write_run,
 )
 
+pytestmark = pytest.mark.slow
+
 JOB = Job(stages=1, steps=14, microbatches=8, detail_every=101)
 TP2, EP2, EP4 = JOB.but(tp=2), JOB.but(dp=2, ep=2), JOB.but(dp=4, ep=4)
 TP_JOBS = {

@@ -16,6 +16,8 @@ from tests.support.runs import report_json
 from tests.support.synthetic.long_runs import write_long_run
 from tests.support.synthetic_job import Job, SlowRank, write_run
 
+pytestmark = pytest.mark.slow
+
 JOB = Job(stages=2, dp=2, microbatches=4, steps=12)
 STEPS, SAMPLE = 1500, 128
 

@@ -269,6 +269,7 @@ def test_the_generator_orders_its_work_as_the_real_run_did():
     assert order("run") == order(SAMPLE)
 
 
+@pytest.mark.slow
 def test_reading_imports_no_torch():
     script = f"""
 import sys

@@ -242,6 +242,7 @@ def test_a_fused_forward_is_marked_and_an_unknown_schedule_gets_no_guesses(sim, 
     assert report_json(folder)["theoretical_bubble_fraction"] is None
 
 
+@pytest.mark.slow
 def test_the_default_folder_is_stable_for_a_job_and_new_otherwise(
     megatron, patch, sim, monkeypatch, tmp_path, capsys
 ):
