@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import NamedTuple
 
-from mindspeed_perf.analysis.accounting import large_undiagnosed_part, time_fractions
+from mindspeed_perf.analysis.accounting import time_fractions
 from mindspeed_perf.analysis.accounting.efficiency import Efficiency
 from mindspeed_perf.analysis.accounting.parts import Part
 from mindspeed_perf.analysis.diagnosis import Diagnosis
@@ -69,15 +69,6 @@ def time_bar(summary: Summary, diagnosis: Diagnosis) -> TimeBar | None:
         elif fraction >= _LEAST_SHOWN:
             shares.append(Share(title, colour, fraction))
     return TimeBar(shares, f"Not measured apart: {', '.join(missing)}." if missing else "")
-
-
-def undiagnosed_time(summary: Summary, diagnosis: Diagnosis) -> str | None:
-    fractions = time_fractions(summary.job_time, diagnosis.step_parts_ms)
-    found = fractions and large_undiagnosed_part(fractions, on_cpu=summary.device == "cpu")
-    if not found:
-        return None
-    part, share = found
-    return f'{percent(share, 0)} of the time after start-up is "{_TITLES_AND_COLOURS[part][0]}"'
 
 
 def efficiency_figures(summary: Summary) -> list[tuple[str, str]]:

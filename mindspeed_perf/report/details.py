@@ -16,7 +16,7 @@ from mindspeed_perf.stacks.launch_options import flag_of
 
 _EVERY = "MINDSPEED_PERF_DETAIL_EVERY"
 _NOT_MEASURED = "not measured"
-_PART_TITLES = {
+PART_TITLES = {
     ModelPart.EMBEDDING.value: "Embedding",
     ModelPart.ATTENTION.value: "Attention",
     ModelPart.MLP.value: "MLP",
@@ -55,12 +55,12 @@ def detail_tables(breakdown: Breakdown | None) -> list[DetailTable]:
 
 def _compute(breakdown: Breakdown) -> DetailTable:
     stages = {number: stage.compute_ms for number, stage in breakdown.stages.items()}
-    names = [name for name in _PART_TITLES if any(parts and parts.get(name) for parts in stages.values())]
+    names = [name for name in PART_TITLES if any(parts and parts.get(name) for parts in stages.values())]
     rows = [[str(stage), *(_part_cell(parts, name) for name in names)] for stage, parts in stages.items()]
     steps = breakdown.steps
     source = f"detail step {steps[0]}" if len(steps) == 1 else counted(len(steps), "detail step")
     caption = f"Compute without collectives, from {source}."
-    return DetailTable("Compute by part", ["Stage", *(_PART_TITLES[name] for name in names)], rows, caption)
+    return DetailTable("Compute by part", ["Stage", *(PART_TITLES[name] for name in names)], rows, caption)
 
 
 def _part_cell(parts: dict[str, float | None] | None, name: str) -> str:

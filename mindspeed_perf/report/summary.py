@@ -5,7 +5,6 @@ from __future__ import annotations
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.restarts import JobHistory
 from mindspeed_perf.analysis.summary import AnalysedSteps, Summary
-from mindspeed_perf.report.configuration_changes import change_figures
 from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.wording import duration, gibibytes, milliseconds, number, percent
 
@@ -40,7 +39,6 @@ def figures(summary: Summary, diagnosis: Diagnosis) -> list[tuple[str, str]]:
         ("Throughput", _throughput(summary)),
         ("Bubble", _bubble(summary)),
         ("Restarts", _restarts(summary.job)),
-        *change_figures(summary.configuration_changes),
         ("Stalls", _stalls(summary.job)),
         ("Outside steps", _outside_steps(summary.job)),
         ("Timing overhead", _overhead(summary.overhead_fraction)),

@@ -14,7 +14,9 @@ from rich.text import Text
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.summary import Summary
+from mindspeed_perf.analysis.verdict import State
 from mindspeed_perf.report.accounting import TimeBar, efficiency_figures, time_bar, timer_tables
+from mindspeed_perf.report.configuration_changes import change_figures
 from mindspeed_perf.report.details import detail_tables
 from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.health import trouble
@@ -24,6 +26,12 @@ from mindspeed_perf.report.verdict import verdict_text
 from mindspeed_perf.report.wording import printable
 
 _WIDEST_BAR = 100
+_VERDICT_COLOURS = {
+    State.HEALTHY: "green",
+    State.DEGRADED: "yellow",
+    State.DOWN: "red",
+    State.INCONCLUSIVE: "default",
+}
 
 
 def console() -> Console:
@@ -36,10 +44,13 @@ def console() -> Console:
 
 def show(summary: Summary, diagnosis: Diagnosis) -> None:
     screen = console()
+    verdict = verdict_text(summary, diagnosis)
+    # The word says it all, for a log or a terminal without colour.
+    word = (f"{verdict.state.name}:", f"bold reverse {_VERDICT_COLOURS[verdict.state]}")
+    _show_prose(screen, Text.assemble(word, " ", (printable(verdict.sentence), "bold")))
+    screen.print()
     screen.print(printable(summary.title), style="bold", soft_wrap=True)
     screen.print(printable(headline(summary)), end="\n\n")
-    verdict = verdict_text(summary, diagnosis)
-    screen.print(printable(f"{verdict.state.name}: {verdict.sentence}"), soft_wrap=True, end="\n\n")
     if lines := trouble(summary.health):
         screen.print(printable("\n".join(lines)), style="red", soft_wrap=True, end="\n\n")
     if summary.analysed_steps.count:
@@ -48,6 +59,8 @@ def show(summary: Summary, diagnosis: Diagnosis) -> None:
         if bar := time_bar(summary, diagnosis):
             _show_time_bar(screen, bar)
         _show_findings(screen, diagnosis)
+        if changes := change_figures(summary.configuration_changes):
+            screen.print(_figure_table(changes), "", sep="\n")
         screen.print(_figure_table(figures(summary, diagnosis)))
         screen.print(_table(STAGE_COLUMNS, stage_rows(summary, diagnosis), STAGE_CAPTION))
         for table in (*detail_tables(diagnosis.breakdown), *timer_tables(summary)):
@@ -57,15 +70,27 @@ def show(summary: Summary, diagnosis: Diagnosis) -> None:
 
 def show_notes(screen: Console, notes: Iterable[Note]) -> None:
     for note in notes:
-        screen.print(printable(f"Note: {note_text(note)}"), style="yellow", soft_wrap=True)
+        _show_prose(screen, Text(printable(f"Note: {note_text(note)}"), "yellow"))
+
+
+def _show_prose(screen: Console, text: Text, indent: str = "") -> None:
+    """A terminal breaks it between words. In a file it stays one line, for grep."""
+    lines = text.wrap(screen, screen.width - len(indent)) if screen.is_terminal else [text]
+    for line in lines:
+        screen.print(Text(indent) + line, soft_wrap=True)
 
 
 def _show_findings(screen: Console, diagnosis: Diagnosis) -> None:
-    for number, finding in enumerate(finding_texts(diagnosis), 1):
-        screen.print(printable(f"{number}. {finding.title}, {finding.gain}"), style="bold")
+    findings = finding_texts(diagnosis)
+    first_ended = next((finding for finding in findings if finding.has_ended), None)
+    for number, finding in enumerate(findings, 1):
+        if finding is first_ended:
+            screen.print("Faults that have ended", style="bold")
+        styles = ("none", "dim", "dim") if finding.has_ended else ("bold", "none", "green")
+        _show_prose(screen, Text(printable(f"{number}. {finding.title}, {finding.gain}"), styles[0]))
+        _show_prose(screen, Text(printable(finding.evidence), styles[1]), indent="   ")
         # Left to the terminal to wrap, so that flags can be copied whole.
-        screen.print("   " + printable(finding.evidence), soft_wrap=True)
-        screen.print("   " + printable(finding.advice), style="green", soft_wrap=True, end="\n\n")
+        screen.print("   " + printable(finding.advice), style=styles[2], soft_wrap=True, end="\n\n")
 
 
 def _show_time_bar(screen: Console, bar: TimeBar) -> None:

@@ -8,9 +8,12 @@ import shutil
 import numpy as np
 import pytest
 
+from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.cli import main
 from mindspeed_perf.report import page as page_module
-from mindspeed_perf.report.page import data as page_data
+from mindspeed_perf.report.page.heat_map import heat_map
+from mindspeed_perf.report.page.history import history
+from mindspeed_perf.report.page.timeline import _chosen_steps
 from tests.support import browser
 from tests.support.run_edits import edit_lines, rename_everything
 from tests.support.runs import load_run
@@ -123,7 +126,8 @@ def test_every_chart_can_be_read_and_the_timeline_moved_by_keyboard(run, show):
     whole_ms = view_ms(page)[1]
     press("+", "Shift+ArrowRight")
     assert view_ms(page)[0] > 0 and view_ms(page)[1] == pytest.approx(whole_ms / 2, abs=0.2)
-    assert press("Tab", "ArrowRight", "ArrowRight").startswith("Step 5\n")
+    page.focus("#timeline select")
+    assert press("Shift+Tab", "ArrowRight", "ArrowRight").startswith("Step 5\n")
     press("Enter")
     assert page.input_value("#timeline select").startswith("Step 5")
     page.focus("#heat canvas")
@@ -175,22 +179,22 @@ def test_restarts_and_checkpoints_are_marked_and_lines_break_where_steps_are_mis
     with next(tmp_path.glob(f"rank-00000/{SMALL.launch}*.jsonl")).open("a") as file:
         file.write('{"type":"checkpoint","time_s":1,"step":12,"elapsed_ms":5}\n')
     run = load_run([tmp_path])
-    history = page_data.history(run, run.rows())
-    assert history["marks"] == [{"step": 12, "title": "Checkpoint"}, {"step": 13, "title": "Restart"}]
-    assert [history["steps"][place] for place in history["breaks"]] == [[8, 8]]
+    drawn = history(run, run.rows(), Diagnosis())
+    assert drawn["marks"] == [{"step": 12, "title": "Checkpoint"}, {"step": 13, "title": "Restart"}]
+    assert [drawn["steps"][place] for place in drawn["breaks"]] == [[8, 8]]
 
 
 @pytest.mark.slow
 def test_names_from_the_run_stay_text(run, show, monkeypatch):
     rename_everything(run, HOSTILE + "\udcff")
     (run / "<img src=y onerror=alert(2)>").touch()
-    finding = dict.fromkeys(("title", "gain", "evidence", "advice"), HOSTILE)
+    finding = dict.fromkeys(("title", "gain", "evidence", "advice", "has_ended"), HOSTILE)
     monkeypatch.setattr(page_module, "finding_texts", lambda summary: [finding])
     monkeypatch.setattr(page_module, "trouble", lambda summary: [HOSTILE, f"a stack\n{HOSTILE}"])
     page = show(run.rename("<img src=z onerror=alert(3)>"))
     assert page.inner_text("h1") == "<img src=z onerror=alert(3)>"
     assert "<img src=y" in page.inner_text("#notes")
-    assert page.inner_text("header + #trouble ~ #findings").count(HOSTILE) == 4
+    assert page.inner_text("#verdict + #trouble ~ #findings").count(HOSTILE) == 4
     assert page.inner_text("#trouble").count(HOSTILE) == 2
     assert {text.count(HOSTILE) for text in tooltips(page, "timeline")} == {2}
     assert {text.count(HOSTILE) for text in tooltips(page, "heat")} == {1}
@@ -211,7 +215,7 @@ def test_the_typical_step_holds_no_evaluation(tmp_path):
     write_run(tmp_path, SMALL)
     edit_lines(tmp_path, "step", lambda line: line["device_ms"].update(evaluate=50.0 * (line["step"] != 5)))
     run = load_run([tmp_path])
-    chosen = page_data._chosen_steps(run, run.rows())
+    chosen = _chosen_steps(run, run.rows(), Diagnosis())
     assert [run.steps[row] for row, reasons in chosen.items() if "typical" in reasons] == [5]
 
 
@@ -254,9 +258,9 @@ def test_a_long_run_is_binned_and_keeps_its_one_spike(run):
     long.table = {name: values[copies] for name, values in long.table.items()}
     long.steps, rows = np.arange(1, len(copies) + 1), np.arange(len(copies))
     long.table["step_ms"][31_415] = 1e6
-    history = page_data.history(long, rows)
-    assert len(history["steps"]) == 500 and len(page_data.heat_map(long, rows)["steps"]) == 60
-    spiked = [steps for steps, (_, _, most) in zip(history["steps"], history["step_ms"]) if most == 1e6]
+    drawn = history(long, rows, Diagnosis())
+    assert len(drawn["steps"]) == 500 and len(heat_map(long, rows, [])["steps"]) == 60
+    spiked = [steps for steps, (_, _, most) in zip(drawn["steps"], drawn["step_ms"]) if most == 1e6]
     assert spiked == [[31_401, 31_500]]
 
 

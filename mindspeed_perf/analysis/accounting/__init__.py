@@ -8,11 +8,6 @@ from mindspeed_perf.analysis.accounting.job_time import JobTime
 from mindspeed_perf.analysis.accounting.parts import Part, Parts
 from mindspeed_perf.analysis.numbers import ratio
 
-#: No cause looks into these, so a large one is a reason to give no all-clear.
-_UNDIAGNOSED = (Part.CHECKPOINT, Part.HOST_WORK, Part.UNEXPLAINED)
-# In CPU mode the schedule's own Python is host work.
-_LARGE, _LARGE_ON_CPU = 0.1, 0.25
-
 
 def time_fractions(job: JobTime, step_ms: Parts) -> Parts | None:
     """They sum to 1. `step_ms` splits the steps that were looked into, and stands for the others."""
@@ -33,11 +28,3 @@ def time_fractions(job: JobTime, step_ms: Parts) -> Parts | None:
         if part_s is not None:
             fractions[part] = part_s / job.total_s
     return fractions
-
-
-def large_undiagnosed_part(fractions: Parts, on_cpu: bool) -> tuple[Part, float] | None:
-    """With its share of the time in which the job was up."""
-    up = 1 - (fractions[Part.STARTUP] or 0.0) - (fractions[Part.RESTARTS] or 0.0)
-    part = max(_UNDIAGNOSED, key=lambda part: fractions[part] or 0.0)
-    share = ratio(fractions[part] or 0.0, up)
-    return (part, share) if share >= (_LARGE_ON_CPU if on_cpu else _LARGE) else None

@@ -17,12 +17,16 @@ from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import Summary
 from mindspeed_perf.report import wording
 from mindspeed_perf.report.accounting import efficiency_figures, time_bar, timer_tables
+from mindspeed_perf.report.configuration_changes import change_figures
 from mindspeed_perf.report.details import detail_tables
 from mindspeed_perf.report.files import replacing
 from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.health import trouble
 from mindspeed_perf.report.notes import note_text
-from mindspeed_perf.report.page import data as page_data
+from mindspeed_perf.report.page.bars import compute_bars, expert_bars, memory_bars
+from mindspeed_perf.report.page.heat_map import heat_map
+from mindspeed_perf.report.page.history import history
+from mindspeed_perf.report.page.timeline import suspect_ranks, timeline
 from mindspeed_perf.report.summary import STAGE_CAPTION, STAGE_COLUMNS, figures, headline, stage_rows
 from mindspeed_perf.report.verdict import verdict_text
 
@@ -43,7 +47,7 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis)
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     style, script = _source("page.css"), "".join(map(_source, _SCRIPTS))
-    suspects = page_data.suspect_ranks(summary, diagnosis)
+    suspects = suspect_ranks(summary, diagnosis)
     return environment.from_string(_source("page.html")).render(
         # Only our own script and style may run, and nothing may be fetched.
         policy=f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'; "
@@ -53,8 +57,9 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis)
         version=__version__,
         title=run.title,
         headline=headline(summary),
-        verdict=verdict_text(summary, diagnosis).sentence,
+        verdict=verdict_text(summary, diagnosis),
         findings=finding_texts(diagnosis),
+        changes=change_figures(summary.configuration_changes),
         trouble=trouble(summary.health),
         notes=[note_text(note) for note in (*summary.notes, *diagnosis.notes)],
         has_steps=summary.analysed_steps.count > 0,
@@ -65,12 +70,14 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis)
         efficiency=efficiency_figures(summary),
         time_bar=time_bar(summary, diagnosis),
         detail_tables=[*detail_tables(diagnosis.breakdown), *timer_tables(summary)],
-        memory=page_data.memory_bars(summary),
+        memory=memory_bars(summary),
+        compute=compute_bars(diagnosis.breakdown),
+        experts=expert_bars(diagnosis.breakdown),
         data={
             "suspect_ranks": suspects,
-            "timeline": page_data.timeline(run, run.with_outliers(rows), suspects),
-            "history": page_data.history(run, run.with_outliers(rows)),
-            "heat": page_data.heat_map(run, rows),
+            "timeline": timeline(run, run.with_outliers(rows), diagnosis, suspects),
+            "history": history(run, run.with_outliers(rows), diagnosis),
+            "heat": heat_map(run, rows, suspects),
         },
     )
 

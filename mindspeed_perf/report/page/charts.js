@@ -1,15 +1,33 @@
 // The charts over the whole run: step time, loss, memory and the rank heat map.
 
+const EPISODE_HEIGHT = 19;
+
 /** `points` holds the least, median and greatest value of each range in `steps`. */
-function lineChart(section, { steps, breaks }, points, { colour, unit, fromZero, marks = [] }) {
+function lineChart(section, { steps, breaks, ...history }, points, { colour, unit, fromZero, marks = [] }) {
+  const episodes = history.episodes.filter(({ chart }) => chart === section.id);
+  const ceiling = 6 + episodes.length * EPISODE_HEIGHT;
   const values = points.flat().filter((value) => value !== null);
   const [least, most] = [fromZero ? 0 : Math.min(...values), Math.max(...values)];
   const margin = (most - least) * 0.08 || Math.abs(most) * 0.08 || 1;
   const [low, high] = [fromZero ? 0 : least - margin, most + margin];
   const [first, last] = [steps[0][0] - 0.5, steps[steps.length - 1][1] + 0.5];
   const x = (step) => plot.left + ((step - first) / (last - first)) * plot.width;
-  const y = (value) => 6 + ((high - value) / (high - low)) * (plot.bottom - 6);
+  const y = (value) => ceiling + ((high - value) / (high - low)) * (plot.bottom - ceiling);
   const middle = (index) => x((steps[index][0] + steps[index][1]) / 2);
+
+  /** A line above the chart for as long as the fault lasted, with dashes down from its onset and its end. */
+  function paintEpisode(episode, row) {
+    const [from, to] = [episode.first - 0.5, (episode.last ?? last) + 0.5].map((step) => x(clamp(step, first, last)));
+    const [shade, under] = [episode.last === null ? plot.alarm : plot.quiet, (row + 1) * EPISODE_HEIGHT - 5];
+    plot.box(shade, from, under, Math.max(to - from, 2), 3);
+    for (const edge of [episode.has_onset && from, episode.last !== null && to].filter(Boolean)) {
+      for (let dash = under; dash < plot.bottom - 3; dash += 7) plot.box(shade, Math.round(edge), dash, 1, 3);
+    }
+    const { width } = plot.pen.measureText(episode.label);
+    const start = Math.max(0, Math.min(from, plot.left + plot.width - width));
+    plot.box(plot.card, start - 2, under - 13, width + 4, 13);
+    plot.text(episode.label, start, under - 7, "left", shade);
+  }
 
   function paint() {
     const { pen } = plot;
@@ -18,13 +36,17 @@ function lineChart(section, { steps, breaks }, points, { colour, unit, fromZero,
       plot.labelLeft(formatted(value, 6) + unit, y(value));
     }
     for (const step of ticks(first, last, plot.width / 70, 1)) plot.labelBelow(formatted(step), x(step));
-    let labelledUntil = -Infinity;
+    // A restart follows a checkpoint closely, so each has its own row of labels.
+    const labelledUntil = {};
     for (const { step, title } of marks) {
-      plot.box(title === "Restart" ? plot.alarm : plot.quiet, Math.round(x(step)), 0, 1, plot.bottom);
-      if (x(step) < labelledUntil) continue;
-      plot.text(title, x(step) + 3, plot.bottom - 8, "left");
-      labelledUntil = x(step) + pen.measureText(title).width + 6;
+      plot.box(title === "Restart" ? plot.ink : plot.quiet, Math.round(x(step)), ceiling, 1, plot.bottom - ceiling);
+      if (x(step) < labelledUntil[title]) continue;
+      const { width } = pen.measureText(title);
+      const start = x(step) + width + 3 < x(last) ? x(step) + 3 : x(step) - width - 3;
+      plot.text(title, start, plot.bottom - (title === "Restart" ? 22 : 8), "left");
+      labelledUntil[title] = x(step) + width + 6;
     }
+    episodes.forEach(paintEpisode);
     pen.beginPath();
     points.forEach(([bottom, median, top], index) => {
       if (median === null) return;
@@ -45,6 +67,8 @@ function lineChart(section, { steps, breaks }, points, { colour, unit, fromZero,
 
   const inTimeline = (index) => (TIMELINE ? TIMELINE.find(steps[index]) : -1);
 
+  const episodeText = (one) => `${one.label}, from step ${one.first}${one.last === null ? "" : ` to ${one.last}`}`;
+
   function lines(index) {
     if (points[index][1] === null) return [stepsText(steps[index]), "no finite value"];
     const [bottom, median, top] = points[index].map((value) => formatted(value, 5) + unit);
@@ -52,6 +76,7 @@ function lineChart(section, { steps, breaks }, points, { colour, unit, fromZero,
       stepsText(steps[index]),
       bottom === top ? median : `median ${median}, from ${bottom} to ${top}`,
       ...new Set(marks.filter(({ step }) => indexAt(x(step)) === index).map(({ title }) => title)),
+      ...episodes.filter((one) => one.first <= steps[index][1] && steps[index][0] <= (one.last ?? last)).map(episodeText),
       inTimeline(index) >= 0 && "A click or Enter opens its timeline",
     ];
   }
@@ -68,7 +93,7 @@ function lineChart(section, { steps, breaks }, points, { colour, unit, fromZero,
 
   const canvas = section.querySelector("canvas");
   const describe = (at) => (at < plot.left ? undefined : lines(indexAt(at)));
-  const plot = new Plot(canvas, { height: 170, left: 64, paint, describe, move });
+  const plot = new Plot(canvas, { height: 164 + ceiling, left: 64, paint, describe, move });
   canvas.addEventListener("click", (event) => open(indexAt(event.offsetX)));
   canvas.addEventListener("keydown", (event) => event.key === "Enter" && open(cursor));
 }
@@ -90,6 +115,8 @@ function heatMap(section, heat) {
   const rowHeight = clamp(Math.floor(400 / heat.groups.length), 3, 24);
   const lines = () => heat.figures[choice.selectedIndex].lines;
   const edge = (column) => plot.left + Math.round((column * plot.width) / heat.steps.length);
+  const isAboveSuspect = (row) =>
+    heat.groups.slice(row, row + Math.ceil(18 / rowHeight)).some(({ suspects }) => suspects.length);
 
   function paint() {
     // Tied to the step's length, so that noise stays pale and one spike does not wash out the rest.
@@ -99,9 +126,9 @@ function heatMap(section, heat) {
     section.querySelector(".meaning").textContent = heat.figures[choice.selectedIndex].meaning;
     section.querySelector(".ramp").style.background =
       `linear-gradient(to right, ${heatRamp().map((colour) => `rgb(${colour})`)})`;
-    let labelledAt = -Infinity;
+    let [labelledAt, suspectAt] = [-Infinity, -Infinity];
     lines().forEach((line, row) => {
-      const [{ stage }, y] = [heat.groups[row], row * rowHeight];
+      const [{ stage, suspects }, y] = [heat.groups[row], row * rowHeight];
       const startsStage = stage !== heat.groups[row - 1]?.stage;
       const gap = startsStage || rowHeight > 8 ? 1 : 0;
       line.ms.forEach((ms, column) => {
@@ -110,7 +137,10 @@ function heatMap(section, heat) {
       });
       if (rowHeight >= 12 && !heat.pooled) {
         plot.labelRank(stage, line.rank[0], y + rowHeight / 2 + 1);
-      } else if (startsStage && y - labelledAt >= 12) {
+      } else if (suspects.length && y - suspectAt >= 12) {
+        plot.labelRank(stage, suspects[0], Math.max(y + rowHeight / 2, 6));
+        labelledAt = suspectAt = y;
+      } else if (startsStage && y - labelledAt >= 12 && !isAboveSuspect(row)) {
         plot.labelLeft(`Stage ${stage}`, (labelledAt = y) + 7);
       }
     });

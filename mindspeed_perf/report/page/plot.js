@@ -73,7 +73,7 @@ class Plot {
     this.pen.font = "11px system-ui, sans-serif";
     this.pen.textBaseline = "middle";
     const style = getComputedStyle(this.canvas);
-    for (const name of ["ink", "quiet", "rule", "alarm"]) this[name] = style.getPropertyValue(`--${name}`).trim();
+    for (const name of ["ink", "quiet", "rule", "alarm", "card"]) this[name] = style.getPropertyValue(`--${name}`).trim();
     this.paint();
     if (this.cursor) this.box(this.ink, this.cursor[0] - 2, this.cursor[1] - 2, 5, 5);
   }
