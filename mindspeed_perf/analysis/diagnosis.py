@@ -10,6 +10,7 @@ from mindspeed_perf.analysis.accounting.parts import Parts
 from mindspeed_perf.analysis.accounting.step_time import step_parts_ms
 from mindspeed_perf.analysis.causes import CAUSES, blind_spots
 from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.memory_death import with_death
 from mindspeed_perf.analysis.details import read_details
 from mindspeed_perf.analysis.details.breakdown import Breakdown, break_down
 from mindspeed_perf.analysis.details.limits import notes_on_limits
@@ -55,6 +56,12 @@ class Diagnosis:
 
 
 def diagnose(run: StepTable, rows: Array) -> Diagnosis:
+    diagnosis = _diagnose_steps(run, rows)
+    diagnosis.findings = with_death(run, diagnosis.findings)
+    return diagnosis
+
+
+def _diagnose_steps(run: StepTable, rows: Array) -> Diagnosis:
     diagnosis = Diagnosis()
     if not len(rows):
         return diagnosis
@@ -78,6 +85,7 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
         if context.step_ms > 0:
             for find in CAUSES:
                 context.findings += find(context)
+            diagnosis.notes += context.notes
             diagnosis.cannot_tell = blind_spots.why_cannot_tell(context, diagnosis.breakdown)
             if slowdown := blind_spots.unexplained_slowdown(context):
                 diagnosis.notes.append(slowdown)
@@ -102,5 +110,5 @@ def _in_order(context: Context) -> list[Finding[Evidence]]:
     return findings
 
 
-def _order(finding: Finding[Evidence]) -> tuple[bool, bool, float]:
-    return not finding.continues, not finding.evidence.is_fault, -finding.best_estimate
+def _order(finding: Finding[Evidence]) -> tuple[bool, bool, bool, float]:
+    return not finding.continues, not finding.is_urgent, not finding.evidence.is_fault, -finding.best_estimate

@@ -26,7 +26,7 @@ EvidenceT = TypeVar("EvidenceT", bound=Evidence, covariant=True)
 @dataclass(frozen=True)
 class Remedy:
     flags: FlagChange = FlagChange()  # noqa: RUF009 (a tuple cannot change)
-    #: An environment variable of ours, and the value to give it.
+    #: An environment variable, and the value to give it.
     setting: tuple[str, str] | None = None
     hosts_to_check: tuple[str, ...] = ()
     #: The flags move layers, and the job's checkpoint format cannot follow.
@@ -50,6 +50,8 @@ class Finding(Generic[EvidenceT]):
     latest_gain: float = 0.0
     #: The gain once the first finding is fixed, if that hides much of it.
     later_gain: float | None = None
+    #: It has ended the job or soon will, so it comes before any gain.
+    is_urgent: bool = False
 
     @property
     def best_estimate(self) -> float:

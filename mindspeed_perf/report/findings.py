@@ -37,7 +37,7 @@ class FindingText(NamedTuple):
 def finding_texts(diagnosis: Diagnosis) -> list[FindingText]:
     texts = []
     for finding in diagnosis.findings:
-        gain = "no estimated gain"
+        gain = "fix this first" if finding.is_urgent else "no estimated gain"
         if finding.gain_fraction is not None:
             gain = f"about {finding.gain_fraction:.0%} to gain"
             # What is lost by design comes from a formula, not from the replay.
@@ -55,7 +55,7 @@ def _words(finding: Finding[Evidence]) -> Description:
     """With the sentences that all causes share."""
     words = describe(finding.evidence, finding)
     sentences = [words.evidence]
-    if finding.episode is not None and finding.evidence.is_fault:
+    if finding.episode is not None and len(finding.episode.rows) and finding.evidence.is_fault:
         sentences += _when(finding.episode)
     if finding.continues and finding.latest_gain >= 1.3 * finding.best_estimate + 0.02:
         sentences.append(f"In the latest steps it costs {finding.latest_gain:.0%}.")

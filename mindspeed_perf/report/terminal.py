@@ -65,6 +65,8 @@ def show(summary: Summary, diagnosis: Diagnosis) -> None:
         screen.print(_table(STAGE_COLUMNS, stage_rows(summary, diagnosis), STAGE_CAPTION))
         for table in (*detail_tables(diagnosis.breakdown), *timer_tables(summary)):
             screen.print(_table(table.columns, table.rows, table.caption))
+    else:  # A job can run out of memory in its first step.
+        _show_findings(screen, diagnosis)
     show_notes(screen, (*summary.notes, *diagnosis.notes))
 
 

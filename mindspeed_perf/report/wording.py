@@ -31,6 +31,13 @@ def gibibytes(value: float | None) -> str:
     return MISSING if value is None else f"{value / 2**30:.1f} GiB"
 
 
+def size(count_bytes: float) -> str:
+    """In the unit that suits it."""
+    if count_bytes >= 0.995 * 2**30:
+        return gibibytes(count_bytes)
+    return f"{count_bytes / 2**20:.1f} MiB" if count_bytes >= 2**20 else f"{count_bytes / 2**10:.1f} KiB"
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return MISSING

@@ -93,6 +93,12 @@ class LaunchOptions:
         return (self.count("num_workers") or 0) if "num_workers" in self.arguments else None
 
     @property
+    def planned_steps(self) -> int | None:
+        """The job's last step. From a number of samples it is too low if the batch size ramps up."""
+        samples, batch_size = self.count("train_samples"), self.count("global_batch_size")
+        return self.count("train_iters") or (samples // batch_size if samples and batch_size else None)
+
+    @property
     def micro_batch_size(self) -> int | None:
         return self.count("micro_batch_size")
 

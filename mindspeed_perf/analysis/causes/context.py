@@ -20,6 +20,7 @@ from mindspeed_perf.analysis.job_facts import (
     rank_attribute,
     schedule_of,
 )
+from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import mean
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.figures import Figure
@@ -59,6 +60,7 @@ class Context:
             self.group_view = GroupView(run, rows, details)
         #: Those of the causes that have already looked.
         self.findings: list[Finding[Evidence]] = []
+        self.notes: list[Note] = []
         self.options = launch_options(run)
         #: A trace that does not say how its job was launched.
         self.is_bare_trace = run.trace is not None and not run.trace.job

@@ -8,9 +8,10 @@ from mindspeed_perf.analysis.health.collectives import Wait, find_waits, join_wa
 from mindspeed_perf.analysis.health.deaths import Deaths
 from mindspeed_perf.analysis.health.hangs import hang_suspects
 from mindspeed_perf.analysis.health.liveness import life_signs
-from mindspeed_perf.analysis.health.positions import Position, RankStatus, rank_status, simplified
+from mindspeed_perf.analysis.health.out_of_memory import OutOfMemory as OutOfMemory
+from mindspeed_perf.analysis.health.out_of_memory import out_of_memory_in
+from mindspeed_perf.analysis.health.positions import Position, RankStatus, rank_status
 from mindspeed_perf.analysis.health.suspects import Reason, Suspects
-from mindspeed_perf.analysis.sources.records import OpenSpan
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
 _TROUBLE = ("failed", "stalled", "stopped")
@@ -27,16 +28,6 @@ class RankGroup:
     quiet_s: float | None
     #: They are the suspects, or some of them.
     differs: bool
-
-
-@dataclass(frozen=True)
-class OutOfMemory:
-    rank: int
-    launch: str
-    step: int | None
-    open_spans: tuple[OpenSpan, ...]
-    microbatches_in_flight: int
-    memory: dict[str, int | None]
 
 
 @dataclass(frozen=True)
@@ -79,7 +70,7 @@ def check_health(run: StepTable) -> Health:
         last_progress_s=max(progress_s, default=None),
         hung=any(one.stuck for one in statuses.values()),
         unrecorded_ranks=max(0, launch.first.place.world_size - len(statuses)),
-        out_of_memory=_out_of_memory(run),
+        out_of_memory=[event for each in run.launches for event in out_of_memory_in(each)],
     )
 
 
@@ -116,15 +107,3 @@ def _groups(statuses: dict[int, RankStatus], suspects: set[int]) -> list[RankGro
             len(group.ranks),
         ),
     )
-
-
-def _out_of_memory(run: StepTable) -> list[OutOfMemory]:
-    return [
-        OutOfMemory(
-            rank, launch.name, event.step, simplified(event.open_spans), event.in_flight, event.memory
-        )
-        for launch in run.launches
-        for rank, log in sorted(launch.logs.items())
-        for event in log.events
-        if event.type == "oom"
-    ]

@@ -23,6 +23,7 @@ from mindspeed_perf.schema.spans import COMMUNICATION_KEYS, SpanKind, Trait
 from mindspeed_perf.stacks import timer_names
 
 COMPUTE_KEYS = tuple(kind.key for kind in SpanKind.having(Trait.COMPUTE))
+_EVENT_ROUNDING_S = 0.001
 _COLLECTIVE_FRAME = re.compile(
     r'distributed_c10d\.py", line \d+, in _?((?:all_|reduce|broadcast|gather|scatter|barrier|monitored_)\w*)'
 )
@@ -139,7 +140,7 @@ def _ended(log: RankLog, beat: Heartbeat) -> Ended | None:
     if beat.state == "finished":
         return Ended(Ending("return"), beat.time_s, beat.step, beat.open_spans)
     error = next((event for event in reversed(log.events) if event.type in ("oom", "error")), None)
-    if error is not None and (beat.state == "failed" or _is_fatal(error, log)):
+    if error is not None and (beat.state == "failed" or is_fatal(error, log)):
         ending = Ending("exception", error=str(error.error), peer_lost=error.peer_lost)
         return Ended(ending, error.time_s, error.step, error.open_spans)
     if beat.state == "failed":
@@ -147,9 +148,9 @@ def _ended(log: RankLog, beat: Heartbeat) -> Ended | None:
     return None
 
 
-def _is_fatal(error: Event, log: RankLog) -> bool:
+def is_fatal(error: Event, log: RankLog) -> bool:
     """No step followed. A rank that runs out of memory is often ended before its next beat."""
-    return not largest(log.column("start_s")) > (error.time_s or 0.0)
+    return not largest(log.column("start_s")) > (error.time_s or 0.0) + _EVENT_ROUNDING_S
 
 
 def _collective_in(stack: tuple[str, ...]) -> Collective | None:

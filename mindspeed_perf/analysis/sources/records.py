@@ -9,6 +9,7 @@ from mindspeed_perf.schema.details import Group
 from mindspeed_perf.schema.layout import Layout, Rank
 from mindspeed_perf.schema.model_shape import ModelShape
 from mindspeed_perf.schema.rollups import LARGEST_FIGURE
+from mindspeed_perf.stacks.memory_options import requested_bytes
 
 Json = Dict[str, Any]
 LARGEST_WORLD = 2**20
@@ -28,6 +29,8 @@ class Header:
     device_name: str | None = None
     device_uuid: str | None = None
     process_start_s: float | None = None
+    #: What all the ranks of its host may use together.
+    host_memory_bytes: int | None = None
     model: ModelShape = field(default_factory=ModelShape)
     #: 0 for a trace file, which has no header of its own.
     format: int = 0
@@ -59,6 +62,8 @@ class Event:
     steps: int | None = None
     error: str | None = None
     memory: dict[str, int | None] = field(default_factory=dict)
+    #: The size of the allocation that failed.
+    requested_bytes: int | None = None
     open_spans: tuple[OpenSpan, ...] = ()
     #: How many microbatches awaited their backward.
     in_flight: int = 0
@@ -185,6 +190,7 @@ def parse_header(line: Json, neighbour: Header | None = None) -> Header:
         format=_bounded(line.get("format"), 1),
         device_uuid=text(device.get("uuid")),
         process_start_s=number(line.get("process_start_s")),
+        host_memory_bytes=integer(line.get("host_memory_bytes")),
         model=ModelShape.from_header(line),
         versions=section(line, "versions"),
         commits=section(line, "commits"),
@@ -242,6 +248,7 @@ def parse_event(line: Json) -> Event:
         steps=integer(line.get("steps")),
         error=text(line.get("error")),
         memory={name: integer(value) for name, value in section(line, "memory").items()},
+        requested_bytes=requested_bytes(str(line.get("message"))),
         open_spans=open_spans(line),
         in_flight=len(items(line, "in_flight")),
         peer_lost=bool(line["peer_lost"]) if "peer_lost" in line else None,

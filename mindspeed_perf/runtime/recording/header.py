@@ -14,6 +14,7 @@ from mindspeed_perf.runtime.recording import process
 from mindspeed_perf.runtime.recording.settings import DIR
 from mindspeed_perf.runtime.settings import Setting
 from mindspeed_perf.stacks import arguments, checkout, installation, job_state, releases
+from mindspeed_perf.stacks.memory_options import ALLOCATOR_VARIABLES
 
 _AXES = {
     "tp": "tensor_model_parallel",
@@ -46,10 +47,12 @@ def describe(settings: Sequence[Setting], options: Options, chunks: int | None =
     met = distributed.is_available() and distributed.is_initialized()
     layout = _layout()
     chunks = chunks or options.values.get(arguments.CHUNKS) or 1
+    variables = [*(setting.variable for setting in settings if setting is not DIR), *ALLOCATOR_VARIABLES]
     return {
         "rank": notices.rank(),
         "world_size": distributed.get_world_size() if met else int(os.environ.get("WORLD_SIZE") or 1),
         "host": socket.gethostname(),
+        "host_memory_bytes": process.memory_limit_bytes(),
         "node": os.environ.get("GROUP_RANK"),
         "pid": os.getpid(),
         "process_start_s": process.start_time_s(os.getpid()),
@@ -78,11 +81,7 @@ def describe(settings: Sequence[Setting], options: Options, chunks: int | None =
         "arguments": arguments.recorded(options.values, options.choices),
         # What the stack could be told, whether or not it was.
         "accepts": [name for name in arguments.MAIN_ARGUMENTS if hasattr(job_state.arguments(), name)],
-        "settings": {
-            setting.variable: os.environ[setting.variable]
-            for setting in settings
-            if setting is not DIR and os.environ.get(setting.variable)
-        },
+        "settings": {variable: os.environ[variable] for variable in variables if os.environ.get(variable)},
     }
 
 

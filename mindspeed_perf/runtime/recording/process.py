@@ -7,13 +7,18 @@ import functools
 import os
 import time
 
-from mindspeed_perf.runtime.host_memory import HostMemory
+from mindspeed_perf.runtime.host_memory import HostMemory, limit_bytes
 
 
 def resident_bytes() -> int | None:
     with contextlib.closing(HostMemory()) as memory:
         resident = memory.read()
     return None if resident is None else resident.total_bytes
+
+
+@functools.lru_cache(maxsize=None)  # Read once, in the set-up.
+def memory_limit_bytes() -> int | None:
+    return limit_bytes()
 
 
 @functools.lru_cache(maxsize=None)  # So that every header of a process has the very same value.
