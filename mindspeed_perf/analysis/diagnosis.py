@@ -6,25 +6,30 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mindspeed_perf.analysis.accounting.parts import Parts
+from mindspeed_perf.analysis.accounting.parts import Part, Parts
 from mindspeed_perf.analysis.accounting.step_time import step_parts_ms
 from mindspeed_perf.analysis.causes import CAUSES, blind_spots
 from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.job_slowdown import JobSlowdown
 from mindspeed_perf.analysis.causes.memory_death import with_death
 from mindspeed_perf.analysis.details import read_details
 from mindspeed_perf.analysis.details.breakdown import Breakdown, break_down
 from mindspeed_perf.analysis.details.limits import notes_on_limits
+from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import float_or_none, ratio
 from mindspeed_perf.analysis.simulation.engine import Unreplayable
 from mindspeed_perf.analysis.simulation.replay import graph_of
+from mindspeed_perf.analysis.sources.configurations import speed_changes
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
 MOST_REPLAY_ERROR = 0.05
 _FEWEST_STEPS = 2
+# Each costs a replay.
+_MOST_CONFIGURATIONS = 4
 _MUCH_MORE = 1.3
 
 
@@ -56,45 +61,89 @@ class Diagnosis:
 
 
 def diagnose(run: StepTable, rows: Array) -> Diagnosis:
-    diagnosis = _diagnose_steps(run, rows)
-    diagnosis.findings = with_death(run, diagnosis.findings)
+    """Launches with other settings or hosts are judged apart. Faults continue only in the latest."""
+    diagnosis, ended, parts = Diagnosis(), [], []
+    earlier_rows = rows[:0]
+    for own in run.configurations(rows)[-_MOST_CONFIGURATIONS:]:
+        if len(earlier_rows) and not _is_comparable(run, earlier_rows, own, diagnosis):
+            earlier_rows = rows[:0]
+        before = diagnosis.faults
+        with np.errstate(all="ignore"):
+            diagnosis = _diagnose_configuration(run.as_configured(own), own, earlier_rows)
+        ended += [_as_ended(run, each) for each in before if not _goes_on(each, diagnosis)]
+        parts.append((diagnosis.step_parts_ms, int(np.ptp(run.steps[own])) + 1))
+        earlier_rows = np.concatenate((earlier_rows, own))
+    diagnosis.findings = with_death(run, sorted([*diagnosis.findings, *ended], key=_order))
+    diagnosis.step_parts_ms = _weighted_mean(parts)
     return diagnosis
 
 
-def _diagnose_steps(run: StepTable, rows: Array) -> Diagnosis:
+def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) -> Diagnosis:
     diagnosis = Diagnosis()
-    if not len(rows):
-        return diagnosis
-    with np.errstate(all="ignore"):
-        try:
-            graph = graph_of(run, rows)
-        except Unreplayable as error:
-            graph = None
-            diagnosis.notes.append(error.note)
-        details = read_details(run, rows)
-        diagnosis.breakdown = None if details is None else break_down(run, rows, details)
-        diagnosis.notes += notes_on_limits(run, None if details is None else details.limits)
-        diagnosis.step_parts_ms = step_parts_ms(run, rows, graph, diagnosis.breakdown)
-        context = Context(run, rows, graph, details)
-        if graph is not None:
-            replay_error = abs(ratio(graph.baseline_ms.mean(), graph.measured_ms.mean()) - 1)
-            diagnosis.slowdown = float_or_none(graph.slowdown())
-            diagnosis.replay_error = float_or_none(replay_error)
-            diagnosis.replayed_steps = len(graph.rows)
-            diagnosis.estimates_reliable = replay_error <= MOST_REPLAY_ERROR and not run.missing_ranks
-        if context.step_ms > 0:
-            for find in CAUSES:
-                context.findings += find(context)
-            diagnosis.notes += context.notes
-            diagnosis.cannot_tell = blind_spots.why_cannot_tell(context, diagnosis.breakdown)
-            if slowdown := blind_spots.unexplained_slowdown(context):
-                diagnosis.notes.append(slowdown)
-                diagnosis.cannot_tell = CannotTell.UNEXPLAINED_SLOWDOWN
-        diagnosis.findings = _in_order(context)
+    try:
+        graph = graph_of(run, rows)
+    except Unreplayable as error:
+        graph = None
+        diagnosis.notes.append(error.note)
+    details = read_details(run, rows)
+    diagnosis.breakdown = None if details is None else break_down(run, rows, details)
+    diagnosis.notes += notes_on_limits(run, None if details is None else details.limits)
+    diagnosis.step_parts_ms = step_parts_ms(run, rows, graph, diagnosis.breakdown)
+    if graph is not None:
+        replay_error = abs(ratio(graph.baseline_ms.mean(), graph.measured_ms.mean()) - 1)
+        diagnosis.slowdown = float_or_none(graph.slowdown())
+        diagnosis.replay_error = float_or_none(replay_error)
+        diagnosis.replayed_steps = len(graph.rows)
+        diagnosis.estimates_reliable = replay_error <= MOST_REPLAY_ERROR and not run.missing_ranks
+    context = Context(run, rows, graph, details, earlier_rows)
+    if context.step_ms > 0:
+        for find in CAUSES:
+            context.findings += find(context)
+        diagnosis.notes += context.notes
+        diagnosis.cannot_tell = blind_spots.why_cannot_tell(context, diagnosis.breakdown)
+        if slowdown := blind_spots.unexplained_slowdown(context):
+            diagnosis.notes.append(slowdown)
+            diagnosis.cannot_tell = CannotTell.UNEXPLAINED_SLOWDOWN
+    diagnosis.findings = _in_order(context)
     # With a single step of our own there is no noise to measure against. A trace's steps are chosen ones.
     if len(rows) < _FEWEST_STEPS and not context.is_bare_trace:
         diagnosis.findings = [finding for finding in diagnosis.findings if not finding.evidence.is_fault]
     return diagnosis
+
+
+def _is_comparable(run: StepTable, earlier_rows: Array, rows: Array, earlier: Diagnosis) -> bool:
+    """Whether the job should be as quick as it was. New flags may slow it on purpose, but end no slowdown."""
+    before, after = (run.launches[run.launch_of[row]] for row in (earlier_rows[-1], rows[0]))
+    was_slow = any(isinstance(finding.evidence, JobSlowdown) for finding in earlier.continuing_faults)
+    return was_slow or not speed_changes(before, after)
+
+
+def _goes_on(finding: Finding[Evidence], later: Diagnosis) -> bool:
+    return finding.continues and any(
+        (each.cause, each.places) == (finding.cause, finding.places)
+        and each.episode is not None
+        and each.episode.pattern is not Pattern.SHIFT
+        for each in later.continuing_faults
+    )
+
+
+def _as_ended(run: StepTable, finding: Finding[Evidence]) -> Finding[Evidence]:
+    episode = finding.episode
+    if episode is None or not episode.continues:
+        return finding
+    ended = replace(episode, last_step=int(run.steps[episode.between[-1]]))
+    return replace(finding, episode=ended, later_gain=None)
+
+
+def _weighted_mean(parts: list[tuple[Parts, int]]) -> Parts:
+    """Each comes with its number of steps."""
+    steps = sum(count for _, count in parts)
+    means: Parts = {}
+    for part in Part:
+        measured = [ms * count for each, count in parts if (ms := each.get(part)) is not None]
+        if any(part in each for each, _ in parts):
+            means[part] = sum(measured) / steps if measured else None
+    return means
 
 
 def _in_order(context: Context) -> list[Finding[Evidence]]:

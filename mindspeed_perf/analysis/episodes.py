@@ -45,6 +45,8 @@ class Episode:
     #: In steps, for Pattern.PERIODIC.
     period: int | None = None
     coincides_with: tuple[Occasion, ...] = ()
+    #: `rows` holds only those of its bursts that a sample of the steps showed.
+    is_sampled: bool = False
 
     @property
     def continues(self) -> bool:
@@ -112,6 +114,7 @@ class TimeAxis:
             time_share=float(step_ms[active].sum() / max(step_ms[first : last + 1].sum(), 1e-9)),
             period=period,
             coincides_with=coinciding(self._run, onsets.tolist()),
+            is_sampled=len(positions) < _LASTING_SHARE * len(self._rows),
         )
 
     def _edge(self, around: Array, rising: bool) -> int:

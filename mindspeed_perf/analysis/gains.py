@@ -19,6 +19,7 @@ from mindspeed_perf.analysis.timeline import rows_with_spans
 #: Gives some events of a graph, and by event and step the milliseconds that they would save. The graph may
 #: hold any of the analysed steps; those outside the fix's episode are left as they are.
 Fix = Callable[[StepGraph], Tuple[Union[Array, slice], Array]]
+Fixes = Sequence[Tuple[Fix, Episode]]
 _ENOUGH_STEPS = 10
 
 
@@ -43,15 +44,19 @@ class Replays:
         held = np.isin(self._graph.rows, rows).sum()
         if held >= min(len(rows), len(self._graph.rows), _ENOUGH_STEPS) or self._run.trace is not None:
             return self._graph if held else None
-        key = rows.tobytes()
-        if key not in self._by_rows:
-            self._by_rows[key] = None
-            sample = sample_evenly(rows_with_spans(self._run, rows), _ENOUGH_STEPS)
-            with suppress(Unreplayable):
-                self._by_rows[key] = graph_of(self._run, sample)
-        return self._by_rows[key]
+        return self.graph_of_only(rows)
 
-    def gain(self, fix: Fix, episode: Episode, after: Sequence[tuple[Fix, Episode]] = ()) -> Gain | None:
+    def graph_of_only(self, rows: Array) -> StepGraph | None:
+        """Of a few of those rows, and no others."""
+        key = rows.tobytes()
+        if key not in self._by_rows and self._graph is not None:
+            replayable = rows if self._run.trace is not None else rows_with_spans(self._run, rows)
+            self._by_rows[key] = None
+            with suppress(Unreplayable):
+                self._by_rows[key] = graph_of(self._run, sample_evenly(replayable, _ENOUGH_STEPS))
+        return self._by_rows.get(key)
+
+    def gain(self, fix: Fix, episode: Episode, after: Fixes = ()) -> Gain | None:
         """Of one fix alone, or once some others are made."""
         graph = self.graph_for(episode.rows)
         if graph is None:
@@ -69,7 +74,7 @@ class Replays:
         return Gain(share(active), share(latest))
 
 
-def fixed_delays(graph: StepGraph, fixes: Sequence[tuple[Fix, Episode]]) -> Array:
+def fixed_delays(graph: StepGraph, fixes: Fixes) -> Array:
     """The graph's delays with each fix made in the steps of its episode."""
     delays = graph.baseline.copy()
     for fix, episode in fixes:
@@ -77,3 +82,11 @@ def fixed_delays(graph: StepGraph, fixes: Sequence[tuple[Fix, Episode]]) -> Arra
             events, saved_ms = fix(graph)
             delays[events] = np.maximum(delays[events] - np.nan_to_num(saved_ms) * is_active, 0)
     return delays
+
+
+def work_after(graph: StepGraph, fixes: Fixes) -> tuple[Array, Array]:
+    """`graph.compute`, less what those fixes take out of it."""
+    events, work_ms = graph.compute
+    if fixes:
+        work_ms = np.minimum(work_ms, fixed_delays(graph, fixes)[events])
+    return events, np.maximum(work_ms, 1e-6)

@@ -46,6 +46,17 @@ def levels(series: Array, least: float) -> Array:
     return result
 
 
+def lowest_so_far(series: Array, least: float) -> tuple[Array, Array]:
+    """For each step: its level, and the lowest level that had lasted for a while by then."""
+    level, lowest, so_far = np.full(len(series), np.nan), np.full(len(series), np.nan), np.inf
+    for stretch in stretches(series, least):
+        level[stretch] = value = plain_median(series[stretch])
+        if len(stretch) >= 2 * FEWEST_STEPS or so_far == np.inf:
+            so_far = min(so_far, value)
+        lowest[stretch] = so_far
+    return level, lowest
+
+
 def stretches(series: Array, least: float) -> list[Array]:
     """The indices of each, in order. Steps without a value belong to none."""
     measured = np.flatnonzero(np.isfinite(series))

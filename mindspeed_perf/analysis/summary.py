@@ -87,6 +87,8 @@ class Summary:
     efficiency: Efficiency
     timers: list[UserTimer]
     health: Health
+    #: False if `--steps` ends before the job's latest step.
+    reaches_the_end: bool
     cannot_tell: gaps.CannotTell | None
     notes: list[Note]
 
@@ -128,6 +130,7 @@ def summarize(job: StepTable, job_rows: Array, peak_tflops: float | None = None)
         efficiency=efficiency(run, totals.samples_per_second, peak_tflops),
         timers=user_timers(run, rows),
         health=check_health(run),
+        reaches_the_end=job.reaches_the_end,
         cannot_tell=gaps.why_cannot_tell(run, rows),
         notes=[
             *run.notes,

@@ -32,7 +32,7 @@ class Verdict:
 
 
 def judge(summary: Summary, diagnosis: Diagnosis) -> Verdict:
-    if summary.health.groups:
+    if summary.health.groups and summary.reaches_the_end:
         return Verdict(State.DOWN)
     if diagnosis.continuing_faults:
         return Verdict(State.DEGRADED)

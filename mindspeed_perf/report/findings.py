@@ -20,6 +20,7 @@ _OBSTACLES = {
     Obstacle.UNKNOWN_OPERATION: "the replay does not know the operation {}",
     Obstacle.FUSED: "the forwards and backwards are fused",
     Obstacle.NO_SPANS: "no span detail is left for these steps",
+    Obstacle.RANKS_WITHOUT_SPANS: "the span files of some ranks are missing",
     Obstacle.NO_DEVICE_TIMES: "no step has device times for all its forwards, backwards and transfers",
     Obstacle.NO_FORWARDS: "the trace has no forward-compute operations",
     Obstacle.CYCLE: "the operations wait for each other in a circle",

@@ -10,6 +10,8 @@ from mindspeed_perf.analysis.causes import (
     expert_imbalance,
     exposed_communication,
     gc_pause,
+    jitter,
+    job_slowdown,
     memory_leak,
     memory_pressure,
     sequence_imbalance,
@@ -33,6 +35,8 @@ CAUSES: tuple[Callable[[Context], Sequence[Finding[Evidence]]], ...] = (
     memory_leak.find,
     memory_pressure.find,
     slow_link.find,
+    jitter.find,
+    job_slowdown.find,
     exposed_communication.find,
     bubble.find,
 )

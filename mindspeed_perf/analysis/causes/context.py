@@ -21,7 +21,7 @@ from mindspeed_perf.analysis.job_facts import (
     schedule_of,
 )
 from mindspeed_perf.analysis.notes import Note
-from mindspeed_perf.analysis.numbers import mean
+from mindspeed_perf.analysis.numbers import mean, median
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -49,9 +49,18 @@ class Unexplained(NamedTuple):
 class Context:
     """A column is a rank's place in `run.ranks`. A group is the ranks of one TP, CP and EP group."""
 
-    def __init__(self, run: StepTable, rows: Array, graph: StepGraph | None, details: Details | None) -> None:
+    def __init__(
+        self,
+        run: StepTable,
+        rows: Array,
+        graph: StepGraph | None,
+        details: Details | None,
+        earlier_rows: Array | None = None,
+    ) -> None:
         self.run = run
         self.rows = rows
+        #: Those of earlier configurations that the job should be no slower than.
+        self.earlier_rows = rows[:0] if earlier_rows is None else earlier_rows
         #: None if the steps cannot be replayed.
         self.graph = graph
         #: None without detail steps, or where each rank computes alone.
@@ -105,8 +114,8 @@ class Context:
             return Finding(evidence, places, None, remedy, rough, episode, fix, rough)
         return Finding(evidence, places, max(0.0, gain.overall), remedy, rough, episode, fix, gain.latest)
 
-    def matters(self, finding: Finding[Evidence]) -> bool:
-        """Whether it is worth naming: as things are, or once the findings before it are fixed."""
+    def matters(self, finding: Finding[Evidence], after: Sequence[Finding[Evidence]] = ()) -> bool:
+        """Whether it is worth naming: as things are, or once the earlier findings and `after` are fixed."""
         gain, episode = finding.best_estimate, finding.episode or self.throughout
         if not episode.continues:
             lost_ms = gain * np.nansum(self.step_times_ms[self.positions(episode.between)])
@@ -114,7 +123,7 @@ class Context:
             return bool(gain >= self.least_gain and lost_ms >= least_ms)
         if max(gain, finding.latest_gain) >= self.least_gain:
             return True
-        return (self.gain_after(finding, self.findings) or 0.0) >= 2 * self.least_gain
+        return (self.gain_after(finding, [*self.findings, *after]) or 0.0) >= 2 * self.least_gain
 
     def gain_after(self, finding: Finding[Evidence], fixed: Sequence[Finding[Evidence]]) -> float | None:
         """Once those are fixed. None if it cannot be replayed, or none of them can."""
@@ -141,6 +150,9 @@ class Context:
     def places(self, columns: Iterable[int]) -> list[Rank]:
         return [self.run.ranks[column] for column in sorted(columns)]
 
+    def columns(self, places: Sequence[Rank]) -> Array:
+        return np.flatnonzero(np.isin(rank_attribute(self.run, "rank"), [place.rank for place in places]))
+
     def is_named(self, evidence: type[Evidence]) -> Array:
         """By column: an earlier finding of that cause names it."""
         found = [finding for finding in self.findings if isinstance(finding.evidence, evidence)]
@@ -160,6 +172,12 @@ class Context:
     @cached_property
     def group_compute_ms(self) -> Array:
         return group_compute_ms(self.run, self.rows)
+
+    @cached_property
+    def microbatch_ms(self) -> Array:
+        """The same for one microbatch, which a change of batch size leaves as it is."""
+        microbatches = np.nan_to_num(median(self.figure("microbatches"), axis=1), nan=1)
+        return np.asarray(self.group_compute_ms / np.maximum(microbatches, 1)[:, None])
 
     def rough_gain(self, share: Array) -> float:
         """Without a replay: if each group's compute lost that share."""

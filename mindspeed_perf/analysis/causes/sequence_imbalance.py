@@ -1,62 +1,143 @@
-"""Microbatches that differ in cost, which shows in their forward and their backward alike."""
+"""Microbatches that differ in cost. Noise also makes times differ, so the evidence must be about the data."""
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
+from typing import Iterator, NamedTuple
 
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.expert_imbalance import ExpertImbalance
-from mindspeed_perf.analysis.causes.slow_rank import SlowRank
+from mindspeed_perf.analysis.episodes import Episode
 from mindspeed_perf.analysis.finding import Evidence, Finding
-from mindspeed_perf.analysis.groups import group_ids, group_means
+from mindspeed_perf.analysis.gains import Fixes, work_after
+from mindspeed_perf.analysis.groups import by_group, group_ids, group_means
+from mindspeed_perf.analysis.job_facts import rank_attribute
+from mindspeed_perf.analysis.levels import levels
+from mindspeed_perf.analysis.numbers import largest, mean, median, robust_std
+from mindspeed_perf.analysis.simulation.step_graph import StepGraph
+from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.timeline import look_up
 from mindspeed_perf.schema.spans import SpanKind
 
-_LEAST_CORRELATION = 0.75
+_LEAST_CORRELATION = 0.7
 _LEAST_VARIATION = 0.04
 _FEWEST_PAIRS = 16
+
+
+class Sign(enum.Enum):
+    """What shows that the data is the cause."""
+
+    #: A microbatch that is long on one stage is long on the next, which has other devices.
+    ACROSS_STAGES = enum.auto()
+    #: Within one step of one rank, a long forward comes with a long backward.
+    ACROSS_PASSES = enum.auto()
+    TOKENS = enum.auto()
 
 
 @dataclass(frozen=True)
 class SequenceImbalance(Evidence):
     cause = "sequence_imbalance"
-    #: The standard deviation of a microbatch's cost, over its mean.
+    #: The standard deviation of a microbatch's cost, over its mean. With Sign.TOKENS, that of a replica's.
     variation: float
-    #: Between a microbatch's forward and its backward.
+    sign: Sign
     correlation: float
     has_experts: bool
 
 
-def find(context: Context) -> list[Finding[SequenceImbalance]]:
-    graph = context.graph
-    if graph is None:
-        return []
-    events, work_ms = graph.compute
-    kind, column, chunk = graph.kind[events], graph.column[events], graph.chunk[events]
-    # Routing that changes from one microbatch to the next also lengthens a forward and its backward.
-    usable = ~(context.in_named_group(SlowRank) | context.in_named_group(ExpertImbalance))[column]
-    # What a microbatch would cost if all were alike: the stage's mean in that step, at this rank's pace.
-    stage_ms = group_means(group_ids(context.stage_of[column], kind, chunk, usable), work_ms)
-    over_stage = work_ms / np.maximum(stage_ms, 1e-9)
-    pace = group_means(group_ids(column, kind, chunk), over_stage.mean(axis=1))[:, None]
-    relative_cost = over_stage / np.maximum(pace, 1e-9)
-    deviation = np.log(np.maximum(relative_cost, 1e-3))
+class _Pairs(NamedTuple):
+    """Two measures of the same data, each by pair and step, as logarithms around zero."""
 
-    microbatch = group_ids(column, chunk, graph.microbatch[events])
-    forwards = np.flatnonzero((kind == SpanKind.FORWARD) & usable)
-    backwards = np.flatnonzero((kind == SpanKind.BACKWARD) & usable)
-    backward_of = look_up(microbatch[backwards], backwards, microbatch[forwards])
-    paired = backward_of >= 0
-    in_forward, in_backward = deviation[forwards[paired]].ravel(), deviation[backward_of[paired]].ravel()
-    if len(in_forward) < _FEWEST_PAIRS or min(in_forward.std(), in_backward.std()) < _LEAST_VARIATION:
+    sign: Sign
+    one: Array
+    other: Array
+    rows: Array
+
+
+def find(context: Context) -> list[Finding[SequenceImbalance]]:
+    earlier = context.fixes_of(context.findings)
+
+    def fix(graph: StepGraph) -> tuple[Array, Array]:
+        events, work_ms = graph.compute
+        return events, work_ms * (1 - 1 / _relative_costs(context, graph, earlier))
+
+    by_replica = _replica_compute_ms(context)
+    lost_ms = largest(by_replica, axis=1) - mean(by_replica, axis=1)
+    for pairs in _pairs(context):
+        findings = []
+        for episode in _episodes(context, pairs):
+            during = np.isin(pairs.rows, episode.rows)
+            one, other = pairs.one[:, during], pairs.other[:, during]
+            correlation = _correlation(one, other)
+            evidence = SequenceImbalance(
+                float(np.exp(one).std()), pairs.sign, correlation, context.has_experts
+            )
+            if correlation >= _LEAST_CORRELATION:
+                findings.append(context.finding(evidence, [], episode, fix=fix, lost_ms=lost_ms))
+        if findings:
+            return [finding for finding in findings if context.matters(finding)]
+    return []
+
+
+def _relative_costs(context: Context, graph: StepGraph, earlier: Fixes) -> Array:
+    """For each forward and backward: its time over what it would take if all microbatches were alike."""
+    events, work_ms = work_after(graph, earlier)
+    kind, column, chunk = graph.kind[events], graph.column[events], graph.chunk[events]
+    # The stage's mean in that step, at this rank's pace.
+    over_stage = work_ms / group_means(group_ids(context.stage_of[column], kind, chunk), work_ms)
+    return np.asarray(
+        over_stage / group_means(group_ids(column, kind, chunk), over_stage.mean(axis=1))[:, None]
+    )
+
+
+def _pairs(context: Context) -> Iterator[_Pairs]:
+    if (graph := context.graph) is not None:
+        events = graph.compute[0]
+        kind, column, chunk = graph.kind[events], graph.column[events], graph.chunk[events]
+        deviation = np.log(_relative_costs(context, graph, context.fixes_of(context.findings)))
+        # Routing that changes from one microbatch to the next also lengthens a forward and its backward.
+        usable = ~context.in_named_group(ExpertImbalance)[column]
+        forwards = np.flatnonzero((kind == SpanKind.FORWARD) & usable)
+        backwards = np.flatnonzero((kind == SpanKind.BACKWARD) & usable)
+        stage, stages = group_ids(context.stage_of)[column], len(np.unique(context.stage_of))
+        replica = rank_attribute(context.run, "dp_rank")[column]
+        microbatch = group_ids(replica, chunk, graph.microbatch[events]) * stages
+        if stages == 1:  # A slow moment lengthens all of a rank's step.
+            deviation = deviation - group_means(group_ids(column, kind), deviation)
+        wanted = (microbatch + (stage + 1) % stages)[forwards]
+        partner = look_up((microbatch + stage)[backwards], backwards, wanted)
+        sign = Sign.ACROSS_PASSES if stages == 1 else Sign.ACROSS_STAGES
+        yield _Pairs(sign, deviation[forwards[partner >= 0]], deviation[partner[partner >= 0]], graph.rows)
+
+    replica_of = group_ids(rank_attribute(context.run, "dp_rank"))
+    tokens = np.log(by_group(np.fmax, replica_of, context.figure("tokens").T))
+    compute = np.log(_replica_compute_ms(context).T)
+    if np.isfinite(tokens).all() and np.isfinite(compute).all():
+        compute, tokens = compute - median(compute, axis=1)[:, None], tokens - median(tokens, axis=1)[:, None]
+        yield _Pairs(Sign.TOKENS, compute - compute.mean(axis=0), tokens - tokens.mean(axis=0), context.rows)
+
+
+def _replica_compute_ms(context: Context) -> Array:
+    """By step and replica, on its busiest stage."""
+    replica_of = group_ids(rank_attribute(context.run, "dp_rank"))
+    return np.asarray(by_group(np.fmax, replica_of, context.group_compute_ms.T[context.group_of]).T)
+
+
+def _episodes(context: Context, pairs: _Pairs) -> list[Episode]:
+    """Where the two measures vary together."""
+    if pairs.one.size < _FEWEST_PAIRS:
         return []
-    correlation = float(np.corrcoef(in_forward, in_backward)[0, 1])
-    if correlation < _LEAST_CORRELATION:
-        return []
-    gain = graph.gain(events, work_ms - stage_ms * pace)
-    if gain < context.least_gain:
-        return []
-    evidence = SequenceImbalance(float(relative_cost[usable].std()), correlation, context.has_experts)
-    return [Finding(evidence, [], gain)]
+    shared = (pairs.one * pairs.other).mean(axis=0)
+    if len(pairs.one) < _FEWEST_PAIRS:  # One step alone says too little.
+        shared = np.fmax(shared, levels(np.sqrt(np.maximum(shared, 0)), _LEAST_VARIATION) ** 2)
+    return context.episodes(np.sqrt(np.maximum(shared, 0)), _LEAST_VARIATION, pairs.rows)
+
+
+def _correlation(one: Array, other: Array) -> float:
+    """With outliers cut back, since a few stalls would otherwise decide it."""
+    if one.size < _FEWEST_PAIRS:
+        return 0.0
+    cut = [np.clip(each.ravel(), -(limit := 3 * robust_std(each)), limit) for each in (one, other)]
+    return float(np.nan_to_num(np.corrcoef(*cut)[0, 1]))

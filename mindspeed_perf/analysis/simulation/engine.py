@@ -23,6 +23,7 @@ class Obstacle(enum.Enum):
     UNKNOWN_OPERATION = enum.auto()
     FUSED = enum.auto()
     NO_SPANS = enum.auto()
+    RANKS_WITHOUT_SPANS = enum.auto()
     NO_DEVICE_TIMES = enum.auto()
     NO_FORWARDS = enum.auto()
     CYCLE = enum.auto()

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from mindspeed_perf.analysis.simulation.builder import build_graph
+from mindspeed_perf.analysis.simulation.engine import Obstacle, Unreplayable
 from mindspeed_perf.analysis.simulation.recorded import recorded_operations
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.simulation.traced import traced_operations
@@ -14,5 +17,10 @@ from mindspeed_perf.analysis.sources.step_table import StepTable
 def graph_of(run: StepTable, rows: Array) -> StepGraph:
     """Of a sample of the rows. Raises `Unreplayable`."""
     if run.trace is None or has_recorded_operations(run.trace):
-        return build_graph(recorded_operations(run, rows))
+        operations = recorded_operations(run, rows)
+        has_steps = np.isfinite(run.table["step_ms"][operations.rows]).all(axis=0)
+        # The wait for such a rank would pass for a slow transfer.
+        if (has_steps & (np.bincount(operations.column, minlength=len(run.ranks)) == 0)).any():
+            raise Unreplayable(Obstacle.RANKS_WITHOUT_SPANS)
+        return build_graph(operations)
     return build_graph(traced_operations(run, rows, run.trace))

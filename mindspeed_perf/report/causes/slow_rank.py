@@ -21,15 +21,17 @@ _REFERENCES = {
 @describe.register(SlowRank)
 def _slow_rank(slow: SlowRank, finding: Finding[Any]) -> Description:
     named, members = who(finding.places), slow.group_members
+    hosts = ", ".join(finding.remedy.hosts_to_check)
     factor = f"up to {slow.factor:.2f}" if slow.slow_groups > 1 else f"{slow.factor:.2f}"
-    when = "in all analysed steps" if slow.in_all_steps else f"from step {slow.from_step}"
     evidence = (
         f"Compute on {who(members)} takes {factor} times as long as {_REFERENCES[slow.reference]}, "
-        f"{when}, waits left out."
+        "waits left out."
     )
-    if len(finding.places) < len(members):
+    if slow.names_hosts:
+        evidence += f" These are all the ranks of {hosts}."
+    elif len(finding.places) < len(members):
         evidence += f" Of these, only {named} is also slow in the optimizer's update."
-    elif slow.reference is Reference.GROUP_PEERS:
+    elif slow.reference is Reference.GROUP_PEERS and slow.detail_step is not None:
         evidence += f" The others wait for it in their collectives, as last seen in step {slow.detail_step}."
     elif slow.names_groups and slow.detail_step is not None:
         evidence += f" In detail step {slow.detail_step}, no one rank of the group stood out."
@@ -38,12 +40,15 @@ def _slow_rank(slow: SlowRank, finding: Finding[Any]) -> Description:
     if slow.from_trace:
         evidence += " A traced rank stands for any tensor-parallel peers that were not traced."
     advice = f"Check {named} for throttling, errors or another process, or move the job off that host."
+    if slow.names_hosts:
+        advice = f"Check {hosts} for cooling, power limits or busy cores, or move the job off it."
     if slow.may_be_routing:
         advice += " In a MoE model uneven routing can look the same, so check the experts' load first."
     figures = {
         "factor": round(slow.factor, 3),
-        "from_step": slow.from_step,
+        "from_step": finding.episode and finding.episode.first_step,
         "hosts": list(finding.remedy.hosts_to_check),
         "devices": [place.device for place in finding.places if place.device],
     }
-    return Description(f"Slow compute: {ranks_text(finding.ranks)}", evidence, advice, figures)
+    title = "Slow host: " if slow.names_hosts else "Slow compute: "
+    return Description(title + ranks_text(finding.ranks), evidence, advice, figures)

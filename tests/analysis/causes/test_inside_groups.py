@@ -168,9 +168,8 @@ def test_a_fault_after_the_last_detail_step_neither_clears_nor_singles_out(fault
     assert places(faults_of(TP2.but(dp=2, fault=late))) == [("slow_rank", [0, 1])]
     drift = ExpertImbalance(load=2, grows=True)
     for job in (TP2.but(fault=late), EP2.but(stages=2, fault=late), EP2.but(steps=90, fault=drift)):
-        assert faults_of(job) == []
-        text = report_text(faults_of.folder)
-        assert "Cannot tell" in text and "since the last detail step, 3" in text
+        assert places(faults_of(job)) == [("job_slowdown", [])]
+        assert "since the last detail step, 3" in report_text(faults_of.folder)
 
 
 @pytest.mark.parametrize("last_step", [3, 6])

@@ -1,4 +1,4 @@
-"""The groups that ordinary steps show to be slow: against their peers, their past, or other stages."""
+"""The groups that ordinary steps show to be slow, for a stretch of steps or now and then."""
 
 from __future__ import annotations
 
@@ -8,23 +8,24 @@ from typing import NamedTuple, Sequence
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.slow_rank.excess import ComputeExcess, beyond_others
 from mindspeed_perf.analysis.causes.slow_rank.members import SlowMembers
-from mindspeed_perf.analysis.groups import by_group, group_ids
-from mindspeed_perf.analysis.job_facts import rank_attribute
-from mindspeed_perf.analysis.noise import step_noise
-from mindspeed_perf.analysis.numbers import largest, median, robust_std
+from mindspeed_perf.analysis.episodes import Episode
+from mindspeed_perf.analysis.groups import by_group
+from mindspeed_perf.analysis.levels import FEWEST_STEPS, Noise, noise_of, stretches
+from mindspeed_perf.analysis.noise import step_noises
+from mindspeed_perf.analysis.numbers import mean, median, plain_median
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.timeline import rows_with_spans, timer_ms
-from mindspeed_perf.stacks import layer_splits
 from mindspeed_perf.stacks.timer_names import OPTIMIZER_UPDATE
 
-# An excess is the logarithm of a time over that of its reference.
-_LEAST_EXCESS = np.log(1.04)
-_LEAST_EXCESS_WITHOUT_PEERS = np.log(1.15)
-_LEAST_EXCESS_ALONE = np.log(2.0)
 _LEAST_EXCESS_IN_UPDATE = np.log(1.2)
-_NOISE_MULTIPLE = 3.0
-FEWEST_STEPS = 3
+_STANDARD_ERRORS, _SPIKE_DEVIATIONS = 5.5, 4
+# A core is often slow for some steps in a row, so there a longer run proves no more than a short one.
+_DEVIATIONS_ON_CPU = 3
+_ALARM_CHANCE = 0.001
+_SPIKE_SIZES = (1, 2, 4, 8)
+_MOST_CANDIDATES = 1024
 
 
 class Reference(enum.Enum):
@@ -39,10 +40,12 @@ class Reference(enum.Enum):
 
 class Suspect(NamedTuple):
     group: int
+    #: In the latest steps in which it was slow.
     factor: float
-    #: Its place among the analysed steps; 0 if it was slow throughout.
-    onset: int
+    episode: Episode
     reference: Reference
+    #: The factor in each analysed step. None if it is the same in all of the episode.
+    factors: Array | None = None
     #: The members that detail steps show to be slow, or that are slow in the optimizer's update.
     members: SlowMembers | None = None
     slow_in_update: Sequence[int] = ()
@@ -51,100 +54,99 @@ class Suspect(NamedTuple):
 
 
 def find_suspects(context: Context) -> list[Suspect]:
-    log_ms, log_tokens = np.log(context.group_compute_ms), np.log(np.maximum(_group_tokens(context), 1))
-    retrying = by_group(np.logical_or, context.group_of, context.allocator_retries_often)
+    excess = ComputeExcess(context)
+    total, noise = excess.total, step_noises(excess.total)
+    # A short run measures each group's own noise badly.
+    noise = np.maximum(noise, median(noise))
+    spike = np.maximum(2 * excess.least, _SPIKE_DEVIATIONS * noise)
+    spike_chance = np.quantile(mean(total >= spike, axis=0), 0.25)
+    telling_spike = _telling_spikes(total, spike)
+
+    promise = np.where(np.isfinite(telling_spike), np.inf, _highest_mean(total, noise) / excess.least)
+    promise[by_group(np.logical_or, context.group_of, context.allocator_retries_often)] = 0
+    candidates = np.argsort(-promise, kind="stable")[: min(np.sum(promise >= 0.8), _MOST_CANDIDATES)]
     suspects = []
-    for stage in np.unique(context.stage_of_group):
-        groups = np.flatnonzero(context.stage_of_group == stage)
-        if len(groups) == 1:
-            suspects += _without_peers(context, log_ms, int(groups[0]))
-            continue
-        excess = _beyond_peers(log_ms[:, groups])
-        # More tokens take longer on any device. That is uneven data, not a slow rank.
-        excess -= np.maximum(np.nan_to_num(_beyond_peers(log_tokens[:, groups])), 0)
-        # Devices of one model differ a little for good; many peers show by how much.
-        scatter = robust_std(median(excess, axis=0)) if len(groups) >= 6 else 0.0
-        least = max(_LEAST_EXCESS, 4 * scatter)
-        for index in np.flatnonzero((largest(excess, axis=0) >= least) & ~retrying[groups]):
-            threshold = max(least, _NOISE_MULTIPLE * step_noise(excess[:, index]))
-            lasting, onset = lasting_excess(excess[:, index], threshold)
-            if lasting >= threshold:
-                factor = float(np.exp(lasting))
-                suspects.append(Suspect(int(groups[index]), factor, onset, Reference.STAGE_PEERS))
+    for group in candidates.tolist():
+        series, least = total[:, group], float(excess.least[group])
+        slow_by = _lasting(context, series, least, noise[group], spike_chance)
+        slow_by = np.where((series >= telling_spike[group]) & (slow_by == 0), series, slow_by)
+        for episode in context.episodes(np.where(np.isfinite(series), slow_by, np.nan), least):
+            active = context.positions(episode.rows)
+            if len(active) >= FEWEST_STEPS:
+                latest = active[-FEWEST_STEPS:] if episode.is_lasting else active
+                factor = float(np.exp(median(slow_by[latest][slow_by[latest] > 0])))
+                factor = factor if factor > 1 else float(np.exp(slow_by[active].max()))
+                reference = _reference(excess, active, group)
+                suspects.append(Suspect(group, factor, episode, reference, np.exp(slow_by)))
     return suspects
 
 
-def _beyond_peers(values: Array) -> Array:
-    """Each column less the median of the others. Among many, one column does not move the median."""
-    count = values.shape[1]
-    if count > 8:
-        return np.asarray(values - median(values, axis=1)[:, None])
-    medians = [median(np.delete(values, column, axis=1), axis=1) for column in range(count)]
-    return np.asarray(values - np.stack(medians, axis=1))
+def _highest_mean(excess: Array, noise: Array) -> Array:
+    """By group: over stretches of several lengths, less what noise would give. It picks whom to look at."""
+    sums = np.cumsum(np.vstack((np.zeros(excess.shape[1]), np.nan_to_num(excess))), axis=0)
+    highest, length = np.zeros(excess.shape[1]), len(excess)
+    while length >= FEWEST_STEPS:
+        means = (sums[length:] - sums[:-length]).max(axis=0) / length
+        is_clear = means >= (_STANDARD_ERRORS - 2) * noise / np.sqrt(length)
+        highest, length = np.maximum(highest, means * is_clear), length // 2
+    return highest
 
 
-def _group_tokens(context: Context) -> Array:
-    """By step and group. Middle stages read no data, so each group gets the count of its replica."""
-    replica_of = group_ids(rank_attribute(context.run, "dp_rank"))
-    by_replica = by_group(np.fmax, replica_of, context.figure("tokens").T)
-    return np.asarray(by_replica[by_group(np.minimum, context.group_of, replica_of)].T)
+def _telling_spikes(excess: Array, least_spike: Array) -> Array:
+    """By group: the size from which it has far more slow steps than the others. Infinite if there is none."""
+    groups = excess.shape[1]
+    telling = np.full(groups, np.inf)
+    for size in reversed(_SPIKE_SIZES):
+        counts = (excess >= size * least_spike).sum(axis=0)
+        # The others' mean, unless so many of them are slow that it says nothing.
+        few = np.quantile(counts, 0.25)
+        usual = np.clip((counts.sum() - counts) / max(groups - 1, 1), 0.5 / groups, few + np.sqrt(few) + 1)
+        # Chernoff's bound for a Poisson count.
+        surprise = counts * np.log(np.maximum(counts / usual, 1)) - np.maximum(counts - usual, 0)
+        stands_out = (counts >= FEWEST_STEPS) & (surprise >= np.log(groups / _ALARM_CHANCE))
+        # Smaller spikes count too if they are not just what every group has.
+        adds_noise = np.isfinite(telling) & (usual > counts / 5)
+        telling = np.where(stands_out & ~adds_noise, size * least_spike, telling)
+    return telling
 
 
-def lasting_excess(series: Array, threshold: float) -> tuple[float, int]:
-    """The usual value at a series' end, and its onset. That is 0 unless it rose by `threshold`."""
-    measured = np.flatnonzero(np.isfinite(series))
-    values = series[measured]
-    if len(values) < FEWEST_STEPS:
-        return 0.0, 0
-    before = np.arange(1, len(values) - FEWEST_STEPS + 1)
-    if len(before):
-        # The split that best parts the series into a low stretch and a high one.
-        sums = np.cumsum(values - values.mean())[before - 1]
-        split = before[np.argmax(-sums / np.sqrt(before * (len(values) - before)))]
-        latest, earlier = float(np.median(values[split:])), float(np.median(values[:split]))
-        still_high = values[-FEWEST_STEPS:].min() > (latest + earlier) / 2
-        if latest - earlier >= threshold and earlier < latest / 2 and still_high:
-            return latest, int(measured[split])
-    return float(np.median(values)), 0
+def _lasting(context: Context, series: Array, least: float, deviation: float, spike_chance: float) -> Array:
+    """For each step: its stretch's excess if that is beyond doubt, and otherwise zero."""
+    own = noise_of(series)
+    noise = Noise(max(own.deviation, deviation), own.steps_alike)
+    slow_by = np.zeros(len(series))
+    for stretch in stretches(series, least / 2):
+        level, steps = plain_median(series[stretch]), len(stretch)
+        doubt = _STANDARD_ERRORS * noise.error_of_mean(steps)
+        doubt = _DEVIATIONS_ON_CPU * deviation if context.on_cpu else doubt
+        # Where all groups have spikes, some come in a row.
+        by_chance = (2 * spike_chance) ** (steps / 2) * series.size * len(context.stage_of_group)
+        may_be_spikes = by_chance > _ALARM_CHANCE and steps < len(series) / 4
+        if steps >= FEWEST_STEPS and level >= max(least, doubt) and not may_be_spikes:
+            is_dip = series[stretch] < min(level / 3, level - _SPIKE_DEVIATIONS * deviation)
+            slow_by[stretch] = np.where(is_dip, 0, level)
+    return slow_by
 
 
-def _without_peers(context: Context, log_ms: Array, group: int) -> list[Suspect]:
-    """With one replica, only the group's own past and stages with the same layers can tell."""
-    others = np.delete(log_ms, group, 1)
-    if others.shape[1]:
-        series = log_ms[:, group] - median(others - median(others, axis=0), axis=1)
-        least = _LEAST_EXCESS_WITHOUT_PEERS
-    else:
-        log_tokens = np.log(np.maximum(largest(context.figure("tokens"), axis=1), 1))
-        series = log_ms[:, group] - (log_tokens if np.isfinite(log_tokens).all() else np.nan)
-        least = _LEAST_EXCESS_ALONE
-    threshold = max(least, 2 * _NOISE_MULTIPLE * step_noise(series))
-    excess, onset = lasting_excess(series - median(series[:FEWEST_STEPS]), threshold)
-    if onset >= FEWEST_STEPS and excess >= threshold:
-        return [Suspect(group, float(np.exp(excess)), onset, Reference.OWN_PAST)]
-
-    # The ends have work beside their layers, so being slower is no fault in them.
-    is_an_end = context.stage_of_group[group] in (0, context.options.stages - 1)
-    if context.layers is None or not layer_splits.layers_are_alike(context.options) or is_an_end:
-        return []
-    per_layer = log_ms - np.log(np.array(context.layers)[context.stage_of_group])
-    series = per_layer[:, group] - median(np.delete(per_layer, group, 1), axis=1)
-    excess = float(median(series))
-    if excess >= max(_LEAST_EXCESS, _NOISE_MULTIPLE * step_noise(series)):
-        return [Suspect(group, float(np.exp(excess)), 0, Reference.OTHER_STAGES)]
-    return []
+def _reference(excess: ComputeExcess, active: Array, group: int) -> Reference:
+    parts = {
+        Reference.STAGE_PEERS: excess.over_peers,
+        Reference.OWN_PAST: excess.over_past,
+        Reference.OTHER_STAGES: excess.over_stages,
+    }
+    return max(parts, key=lambda reference: float(np.nansum(parts[reference][active, group])))
 
 
-def slow_in_update(context: Context, group: int, onset: int) -> list[int]:
+def slow_in_update(context: Context, group: int, episode: Episode) -> list[int]:
     """The one column that is slow in the optimizer's update, if any. No rank waits for another there."""
     run, columns = context.run, context.columns_of(group)
     if len(columns) < 2:
         return []
-    rows = rows_with_spans(run, context.rows[onset:])[-8:]
+    rows = rows_with_spans(run, episode.rows)[-8:]
     update_ms = np.array(
         [[timer_ms(run, row, column, OPTIMIZER_UPDATE) for column in columns] for row in rows]
     )
     if len(rows) < FEWEST_STEPS or not (update_ms > 0).all():
         return []
-    always_slower = _beyond_peers(np.log(update_ms)).min(axis=0) > _LEAST_EXCESS_IN_UPDATE
+    always_slower = beyond_others(np.log(update_ms)).min(axis=0) > _LEAST_EXCESS_IN_UPDATE
     return [int(columns[always_slower][0])] if always_slower.sum() == 1 else []

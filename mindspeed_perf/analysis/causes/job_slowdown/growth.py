@@ -1,0 +1,146 @@
+"""By how much each part of the step has grown on all ranks, against the quickest that the job had been."""
+
+from __future__ import annotations
+
+from typing import Callable, Iterator, NamedTuple
+
+import numpy as np
+
+from mindspeed_perf.analysis.accounting.parts import Part
+from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.expert_imbalance import ExpertImbalance
+from mindspeed_perf.analysis.causes.memory_pressure import MemoryPressure
+from mindspeed_perf.analysis.causes.slow_link import SlowLink
+from mindspeed_perf.analysis.causes.slow_rank import SlowRank
+from mindspeed_perf.analysis.causes.stage_imbalance import StageImbalance
+from mindspeed_perf.analysis.episodes import Pattern
+from mindspeed_perf.analysis.groups import by_group, group_ids
+from mindspeed_perf.analysis.levels import lowest_so_far, noise_of
+from mindspeed_perf.analysis.numbers import largest, mean, median, smallest
+from mindspeed_perf.analysis.simulation.step_graph import StepGraph
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.summary import step_samples, step_tokens
+from mindspeed_perf.schema.spans import SpanKind
+
+_FINEST_CHANGE = 0.02
+_SPIKE_DEVIATIONS, _LEAST_SPIKE = 5, 0.1
+_SYNCS = (SpanKind.GRAD_SYNC, SpanKind.PARAM_GATHER)
+
+
+class Growth(NamedTuple):
+    #: None for the whole step.
+    part: Part | None
+    rows: Array
+    #: By row: the part's time over what it was, and the milliseconds that this adds.
+    factor: Array
+    added_ms: Array
+    #: Picks the part's events in a graph.
+    events: Callable[[StepGraph], Array] | None = None
+
+
+def growths(context: Context) -> list[Growth]:
+    """Of each part, and last of the whole step."""
+    history = context
+    if len(context.earlier_rows):
+        history = Context(context.run, np.union1d(context.earlier_rows, context.rows), None, None)
+    every = [
+        *_compute(history, _changed_groups(context)),
+        *_other_parts(history),
+        *_transfers(context),
+        _step(history),
+    ]
+    return [
+        growth._replace(rows=growth.rows[own], factor=growth.factor[own], added_ms=growth.added_ms[own])
+        for growth in every
+        for own in [growth.rows >= context.rows[0]]
+    ]
+
+
+def _other_parts(context: Context) -> Iterator[Growth]:
+    """Each measure leaves out waiting, so that a fault of some ranks does not show in it."""
+    stage_of = group_ids(context.stage_of)
+    if context.run.layout.dp_size > 1:
+        sync_ms = context.figure("grad_sync_ms") + context.figure("param_gather_ms")
+        # The last rank to come waits for no other.
+        sync_ms = smallest(by_group(np.fmin, stage_of, sync_ms.T), axis=0)
+        yield _of_time(Part.COMMUNICATION_DP, context.rows, sync_ms, lambda graph: _of_kinds(graph, *_SYNCS))
+    optimizer_ms = smallest(context.figure("optimizer_ms"), axis=1)
+    yield _of_time(
+        Part.OPTIMIZER, context.rows, optimizer_ms, lambda graph: _of_kinds(graph, SpanKind.OPTIMIZER)
+    )
+
+
+def _transfers(context: Context) -> Iterator[Growth]:
+    if (graph := context.graph) is not None and len(graph.links.event):
+        seen_ms = np.where(graph.links.seen, graph.delays[graph.links.event], np.nan)
+        # At most, every transfer of a rank holds up the step.
+        per_step = len(graph.links.event) / len(context.run.ranks)
+        transfer_ms = median(seen_ms[:: 1 + len(seen_ms) // 1024], axis=0) * per_step
+        yield _of_time(Part.COMMUNICATION_PP, graph.rows, transfer_ms, lambda graph: graph.links.event)
+
+
+def _step(context: Context) -> Growth:
+    """Steps are compared only with those of the same batch size."""
+    batch_size = np.nan_to_num(step_samples(context.run, context.rows))
+    log_ms = np.log(context.step_times_ms)
+    log_tokens = np.log(step_tokens(context.run, context.rows))
+    rise = np.zeros(len(log_ms))
+    for size in np.unique(batch_size):
+        alike = batch_size == size
+        rise[alike] = _rise_for_the_same_work(log_ms[alike], log_tokens[alike])
+    # The hooks lengthen a detail step.
+    rise[(context.figure("detail_step") > 0).any(axis=1)] = np.nan
+    return Growth(None, context.rows, np.exp(rise), context.step_times_ms * (1 - np.exp(-rise)))
+
+
+def _changed_groups(context: Context) -> Array:
+    """By group: an earlier finding explains why its compute changed."""
+    is_named = np.zeros(len(context.stage_of_group), dtype=bool)
+    for finding in context.findings:
+        evidence, episode = finding.evidence, finding.episode or context.throughout
+        is_in_groups = isinstance(evidence, SlowLink) and evidence.axis not in ("pp", "dp")
+        if is_in_groups or isinstance(evidence, (SlowRank, ExpertImbalance, StageImbalance, MemoryPressure)):
+            may_drift = isinstance(evidence, ExpertImbalance)
+            if len(context.earlier_rows) or may_drift or episode.pattern is not Pattern.THROUGHOUT:
+                is_named[context.group_of[context.columns(finding.places)]] = True
+    return is_named
+
+
+def _compute(context: Context, is_named: Array) -> Iterator[Growth]:
+    if is_named.all():
+        return
+    compute_ms = context.microbatch_ms[:, ~is_named]
+    microbatches = np.nan_to_num(median(context.figure("microbatches"), axis=1), nan=1)
+    log_tokens = np.log(step_tokens(context.run, context.rows) / microbatches)
+    # Uneven data moves the quick groups, and late groups move the mean. A slowdown of all moves both.
+    typical = np.sort(compute_ms / median(compute_ms, axis=0), axis=1)[:, (compute_ms.shape[1] - 1) // 2]
+    rise = np.minimum(
+        _rise_for_the_same_work(np.log(mean(compute_ms, axis=1)), log_tokens),
+        _rise_for_the_same_work(np.log(typical), log_tokens),
+    )
+    added_ms = largest(context.group_compute_ms[:, ~is_named], axis=1) * (1 - np.exp(-rise))
+    yield Growth(Part.COMPUTE, context.rows, np.exp(rise), added_ms, lambda graph: graph.compute[0])
+
+
+def _of_time(part: Part, rows: Array, part_ms: Array, events: Callable[[StepGraph], Array]) -> Growth:
+    rise = _rise(np.log(np.where(part_ms > 0, part_ms, np.nan)))
+    return Growth(part, rows, np.exp(rise), part_ms * (1 - np.exp(-rise)), events)
+
+
+def _of_kinds(graph: StepGraph, *kinds: SpanKind) -> Array:
+    return np.flatnonzero(np.isin(graph.kind, kinds))
+
+
+def _rise_for_the_same_work(log_ms: Array, log_tokens: Array) -> Array:
+    """More tokens are no slowdown, and nor are fewer in the same time."""
+    rise = _rise(log_ms)
+    if np.isfinite(log_tokens).all() and np.ptp(log_tokens) > _FINEST_CHANGE:
+        return np.asarray(np.minimum(rise, _rise(log_ms - log_tokens)))
+    return rise
+
+
+def _rise(log_values: Array) -> Array:
+    """By step: its level over the lowest earlier one, or its own value if that is far from its level."""
+    level, lowest = lowest_so_far(log_values, _FINEST_CHANGE)
+    far = max(_LEAST_SPIKE, _SPIKE_DEVIATIONS * noise_of(log_values).deviation)
+    return np.asarray(np.maximum(np.where(np.abs(log_values - level) >= far, log_values, level) - lowest, 0))

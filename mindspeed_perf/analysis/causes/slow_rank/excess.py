@@ -1,0 +1,133 @@
+"""How much longer each group computes than it should, step by step.
+
+An excess is the logarithm of a time over that of its reference.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.groups import by_group, group_ids, over_groups
+from mindspeed_perf.analysis.job_facts import rank_attribute
+from mindspeed_perf.analysis.levels import lowest_so_far
+from mindspeed_perf.analysis.noise import step_noise
+from mindspeed_perf.analysis.numbers import median, smallest
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.stacks import layer_splits
+
+LEAST_EXCESS = float(np.log(1.04))
+_LEAST_FOR_A_STAGE, _LEAST_FOR_A_STAGE_ON_CPU = np.log(1.08), np.log(1.15)
+# Among more, one group or one host does not move the median.
+_FEW_GROUPS, _FEW_HOSTS = 8, 4
+_FEWEST_FOR_SCATTER = 6
+
+
+class ComputeExcess:
+    """Arrays are by analysed step and group, unless they say otherwise."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        host = np.unique(rank_attribute(context.run, "host"), return_inverse=True)[1]
+        #: By group.
+        self.host = group_ids(by_group(np.minimum, context.group_of, host))
+        self._stage = group_ids(context.stage_of_group)
+        log_ms = np.log(context.microbatch_ms)
+        log_tokens = np.log(np.maximum(_group_tokens(context), 1))
+
+        self.over_peers = np.zeros(log_ms.shape)
+        #: By group: the excess that it takes to stand out.
+        self.least = np.full(log_ms.shape[1], LEAST_EXCESS)
+        healthy = np.empty((len(log_ms), self._stage.max() + 1))
+        for stage in range(healthy.shape[1]):
+            groups = np.flatnonzero(self._stage == stage)
+            excess, healthy[:, stage] = _over_peers(log_ms[:, groups], self.host[groups])
+            if len(groups) > 1:
+                # More tokens take longer on any device. That is uneven data, not a slow rank.
+                excess -= np.maximum(np.nan_to_num(beyond_others(log_tokens[:, groups])), 0)
+            if len(groups) >= _FEWEST_FOR_SCATTER:
+                # Devices of one model differ a little for good; neighbours show by how much.
+                self.least[groups] = max(LEAST_EXCESS, 4 * step_noise(median(excess, axis=0)))
+            self.over_peers[:, groups] = excess
+        #: What its whole stage lost since it was quicker, and what the stage has always lacked.
+        self.over_past, self.over_stages = self._of_whole_stages(healthy)
+        self.total = self.over_peers + self.over_past + self.over_stages
+
+    def _of_whole_stages(self, healthy: Array) -> tuple[Array, Array]:
+        """A stage without peers on another host has only its past and the other stages to go by."""
+        context, stage, host = self._context, self._stage, self.host
+        on_one_host = over_groups(np.minimum, stage, host) == over_groups(np.maximum, stage, host)
+        if healthy.shape[1] == 1 or not on_one_host.any():
+            return np.zeros(self.over_peers.shape), np.zeros(self.over_peers.shape)
+        least = _LEAST_FOR_A_STAGE_ON_CPU if context.on_cpu else _LEAST_FOR_A_STAGE
+        quickest = _lowest_levels(healthy)
+        slowed = healthy - quickest
+        slowed -= _low(slowed)[:, None]  # What all stages lost is no fault of one.
+        level, lowest = np.transpose([lowest_so_far(each, LEAST_EXCESS) for each in slowed.T], (1, 2, 0))
+        slowed -= smallest(lowest, axis=0)
+        has_slowed = np.maximum(level - smallest(lowest, axis=0), slowed) >= least
+        past = np.where(has_slowed.any(axis=0), slowed, 0)[:, stage]
+
+        always = self._over_other_stages(quickest)
+        always = np.broadcast_to(np.where(always >= least, always, 0)[stage], past.shape)
+        # The ends have work beside their layers, so being slower is no fault in them alone.
+        is_middle = ~np.isin(context.stage_of_group, (0, context.options.stages - 1))
+        with_middle = always * over_groups(np.logical_or, host, is_middle)
+        # Several devices slow down together because their host does, and then so do all of that host's.
+        of_host = over_groups(np.fmin, host, (np.maximum(self.over_peers, 0) + past + with_middle).T).T
+        of_host = np.where(on_one_host, np.minimum(of_host, past + with_middle), 0)
+        is_alone = np.bincount(stage)[stage] == 1
+        total = np.where(is_alone, np.maximum(of_host, past + always * is_middle), of_host)
+        self.least[is_alone] = least
+        return np.minimum(total, past), total - np.minimum(total, past)
+
+    def _over_other_stages(self, log_ms: Array) -> Array:
+        """By stage, for the same layers."""
+        context = self._context
+        if context.layers is None or len(context.layers) != len(log_ms):
+            return np.zeros(len(log_ms))
+        if not layer_splits.layers_are_alike(context.options):
+            return np.zeros(len(log_ms))
+        per_layer = log_ms - np.log(np.array(context.layers))
+        others = np.array([np.delete(per_layer, stage) for stage in range(len(per_layer))])
+        return np.nan_to_num(per_layer - _low(others))
+
+
+def _over_peers(log_ms: Array, host: Array) -> tuple[Array, Array]:
+    """For one stage's groups: their excess, and by step what a healthy one takes."""
+    if log_ms.shape[1] == 1:
+        return log_ms - log_ms, log_ms[:, 0]
+    excess, hosts = beyond_others(log_ms), np.unique(host)
+    if not 1 < len(hosts) <= _FEW_HOSTS:
+        return excess, _low(log_ms)
+    by_host = np.stack([median(log_ms[:, host == each], axis=1) for each in hosts], axis=1)
+    for index, each in enumerate(hosts):
+        own = host == each
+        other_hosts = median(np.delete(by_host, index, axis=1), axis=1)
+        excess[:, own] = np.fmax(excess[:, own], log_ms[:, own] - other_hosts[:, None])
+    return excess, _low(by_host)
+
+
+def beyond_others(values: Array) -> Array:
+    """Each column less the median of the others."""
+    count = values.shape[1]
+    if count > _FEW_GROUPS:
+        return np.asarray(values - median(values, axis=1)[:, None])
+    medians = [median(np.delete(values, column, axis=1), axis=1) for column in range(count)]
+    return np.asarray(values - np.stack(medians, axis=1))
+
+
+def _low(values: Array) -> Array:
+    """By row: a value that stays a healthy one even if most of the columns are slow."""
+    return np.asarray(np.sort(values, axis=1)[:, (values.shape[1] - 1) // 3])
+
+
+def _lowest_levels(by_step: Array) -> Array:
+    return np.array([smallest(lowest_so_far(series, LEAST_EXCESS)[1]) for series in by_step.T])
+
+
+def _group_tokens(context: Context) -> Array:
+    """Middle stages read no data, so each group gets the count of its replica."""
+    replica_of = group_ids(rank_attribute(context.run, "dp_rank"))
+    by_replica = by_group(np.fmax, replica_of, context.figure("tokens").T)
+    return np.asarray(by_replica[by_group(np.minimum, context.group_of, replica_of)].T)

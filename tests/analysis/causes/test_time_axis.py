@@ -1,0 +1,170 @@
+"""Faults that start, stop, recur or drift, whole hosts, and what no single rank explains."""
+
+import pytest
+
+from mindspeed_perf.schema.files import SPANS_SUFFIX
+from tests.support.run_edits import edit_lines
+from tests.support.runs import report_json, report_text
+from tests.support.synthetic_job import (
+    Checkpoints,
+    Jitter,
+    Job,
+    SequenceImbalance,
+    SlowCompute,
+    SlowGradSync,
+    SlowHost,
+    SlowOptimizer,
+    SlowRank,
+    SlowTransfers,
+    When,
+    restarted,
+    true_cost,
+    write_run,
+)
+
+JOB = Job(stages=2, dp=4, microbatches=4, steps=120, ranks_per_host=4)
+
+
+def faults_of(job, *arguments):
+    write_run("run", job)
+    report = report_json("run", *arguments)
+    return report["verdict"], [finding for finding in report["findings"] if finding["cause"] != "bubble"]
+
+
+def assert_true_gain(finding, job, fault):
+    steps = {"first_step": finding["first_step"], "last_step": finding["last_step"] or job.steps}
+    assert finding["gain_fraction"] == pytest.approx(true_cost(job, fault, **steps), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("shape", "host", "when", "ranks"),
+    [
+        ({"stages": 1, "dp": 8}, 1, When(), range(4, 8)),
+        ({"dp": 8}, 1, When(), range(4, 8)),
+        ({"stages": 1, "dp": 8, "ranks_per_host": 6}, 0, When(), range(6)),
+        ({}, 1, When(61), range(4, 8)),
+        ({"stages": 3}, 1, When(), range(4, 8)),
+        ({"stages": 4, "dp": 2}, 0, When(61), range(4)),
+    ],
+    ids=["half the job", "half a stage", "most of a stage", "a stage", "a middle stage", "two stages"],
+)
+def test_a_slow_host_is_named_however_much_of_a_stage_it_holds(shape, host, when, ranks):
+    job = JOB.but(fault=SlowHost(host, 1.5, when), **shape)
+    verdict, (finding,) = faults_of(job)
+    assert (verdict, finding["cause"], finding["ranks"]) == ("degraded", "slow_rank", list(ranks))
+    assert finding["hosts"] == [f"node-{host:03d}"] and "all the ranks of" in finding["evidence"]
+    assert_true_gain(finding, job, job.fault)
+
+
+@pytest.mark.parametrize(
+    ("factor", "when", "pattern", "steps"),
+    [
+        (4, When(share=0.05), "bursts", None),
+        (2, When(share=0.3), "bursts", None),
+        (3, When(10, every=10), "periodic", (10, None)),
+        (2, When(41, 90), "shift", (41, 90)),
+        (1.8, When(30, ramp_steps=90), "drift", None),
+    ],
+    ids=str,
+)
+def test_a_rank_that_is_slow_only_sometimes(factor, when, pattern, steps):
+    job = JOB.but(fault=SlowRank(5, factor, when=when))
+    verdict, (finding,) = faults_of(job)
+    assert (finding["cause"], finding["ranks"], finding["pattern"]) == ("slow_rank", [5], pattern)
+    assert steps in (None, (finding["first_step"], finding["last_step"]))
+    assert verdict == ("healthy" if steps == (41, 90) else "degraded")
+    assert_true_gain(finding, job, job.fault)
+
+
+def test_an_ended_fault_says_so_and_comes_last():
+    write_run("run", JOB.but(fault=(SlowRank(1, 3, when=When(21, 60)), SlowRank(6, 1.3, when=When(81)))))
+    findings = report_json("run")["findings"]
+    assert [(each["ranks"], each["last_step"]) for each in findings] == [([6], None), ([], None), ([1], 60)]
+    assert "rank 1, ended at step 60" in report_text("run")
+
+
+def test_two_slow_ranks_keep_their_own_onsets_and_the_hidden_one_says_what_it_is_worth():
+    job = JOB.but(fault=(SlowRank(1, 2), SlowRank(3, 1.5, when=When(111))))
+    _, (always, late) = faults_of(job)
+    assert (always["ranks"], always["first_step"], late["ranks"], late["first_step"]) == ([1], 4, [3], 111)
+    alone = true_cost(job.but(fault=job.fault[1]), first_step=111)
+    assert late["gain_fraction"] < 0.02 and late["later_gain_fraction"] == pytest.approx(alone, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("fault", "part"),
+    [
+        (SlowCompute(1.4, When(61)), "compute"),
+        (SlowCompute(1.5, When(20, ramp_steps=100)), "compute"),
+        (SlowCompute(2.5, When(10, every=10)), "compute"),
+        (SlowGradSync(40, When(61)), "communication_dp"),
+        (SlowTransfers(40, When(61)), "communication_pp"),
+        (SlowOptimizer(15, When(61)), "optimizer"),
+    ],
+    ids=str,
+)
+def test_a_slowdown_of_all_ranks_names_the_part_that_grew(fault, part):
+    job = JOB.but(fault=fault, wander=0.01)
+    verdict, (finding,) = faults_of(job)
+    assert (verdict, finding["cause"], finding["figures"]["part"]) == ("degraded", "job_slowdown", part)
+    assert_true_gain(finding, job, fault)
+
+
+def test_a_slowdown_says_what_it_coincides_with():
+    job = JOB.but(fault=(SlowCompute(1.4, When(51)), Checkpoints(100, every_steps=50)))
+    _, (finding,) = faults_of(job)
+    assert (finding["first_step"], finding["coincides_with"]) == (51, ["checkpoint"])
+    assert "coincides with a checkpoint" in finding["evidence"]
+
+
+def test_a_job_that_is_slower_on_its_new_hosts_is_degraded():
+    killed = JOB.but(steps=40, state="running")
+    write_run("run", killed)
+    moved = restarted(killed, resume_after=40, host_names={0: "spare-0", 1: "spare-1"})
+    verdict, (finding,) = faults_of(moved.but(fault=SlowCompute(1.3), state="finished"))
+    assert (verdict, finding["cause"], finding["figures"]["part"]) == ("degraded", "job_slowdown", "compute")
+
+
+@pytest.mark.parametrize(
+    "changes", [{"fault": SlowCompute(1.4, When(1, 60))}, {"batch_changes": ((61, 12),)}], ids=str
+)
+def test_a_speed_up_or_a_larger_batch_is_healthy(changes):
+    assert faults_of(JOB.but(**changes)) == ("healthy", [])
+
+
+def test_a_slowdown_in_a_loop_without_timers_is_still_found(tmp_path):
+    job = JOB.but(fault=SlowCompute(1.4, When(61)))
+    write_run("run", job)
+    edit_lines(tmp_path / "run", "step", lambda line: line.update(device_ms={}, host_ms={}, spans=None))
+    (finding,) = [each for each in report_json("run")["findings"] if each["cause"] != "bubble"]
+    assert (finding["cause"], finding["first_step"]) == ("job_slowdown", 61)
+    assert_true_gain(finding, job, job.fault)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("per", ["operation", "step"])
+def test_heavy_tailed_noise_with_even_data_is_jitter(stages, per):
+    job = JOB.but(stages=stages, dp=8, loss_all_reduce=True, fault=Jitter(per=per))
+    _, (finding,) = faults_of(job)
+    assert finding["cause"] == "jitter" and "loss_all_reduce" in finding["figures"]["coupled_by"]
+    assert_true_gain(finding, job, job.fault)
+
+
+def test_uneven_data_has_an_onset_too():
+    job = JOB.but(fault=SequenceImbalance(0.5, when=When(61)))
+    _, (finding,) = faults_of(job)
+    assert finding["cause"] == "sequence_imbalance" and finding["first_step"] == pytest.approx(61, abs=3)
+    assert_true_gain(finding, job, job.fault)
+
+
+def test_a_slow_rank_without_span_files_gets_a_finding_without_a_gain(tmp_path):
+    write_run("run", JOB.but(fault=SlowRank(5, 1.5)))
+    for path in (tmp_path / "run" / "rank-00005").glob("*" + SPANS_SUFFIX):
+        path.unlink()
+    report = report_json("run")
+    first = report["findings"][0]
+    assert (first["ranks"], first["gain_fraction"], report["estimates_reliable"]) == ([5], None, False)
+
+
+def test_one_step_of_a_slow_rank_is_inconclusive():
+    assert faults_of(JOB.but(fault=SlowRank(5, 1.5)), "--steps", "60:60") == ("inconclusive", [])
