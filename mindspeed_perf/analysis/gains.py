@@ -88,5 +88,8 @@ def work_after(graph: StepGraph, fixes: Fixes) -> tuple[Array, Array]:
     """`graph.compute`, less what those fixes take out of it."""
     events, work_ms = graph.compute
     if fixes:
-        work_ms = np.minimum(work_ms, fixed_delays(graph, fixes)[events])
+        before_ms = graph.baseline[events]
+        saved_ms = before_ms - fixed_delays(graph, fixes)[events]
+        # The work is without pauses already.
+        work_ms = work_ms - (saved_ms - np.clip(saved_ms, 0, before_ms - work_ms))
     return events, np.maximum(work_ms, 1e-6)

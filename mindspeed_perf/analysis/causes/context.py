@@ -12,7 +12,7 @@ from mindspeed_perf.analysis.details import Details
 from mindspeed_perf.analysis.episodes import Episode, TimeAxis
 from mindspeed_perf.analysis.finding import Evidence, EvidenceT, Finding, Remedy
 from mindspeed_perf.analysis.gains import Fix, Replays
-from mindspeed_perf.analysis.groups import by_group, over_groups
+from mindspeed_perf.analysis.groups import by_group, group_ids, group_means, over_groups
 from mindspeed_perf.analysis.job_facts import (
     compute_groups,
     group_compute_ms,
@@ -28,6 +28,7 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import step_times_ms
 from mindspeed_perf.schema.layout import Rank
+from mindspeed_perf.schema.spans import SpanKind
 from mindspeed_perf.stacks.layer_splits import layers_per_stage
 
 _LEAST_GAIN = 0.025
@@ -35,6 +36,7 @@ _LEAST_GAIN = 0.025
 _LEAST_GAIN_ON_CPU = 0.08
 # An episode that has ended must have cost as much as the least gain does in this many steps.
 _STEPS_OF_AN_ENDED_FAULT = 40
+_RANKS_FOR_NOISE = 256
 _NO_REMEDY = Remedy()
 
 
@@ -178,6 +180,23 @@ class Context:
         """The same for one microbatch, which a change of batch size leaves as it is."""
         microbatches = np.nan_to_num(median(self.figure("microbatches"), axis=1), nan=1)
         return np.asarray(self.group_compute_ms / np.maximum(microbatches, 1)[:, None])
+
+    @cached_property
+    def data_noise(self) -> Array:
+        """By step: the relative deviation that uneven microbatches alone give to a group's compute."""
+        if self.graph is None:
+            return np.zeros(len(self.rows))
+        graph, (events, work_ms) = self.graph, self.graph.compute
+        stride = 1 + len(self.run.ranks) // _RANKS_FOR_NOISE
+        chosen = (graph.kind[events] == SpanKind.BACKWARD) & (graph.column[events] % stride == 0)
+        alike = group_ids(graph.column[events][chosen], graph.chunk[events][chosen])
+        microbatches = np.bincount(alike).max(initial=0)
+        if microbatches < 2:
+            return np.zeros(len(self.rows))
+        variance = ((work_ms[chosen] / group_means(alike, work_ms[chosen]) - 1) ** 2).mean(axis=0)
+        # Each sampled step has few microbatches, so neighbours are pooled.
+        pooled = np.convolve(np.pad(np.nan_to_num(variance), 2, mode="edge"), np.ones(5) / 5, "valid")
+        return np.asarray(np.interp(self.rows, graph.rows, np.sqrt(pooled / (microbatches - 1))))
 
     def rough_gain(self, share: Array) -> float:
         """Without a replay: if each group's compute lost that share."""

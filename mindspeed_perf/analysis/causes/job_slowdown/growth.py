@@ -15,7 +15,7 @@ from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.causes.stage_imbalance import StageImbalance
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.groups import by_group, group_ids
-from mindspeed_perf.analysis.levels import lowest_so_far, noise_of
+from mindspeed_perf.analysis.levels import lowest_so_far, noise_of, without_spikes
 from mindspeed_perf.analysis.numbers import largest, mean, median, smallest
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -43,8 +43,9 @@ def growths(context: Context) -> list[Growth]:
     history = context
     if len(context.earlier_rows):
         history = Context(context.run, np.union1d(context.earlier_rows, context.rows), None, None)
+    data_noise = np.interp(history.rows, context.rows, context.data_noise)
     every = [
-        *_compute(history, _changed_groups(context)),
+        *_compute(history, _changed_groups(context), data_noise),
         *_other_parts(history),
         *_transfers(context),
         _step(history),
@@ -106,7 +107,7 @@ def _changed_groups(context: Context) -> Array:
     return is_named
 
 
-def _compute(context: Context, is_named: Array) -> Iterator[Growth]:
+def _compute(context: Context, is_named: Array, data_noise: Array) -> Iterator[Growth]:
     if is_named.all():
         return
     compute_ms = context.microbatch_ms[:, ~is_named]
@@ -118,6 +119,10 @@ def _compute(context: Context, is_named: Array) -> Iterator[Growth]:
         _rise_for_the_same_work(np.log(mean(compute_ms, axis=1)), log_tokens),
         _rise_for_the_same_work(np.log(typical), log_tokens),
     )
+    # Where a step has few microbatches in all, uneven ones make some whole steps long.
+    is_spike = rise > without_spikes(rise)
+    by_chance = _SPIKE_DEVIATIONS * data_noise / np.sqrt(context.run.layout.dp_size)
+    rise = np.where(is_spike & (rise < by_chance), without_spikes(rise), rise)
     added_ms = largest(context.group_compute_ms[:, ~is_named], axis=1) * (1 - np.exp(-rise))
     yield Growth(Part.COMPUTE, context.rows, np.exp(rise), added_ms, lambda graph: graph.compute[0])
 

@@ -12,7 +12,7 @@ from mindspeed_perf.analysis.causes.slow_rank.excess import ComputeExcess, beyon
 from mindspeed_perf.analysis.causes.slow_rank.members import SlowMembers
 from mindspeed_perf.analysis.episodes import Episode
 from mindspeed_perf.analysis.groups import by_group
-from mindspeed_perf.analysis.levels import FEWEST_STEPS, Noise, noise_of, stretches
+from mindspeed_perf.analysis.levels import FEWEST_STEPS, noise_of, stretches
 from mindspeed_perf.analysis.noise import step_noises
 from mindspeed_perf.analysis.numbers import mean, median, plain_median
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -58,18 +58,23 @@ def find_suspects(context: Context) -> list[Suspect]:
     total, noise = excess.total, step_noises(excess.total)
     # A short run measures each group's own noise badly.
     noise = np.maximum(noise, median(noise))
-    spike = np.maximum(2 * excess.least, _SPIKE_DEVIATIONS * noise)
+    # The reference has data of its own, unless it is the median of many.
+    peers = np.bincount(context.stage_of_group)[context.stage_of_group] - 1
+    data_noise = context.data_noise[:, None] * np.where(peers > 0, np.sqrt(1 + 1.5 / np.maximum(peers, 1)), 0)
+    noise_by_step = np.maximum(noise, data_noise)
+    spike = np.maximum(2 * excess.least, _SPIKE_DEVIATIONS * noise_by_step)
     spike_chance = np.quantile(mean(total >= spike, axis=0), 0.25)
-    telling_spike = _telling_spikes(total, spike)
+    telling_size = _telling_sizes(total / spike)
 
-    promise = np.where(np.isfinite(telling_spike), np.inf, _highest_mean(total, noise) / excess.least)
+    promise = np.where(np.isfinite(telling_size), np.inf, _highest_mean(total, noise) / excess.least)
     promise[by_group(np.logical_or, context.group_of, context.allocator_retries_often)] = 0
     candidates = np.argsort(-promise, kind="stable")[: min(np.sum(promise >= 0.8), _MOST_CANDIDATES)]
     suspects = []
     for group in candidates.tolist():
         series, least = total[:, group], float(excess.least[group])
-        slow_by = _lasting(context, series, least, noise[group], spike_chance)
-        slow_by = np.where((series >= telling_spike[group]) & (slow_by == 0), series, slow_by)
+        slow_by = _lasting(context, series, least, noise_by_step[:, group], spike_chance)
+        is_spike = (series >= telling_size[group] * spike[:, group]) & (slow_by == 0)
+        slow_by = np.where(is_spike, series, slow_by)
         for episode in context.episodes(np.where(np.isfinite(series), slow_by, np.nan), least):
             active = context.positions(episode.rows)
             if len(active) >= FEWEST_STEPS:
@@ -92,12 +97,12 @@ def _highest_mean(excess: Array, noise: Array) -> Array:
     return highest
 
 
-def _telling_spikes(excess: Array, least_spike: Array) -> Array:
-    """By group: the size from which it has far more slow steps than the others. Infinite if there is none."""
-    groups = excess.shape[1]
+def _telling_sizes(sizes: Array) -> Array:
+    """By group: the size from which it has far more spikes than the others. Infinite if there is none."""
+    groups = sizes.shape[1]
     telling = np.full(groups, np.inf)
     for size in reversed(_SPIKE_SIZES):
-        counts = (excess >= size * least_spike).sum(axis=0)
+        counts = (sizes >= size).sum(axis=0)
         # The others' mean, unless so many of them are slow that it says nothing.
         few = np.quantile(counts, 0.25)
         usual = np.clip((counts.sum() - counts) / max(groups - 1, 1), 0.5 / groups, few + np.sqrt(few) + 1)
@@ -106,18 +111,18 @@ def _telling_spikes(excess: Array, least_spike: Array) -> Array:
         stands_out = (counts >= FEWEST_STEPS) & (surprise >= np.log(groups / _ALARM_CHANCE))
         # Smaller spikes count too if they are not just what every group has.
         adds_noise = np.isfinite(telling) & (usual > counts / 5)
-        telling = np.where(stands_out & ~adds_noise, size * least_spike, telling)
+        telling = np.where(stands_out & ~adds_noise, size, telling)
     return telling
 
 
-def _lasting(context: Context, series: Array, least: float, deviation: float, spike_chance: float) -> Array:
+def _lasting(context: Context, series: Array, least: float, deviations: Array, spike_chance: float) -> Array:
     """For each step: its stretch's excess if that is beyond doubt, and otherwise zero."""
     own = noise_of(series)
-    noise = Noise(max(own.deviation, deviation), own.steps_alike)
     slow_by = np.zeros(len(series))
     for stretch in stretches(series, least / 2):
         level, steps = plain_median(series[stretch]), len(stretch)
-        doubt = _STANDARD_ERRORS * noise.error_of_mean(steps)
+        deviation = float(deviations[stretch].mean())
+        doubt = _STANDARD_ERRORS * max(own.error_of_mean(steps), deviation / np.sqrt(steps))
         doubt = _DEVIATIONS_ON_CPU * deviation if context.on_cpu else doubt
         # Where all groups have spikes, some come in a row.
         by_chance = (2 * spike_chance) ** (steps / 2) * series.size * len(context.stage_of_group)
