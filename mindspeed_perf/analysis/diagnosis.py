@@ -25,6 +25,7 @@ from mindspeed_perf.analysis.simulation.replay import graph_of
 from mindspeed_perf.analysis.sources.configurations import speed_changes
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.analysis.unsampled import with_slow_steps
 
 MOST_REPLAY_ERROR = 0.05
 _FEWEST_STEPS = 2
@@ -104,6 +105,7 @@ def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) ->
         if slowdown := blind_spots.unexplained_slowdown(context):
             diagnosis.notes.append(slowdown)
             diagnosis.cannot_tell = CannotTell.UNEXPLAINED_SLOWDOWN
+    context.findings = with_slow_steps(context)
     diagnosis.findings = _in_order(context)
     # With a single step of our own there is no noise to measure against. A trace's steps are chosen ones.
     if len(rows) < _FEWEST_STEPS and not context.is_bare_trace:

@@ -67,15 +67,24 @@ class TimeAxis:
     def lasting(self, first: int = 0, last: int | None = None, pattern: Pattern | None = None) -> Episode:
         """In every step from one position to another, or to the end."""
         rows = self._rows[first : None if last is None else last + 1]
-        first_step = int(self._steps[first])
+        first_step = self._shift_before(first, rising=True) or int(self._steps[first])
+        last_step = None
+        if last is not None:
+            last_step = (self._shift_before(last + 1, rising=False) or int(self._steps[last]) + 1) - 1
         return Episode(
             rows,
             rows,
             first_step,
-            None if last is None else int(self._steps[last]),
+            last_step,
             pattern or (Pattern.SHIFT if first or last is not None else Pattern.THROUGHOUT),
             coincides_with=coinciding(self._run, [first_step]) if first else (),
         )
+
+    def _shift_before(self, position: int, rising: bool) -> int | None:
+        """In a long run, the steps just before a position may not have been read."""
+        if not 0 < position < len(self._rows):
+            return None
+        return self._run.exact_step(self._rows[position - 1], self._rows[position], rising)
 
     def episodes(self, cost: Array, least: float, rows: Array | None = None) -> list[Episode]:
         """Where `cost` reaches `least`, the oldest first. It is by analysed row, or by one of `rows`."""

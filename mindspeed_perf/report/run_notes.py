@@ -6,9 +6,10 @@ from pathlib import Path
 
 from mindspeed_perf.analysis.sources import run_notes as notes
 from mindspeed_perf.analysis.sources.rank_log import LARGEST_HEARTBEAT_BYTES
+from mindspeed_perf.analysis.sources.slow_steps import SlowSteps
 from mindspeed_perf.analysis.sources.step_file import LONGEST_LINE_BYTES, MOST_LINES_WITHOUT_A_STEP
 from mindspeed_perf.report.plural import counted
-from mindspeed_perf.report.wording import ranks_text
+from mindspeed_perf.report.wording import duration, milliseconds, ranks_text
 
 
 def _label(path: Path) -> str:
@@ -108,6 +109,19 @@ def _rare_stalls(note: notes.RareStalls) -> str:
     )
 
 
+def _slow_steps(note: SlowSteps) -> str:
+    times = f"{milliseconds(note.step_ms)}, against the usual {milliseconds(note.usual_ms)}"
+    lost = duration(note.lost_ms / 1e3)
+    if note.period is None:
+        first, last = note.first_step, note.last_step
+        steps = f"Steps {first} to {last}, which the sample lacks,"
+    else:
+        first, last = note.last_step - 3 * note.period, note.last_step
+        until = "on" if note.continues else f"to step {last}"
+        steps = f"One step in every {note.period:,}, from step {note.first_step} {until},"
+    return f"{steps} took {times}. That cost {lost}: see --steps {max(0, first - 20)}:{last + 20}."
+
+
 def _only_latest_steps(note: notes.OnlyLatestSteps) -> str:
     return f"Only the latest {note.count:,} steps are read. Choose others with --steps."
 
@@ -120,6 +134,6 @@ SENTENCES = (
         _more_damaged_files,
         _deleted_records,
     ),
-    *(_other_layouts, _abandoned_steps),
+    *(_other_layouts, _abandoned_steps, _slow_steps),
     *(_other_models, _sampled_steps, _rare_stalls, _only_latest_steps, _ranks_in_one_folder),
 )

@@ -20,8 +20,8 @@ _NEUTRAL = re.compile(
     """,
     re.VERBOSE,
 )
-# These have "load" in their names in another sense.
-_ALWAYS_MATTERS = re.compile(r"^moe_|balanc")
+# These have "load" or "path" in their names in another sense.
+_ALWAYS_MATTERS = re.compile(r"^moe_|balanc|^use_\w+_path$")
 
 
 def can_affect_speed(argument: str) -> bool:

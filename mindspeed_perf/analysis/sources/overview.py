@@ -1,4 +1,4 @@
-"""What stands for a long run: an even sample of its steps, and totals and outliers from the roll-ups."""
+"""What the roll-ups tell of all the steps of a long run: totals, peaks and outliers."""
 
 from __future__ import annotations
 
@@ -18,8 +18,6 @@ from mindspeed_perf.schema.rollups import ROLLUP_FIELDS, Rollup
 
 #: Each launch, with those of its steps that count, sorted.
 CountedSteps = List[Tuple[RecordedLaunch, Array]]
-# Findings compare a step with the one before, and the replay needs several of the latest.
-_STRETCH_STEPS = 8
 _SLOWEST_KEPT, _HIGHEST_LOSSES_KEPT = 24, 8
 STALL_FACTOR = 3
 _ROLLUP = np.dtype([(name, "<" + code) for name, code in ROLLUP_FIELDS])
@@ -35,15 +33,6 @@ class Totals:
     tokens_per_second: float | None
 
 
-def even_sample(steps: Array, most: int) -> Array:
-    """A stretch from each of equal parts of the steps, the first and the latest steps among them."""
-    edges = np.linspace(0, len(steps), most // _STRETCH_STEPS + 1).astype(int)
-    # At a place that varies, so as not to fall in step with anything periodic.
-    starts = np.random.default_rng(0).integers(edges[:-1], edges[1:] - _STRETCH_STEPS + 1)
-    starts[0], starts[-1] = 0, len(steps) - _STRETCH_STEPS
-    return np.sort(steps[(starts[:, None] + np.arange(_STRETCH_STEPS)).ravel()])
-
-
 def peak_memory_steps(counted: CountedSteps) -> list[int]:
     """The steps in which each stage's peaks were highest."""
     highest: dict[tuple[int, str], tuple[float, int]] = {}
@@ -57,26 +46,31 @@ def peak_memory_steps(counted: CountedSteps) -> list[int]:
     return [step for _, step in highest.values()] + [int(steps[-1]) for _, steps in counted]
 
 
-def totals_and_outliers(counted: CountedSteps) -> tuple[Totals, list[int], list[Note]]:
+def step_rollups(counted: CountedSteps) -> Array:
     """Ranks end every step together, so one rank's times stand for the job's."""
     parts = []
     for launch, steps in counted:
         # The last stage has the loss.
         log = max(launch.logs.values(), key=lambda log: (log.step_count, log.place.stage, -log.place.rank))
         parts.append(rollups_of(_file(launch, log.place.rank), steps))
-    rollups = np.concatenate(parts)
-    every_step = np.sort(np.concatenate([steps for _, steps in counted]))
+    return np.concatenate(parts)
+
+
+def totals(counted: CountedSteps, rollups: Array) -> Totals:
     seconds, timed_steps = rollups["step_ms"].sum() / 1e3, rollups["timed_steps"].sum()
     batched = np.isfinite(rollups["samples"])
-    totals = Totals(
-        len(every_step),
+    return Totals(
+        sum(len(steps) for _, steps in counted),
         ratio(seconds * 1e3, timed_steps),
         float_or_none(ratio(rollups["samples"][batched].sum(), rollups["step_ms"][batched].sum() / 1e3)),
         float_or_none(ratio(_tokens_per_step(counted) * timed_steps, seconds)),
     )
-    slowest = _highest(rollups, "step_ms", every_step, _SLOWEST_KEPT)
-    losses = _highest(rollups, "loss", every_step, _HIGHEST_LOSSES_KEPT)
-    return totals, [step for _, step in slowest + losses], _stalls(rollups[rollups["timed_steps"] > 0])
+
+
+def outliers(rollups: Array, steps: Array) -> list[int]:
+    """The slowest of those steps, and those with the highest losses."""
+    slowest = _highest(rollups, "step_ms", steps, _SLOWEST_KEPT)
+    return [step for _, step in slowest + _highest(rollups, "loss", steps, _HIGHEST_LOSSES_KEPT)]
 
 
 def _file(launch: RecordedLaunch, rank: int) -> StepFile:
@@ -131,7 +125,7 @@ def _tokens_per_step(counted: CountedSteps) -> float:
     return ratio(tokens, steps_with_tokens)
 
 
-def _stalls(rollups: Array) -> list[Note]:
+def rare_stalls(rollups: Array) -> list[Note]:
     # Without its slowest step, so that a stall in every block does not pass for the usual.
     rest = rollups[rollups["timed_steps"] > 1]
     usual_ms = float(median((rest["step_ms"] - rest["highest_step_ms"]) / (rest["timed_steps"] - 1)))

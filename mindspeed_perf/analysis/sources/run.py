@@ -13,7 +13,6 @@ from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.parallel import in_processes
 from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources import run_notes
-from mindspeed_perf.analysis.sources.detail_steps import some_detail_steps
 from mindspeed_perf.analysis.sources.figures import COLUMNS, TIMER_FIGURES, Figures
 from mindspeed_perf.analysis.sources.folders import FoundStepFile, find_step_files
 from mindspeed_perf.analysis.sources.job_steps import (
@@ -29,12 +28,7 @@ from mindspeed_perf.analysis.sources.launches import (
     group_into_launches,
     launches_of_one_model,
 )
-from mindspeed_perf.analysis.sources.overview import (
-    CountedSteps,
-    even_sample,
-    peak_memory_steps,
-    totals_and_outliers,
-)
+from mindspeed_perf.analysis.sources.overview_plan import FEWEST_STEPS, plan_overview
 from mindspeed_perf.analysis.sources.rank_log import (
     Array,
     RankLog,
@@ -48,7 +42,6 @@ from mindspeed_perf.schema.errors import UserError
 
 #: Up to this many lines, ranks times steps, are read completely. A sample has half as many.
 MOST_LINES = 300_000
-FEWEST_STEPS = 64
 _MOST_FILE_NOTES = 6
 _MOST_TIMERS = 64
 #: With fewer, starting other processes would gain little.
@@ -160,45 +153,18 @@ class Run:
             files[_MOST_FILE_NOTES:] = [run_notes.MoreDamagedFiles(len(files) - _MOST_FILE_NOTES)]
         return files + self._notes
 
-    def _by_launch(self, job: JobSteps, chosen: Array) -> CountedSteps:
-        return [
-            (self.launches[index], job.steps[chosen & (job.launch_of == index)])
-            for index in np.unique(job.launch_of[chosen])
-        ]
-
     def _overview(self, window: Window) -> StepTable:
         job = steps_to_analyse(self.launches, window)
-        inside, most_steps = is_inside(job.steps, window), _most_steps(job)
-        steady = inside & ~job.warm_up
-        if len(job.steps) <= most_steps:
-            table = self._table(job, job.steps)
-        elif steady.sum() <= most_steps:
-            peaks = peak_memory_steps(self._by_launch(job, job.steps <= window[1]))
-            table = self._table(job, job.steps[inside], extra=peaks + self._last_detail_step(job, inside))
-        else:
-            table = self._sample(job, inside, most_steps)
+        plan = plan_overview(self.launches, job, window, _most_steps(job))
+        table = self._table(job, plan.representative, plan.extra)
         table.window = window
-        table.coverage.warm_up_steps = int((inside & job.warm_up).sum())
+        table.notes += plan.notes
+        coverage = table.coverage
+        coverage.warm_up_steps = int((is_inside(job.steps, window) & job.warm_up).sum())
+        coverage.outlier_rows = np.flatnonzero(np.isin(table.steps, plan.outliers))
+        coverage.totals_by_configuration = plan.totals
+        coverage.totals = plan.totals.get(table.configuration_of[table.launch_of.max(initial=0)])
         return table
-
-    def _sample(self, job: JobSteps, inside: Array, most_steps: int) -> StepTable:
-        steady = inside & ~job.warm_up
-        peaks = peak_memory_steps(self._by_launch(job, job.steps <= job.steps[inside][-1]))
-        sample = even_sample(job.as_done(steady), max(FEWEST_STEPS, most_steps // 2))
-        totals, outliers, stalls = totals_and_outliers(self._by_launch(job, steady))
-        details = some_detail_steps(*self._by_launch(job, inside)[-1])
-        table = self._table(job, sample, extra=peaks + outliers + details)
-        table.coverage.totals = totals
-        table.coverage.outlier_rows = np.flatnonzero(np.isin(table.steps, outliers))
-        table.notes += [run_notes.SampledSteps(len(sample), totals.steps), *stalls]
-        return table
-
-    def _last_detail_step(self, job: JobSteps, inside: Array) -> list[int]:
-        """It may lie before the window, which is then judged by it."""
-        if not inside.any():
-            return []
-        launch, steps = self._by_launch(job, inside)[-1]
-        return some_detail_steps(launch, job.steps[job.steps <= steps[-1]])[-1:]
 
     def _table(self, job: JobSteps, chosen: Array, extra: Sequence[int] = ()) -> StepTable:
         steps = np.union1d(chosen, np.array(extra, dtype=np.int64))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,14 +13,23 @@ from mindspeed_perf.analysis.sources.configurations import configuration_numbers
 from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.job_steps import EVERY_STEP as EVERY_STEP
 from mindspeed_perf.analysis.sources.job_steps import Window as Window
-from mindspeed_perf.analysis.sources.job_steps import is_inside, launches_in, reaches_the_end
+from mindspeed_perf.analysis.sources.job_steps import (
+    counted_steps,
+    is_inside,
+    launches_in,
+    reaches_the_end,
+    warm_up_steps,
+)
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.overview import Totals
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.records import Header
+from mindspeed_perf.analysis.sources.step_times import place_of_shift, read_step_ms
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.layout import Layout, Rank
+
+_STEPS_AROUND_A_SHIFT = 4
 
 
 @dataclass
@@ -32,8 +41,10 @@ class Coverage:
     warm_up_steps: int
     #: By row. The other rows are there for their extreme values, which would bias a mean or a median.
     representative: Array
-    #: If the table is a sample: the totals of what it stands for, and the slowest steps and highest losses.
+    #: If the table's configuration is sampled: the totals of what the sample stands for.
     totals: Totals | None = None
+    totals_by_configuration: dict[int, Totals] = field(default_factory=dict)
+    #: If the table is a sample: slow steps, and the highest losses.
     outlier_rows: Array = field(default_factory=lambda: np.empty(0, dtype=int))
 
 
@@ -76,7 +87,7 @@ class StepTable:
     @property
     def parallel_sizes(self) -> tuple[int, int, int, int]:
         """Those of all its rows."""
-        return self.launches[self.launch_of.max(initial=0)].parallel_sizes
+        return self.launches[int(self.launch_of.max(initial=0))].parallel_sizes
 
     @property
     def schedule(self) -> str:
@@ -120,6 +131,8 @@ class StepTable:
         trained = [self.launches[index] for index in own if len(self.launches[index].steps)]
         view = copy.copy(self)
         view.header = self.launches[latest].first.header
+        totals = self.coverage.totals_by_configuration.get(self.configuration_of[latest])
+        view.coverage = replace(self.coverage, totals=totals)
         view.ranks = [place for place in places(trained) if place.rank in known]
         if len(view.ranks) < len(self.ranks):
             columns = np.searchsorted(sorted(known), [place.rank for place in view.ranks])
@@ -147,6 +160,21 @@ class StepTable:
             raise UserError("no step has finished yet")
         self.rows(window)  # Refuses a window that lies outside the run.
         return np.flatnonzero(is_inside(self.steps, window))
+
+    def exact_step(self, before_row: int, after_row: int, rising: bool) -> int | None:
+        """The first step after a shift between two rows of a sample. None if the step time shows none."""
+        before, after = int(self.steps[before_row]), int(self.steps[after_row])
+        if self.coverage.totals is None or after - before < 2:
+            return None
+        around = (before - _STEPS_AROUND_A_SHIFT, after + _STEPS_AROUND_A_SHIFT)
+        counted = [
+            (launch, own[warm_up_steps(len(launch.steps)) :])
+            for launch, own in zip(self.launches, counted_steps(self.launches, self.window))
+            if len(own)
+        ]
+        steps = np.concatenate([own[is_inside(own, around)] for _, own in counted])
+        place = place_of_shift(read_step_ms(counted, steps), rising)
+        return None if place is None else int(np.clip(steps[place], before + 1, after))
 
     def with_outliers(self, rows: Array) -> Array:
         """For what shows extremes."""

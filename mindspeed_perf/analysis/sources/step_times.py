@@ -1,0 +1,41 @@
+"""Step times from one rank, for steps that are in no table. Ranks end every step together."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from mindspeed_perf.analysis.numbers import median, robust_std
+from mindspeed_perf.analysis.sources.overview import CountedSteps
+from mindspeed_perf.analysis.sources.rank_log import Array
+
+_STANDARD_ERRORS = 4
+
+
+def read_step_ms(counted: CountedSteps, steps: Array) -> Array:
+    """For each of those steps, which are sorted. NaN for one that does not count, failed or was detailed."""
+    step_ms = np.full(len(steps), math.nan)
+    for launch, own in counted:
+        file = launch.typical_log.file
+        assert file is not None
+        figures = file.figures(steps[np.searchsorted(own, steps, "right") > np.searchsorted(own, steps)])
+        plain = ~((figures.column("failed") > 0) | (figures.column("detail_step") > 0))
+        step_ms[np.searchsorted(steps, figures.column("step")[plain])] = figures.column("step_ms")[plain]
+    return step_ms
+
+
+def place_of_shift(step_ms: Array, rising: bool) -> int | None:
+    """The first of the values on the new level. None if they show no such shift."""
+    measured = np.flatnonzero(np.isfinite(step_ms))
+    values = step_ms[measured] if rising else -step_ms[measured]
+    if len(values) < 4:
+        return None
+    # A single stall must not pass for the shift, which may have only a few steps on one side.
+    ends = median(values[:4]), median(values[-4:])
+    reach = abs(ends[1] - ends[0])
+    values = np.clip(values, min(ends) - reach, max(ends) + reach)
+    before = np.arange(1, len(values))
+    score = -np.cumsum(values - values.mean())[:-1] / np.sqrt(before * (len(values) - before) / len(values))
+    noise = robust_std(np.diff(values)) / math.sqrt(2)
+    return int(measured[score.argmax() + 1]) if score.max() > _STANDARD_ERRORS * noise else None

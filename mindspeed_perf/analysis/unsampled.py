@@ -1,0 +1,79 @@
+"""Findings for the slow steps of a long run that its sample misses or miscounts."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import List
+
+import numpy as np
+
+from mindspeed_perf.analysis.causes import CAUSES
+from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.coincidences import coinciding
+from mindspeed_perf.analysis.episodes import Episode, Pattern
+from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.simulation.engine import Unreplayable
+from mindspeed_perf.analysis.simulation.replay import graph_of
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.slow_steps import SlowSteps
+from mindspeed_perf.analysis.sources.step_table import StepTable
+
+Findings = List[Finding[Evidence]]
+_LEAST_SHARE = 0.8
+
+
+def with_slow_steps(context: Context) -> Findings:
+    """The causes look at each set of slow steps apart, since it would bias the means of the sample."""
+    run, findings = context.run, context.findings
+    for slow in [note for note in run.notes if isinstance(note, SlowSteps)]:
+        shown = np.flatnonzero(np.isin(run.steps, slow.shown) & ~(run.table["failed"] > 0).any(axis=1))
+        if len(run.configurations(np.union1d(context.rows, shown))) > 1:
+            continue
+        found = [
+            _for_all(slow, each, each.episode, run)
+            for each in _findings_in(run, shown)
+            if each.episode is not None and _is_about(slow, each, run)
+        ]
+        if found:
+            findings = [each for each in findings if not _is_about(slow, each, run)]
+            findings += [each for each in found if each.best_estimate >= context.least_gain]
+    return findings
+
+
+def _findings_in(run: StepTable, rows: Array) -> Findings:
+    graph = None
+    with suppress(Unreplayable):
+        graph = graph_of(run, rows)
+    context = Context(run, rows, graph, None)
+    for find in CAUSES:
+        context.findings += find(context)
+    return context.findings
+
+
+def _is_about(slow: SlowSteps, finding: Finding[Evidence], run: StepTable) -> bool:
+    episode = finding.episode
+    return episode is not None and slow.holds(run.steps[episode.rows]).mean() >= _LEAST_SHARE
+
+
+def _for_all(slow: SlowSteps, finding: Finding[Evidence], seen: Episode, run: StepTable) -> Finding[Evidence]:
+    """From the steps that were shown to all that they stand for."""
+    episode = replace(
+        seen,
+        first_step=slow.first_step,
+        last_step=None if slow.continues else slow.last_step,
+        pattern=Pattern.PERIODIC if slow.period else Pattern.SHIFT,
+        step_share=1 / (slow.period or 1),
+        time_share=slow.time_share,
+        period=slow.period,
+        coincides_with=seen.coincides_with if slow.period else coinciding(run, [slow.first_step]),
+    )
+    scale = episode.time_share / seen.time_share
+    return replace(
+        finding,
+        episode=episode,
+        gain_fraction=None if finding.gain_fraction is None else finding.gain_fraction * scale,
+        rough_gain=finding.rough_gain * scale,
+        latest_gain=finding.latest_gain * scale,
+        later_gain=None,
+    )
