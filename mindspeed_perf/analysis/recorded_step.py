@@ -25,6 +25,8 @@ _OPERATIONS = (
 #: By the number that a record stores.
 _IS_OPERATION = np.isin(np.arange(256), _OPERATIONS)
 PAUSES = (SpanKind.DATA, SpanKind.GC, SpanKind.CLEANING, SpanKind.PARAM_WAIT)
+#: The key of one more kind of pause: a long gap between two operations, with or without a timer around it.
+HOST_STALL = SpanKind.USER
 
 
 class Pause(NamedTuple):

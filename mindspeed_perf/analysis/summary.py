@@ -9,6 +9,7 @@ import numpy as np
 
 from mindspeed_perf.analysis import gaps
 from mindspeed_perf.analysis.accounting.efficiency import Efficiency, efficiency
+from mindspeed_perf.analysis.accounting.evaluation import costly_evaluation
 from mindspeed_perf.analysis.accounting.job_time import JobTime, job_time
 from mindspeed_perf.analysis.accounting.user_timers import UserTimer, user_timers
 from mindspeed_perf.analysis.configuration_changes import ConfigurationChange, configuration_changes
@@ -107,6 +108,7 @@ def summarize(job: StepTable, job_rows: Array, peak_tflops: float | None = None)
         _per_second(step_samples(run, rows), step_ms),
         _per_second(step_tokens(run, rows), step_ms),
     )
+    spent = job_time(job, job_rows)
     return Summary(
         title=run.title,
         ranks=len(run.ranks),
@@ -126,7 +128,7 @@ def summarize(job: StepTable, job_rows: Array, peak_tflops: float | None = None)
         stages=_stages(run, rows, by_phase),
         job=job_history(job),
         configuration_changes=configuration_changes(job),
-        job_time=job_time(job, job_rows),
+        job_time=spent,
         efficiency=efficiency(run, totals.samples_per_second, peak_tflops),
         timers=user_timers(run, rows),
         health=check_health(run),
@@ -137,6 +139,7 @@ def summarize(job: StepTable, job_rows: Array, peak_tflops: float | None = None)
             *([PlainNote.LATEST_CONFIGURATION] if len(rows) < len(job_rows) else []),
             *gaps.missing_records(run),
             *gaps.missing_measurements(run, rows),
+            *costly_evaluation(job, job_rows, spent),
         ],
     )
 

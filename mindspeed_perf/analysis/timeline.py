@@ -61,7 +61,7 @@ def rows_with_spans(run: StepTable, rows: Array) -> Array:
     while low < high:
         middle = (low + high) // 2
         column = int(np.flatnonzero(np.isfinite(run.table["span_count"][rows[middle]]))[0])
-        if _spans_of(run, rows[middle], column) is None:
+        if spans_of(run, rows[middle], column) is None:
             low = middle + 1
         else:
             high = middle
@@ -143,13 +143,13 @@ def build_timeline(run: StepTable, row: int, records: list[bytes]) -> Timeline |
 def timer_ms(run: StepTable, row: int, column: int, name: str) -> float:
     """A rank's device time in the timer of that name, in one step. NaN if it is not recorded."""
     log = run.launches[run.launch_of[row]].logs.get(run.ranks[column].rank)
-    spans = _spans_of(run, row, column)
+    spans = spans_of(run, row, column)
     if log is None or spans is None or name not in log.names:
         return np.nan
     return float(spans["device_ms"][spans["name"] == log.names.index(name)].sum())
 
 
-def _spans_of(run: StepTable, row: int, column: int) -> Array | None:
+def spans_of(run: StepTable, row: int, column: int) -> Array | None:
     log = run.launches[run.launch_of[row]].logs.get(run.ranks[column].rank)
     place = (run.table[name][row, column] for name in SPAN_PLACE)
     return None if log is None else log.spans(*place)

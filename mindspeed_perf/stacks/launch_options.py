@@ -99,6 +99,10 @@ class LaunchOptions:
         return self.count("train_iters") or (samples // batch_size if samples and batch_size else None)
 
     @property
+    def save_interval(self) -> int | None:
+        return self.count("save_interval")
+
+    @property
     def micro_batch_size(self) -> int | None:
         return self.count("micro_batch_size")
 

@@ -7,11 +7,18 @@ import numpy as np
 from mindspeed_perf.analysis.accounting.parts import OUTSIDE_STEPS, Part, Parts
 from mindspeed_perf.analysis.details.breakdown import RECOMPUTE, Breakdown
 from mindspeed_perf.analysis.groups import by_group
-from mindspeed_perf.analysis.job_facts import axes_inside_compute, launch_options, rank_attribute
-from mindspeed_perf.analysis.numbers import dense_ids, float_or_none, mean, median, ratio, smallest
+from mindspeed_perf.analysis.host_time import between_steps_ms, host_pauses_ms, host_work_ms
+from mindspeed_perf.analysis.job_facts import (
+    axes_inside_compute,
+    group_compute_ms,
+    launch_options,
+    rank_attribute,
+)
+from mindspeed_perf.analysis.numbers import dense_ids, float_or_none, largest, mean, ratio, smallest
 from mindspeed_perf.analysis.simulation.step_graph import GAP, StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.analysis.summary import phases, step_times_ms
 from mindspeed_perf.schema.spans import SpanKind
 
 _INSIDE_COMPUTE = {"tp": Part.COMMUNICATION_TP, "cp": Part.COMMUNICATION_CP, "ep": Part.COMMUNICATION_EP}
@@ -21,7 +28,12 @@ _PIPELINE_TRANSFERS = (SpanKind.P2P, SpanKind.P2P_WAIT, SpanKind.SHARED_GRAD_SYN
 
 
 def step_parts_ms(run: StepTable, rows: Array, graph: StepGraph | None, breakdown: Breakdown | None) -> Parts:
-    parts = _from_sums(run, rows) if graph is None or run.missing_ranks else _by_replay(run, graph)
+    if graph is None or run.missing_ranks:
+        parts = _from_sums(run, rows)
+    else:
+        parts = _by_replay(run, graph)
+        if len(graph.rows) < len(rows):
+            _extend_to_all_steps(run, rows, np.isin(rows, graph.rows), parts)
     if np.isnan(run.table["data_ms"][rows]).all():
         parts[Part.DATA_WAIT] = None
     if not (run.table["optimizer_ms"][rows] > 0).any():
@@ -80,29 +92,64 @@ def _by_replay(run: StepTable, graph: StepGraph) -> Parts:
     return measured
 
 
+def _own_work_ms(run: StepTable, rows: Array) -> dict[Part, Array]:
+    """By step: what the step lines alone say of each part."""
+    table, by_phase = run.table, phases(run, rows)
+    stage_of = dense_ids(rank_attribute(run, "stage"))
+    sync_ms = sum(table[name][rows] for name in ("grad_sync_ms", "param_gather_ms", "param_wait_ms"))
+    # The last rank to come waits for no other, so the least time is the transfer's or the optimizer's own.
+    return {
+        Part.COMPUTE: mean(by_phase["compute"], axis=1),
+        Part.DATA_WAIT: mean(by_phase["data"], axis=1),
+        Part.COMMUNICATION_DP: mean(by_group(np.fmin, stage_of, np.transpose(sync_ms)), axis=0),
+        Part.OPTIMIZER: smallest(by_phase["optimizer"], axis=1),
+        Part.HOST_WORK: largest(host_work_ms(run, rows), axis=1),
+    }
+
+
+def _extend_to_all_steps(run: StepTable, rows: Array, is_sampled: Array, parts: Parts) -> None:
+    """A sample has more or less than its share of stalls and slow steps. The step lines say of which kind."""
+    by_step = _own_work_ms(run, rows)
+    by_step[Part.DATA_WAIT] = largest(run.table["data_ms"][rows], axis=1)
+    by_step[Part.HOST_WORK] = largest(
+        np.nan_to_num(host_work_ms(run, rows)) + host_pauses_ms(run, rows), axis=1
+    )
+    compute_ms = group_compute_ms(run, rows)
+    by_step[Part.COMPUTE] = mean(compute_ms, axis=1)
+    by_step[Part.STRAGGLER_WAIT] = largest(compute_ms, axis=1) - by_step[Part.COMPUTE]
+    by_step[Part.BUBBLE] = by_step[Part.COMPUTE] * ratio(
+        parts[Part.BUBBLE] or 0.0, parts[Part.COMPUTE] or 0.0
+    )
+    missed_ms = {}
+    for part, series_ms in by_step.items():
+        part_ms, sampled_ms, all_ms = parts[part], mean(series_ms[is_sampled]), mean(series_ms)
+        if part_ms is not None and all_ms <= sampled_ms:
+            parts[part] = part_ms * min(1.0, ratio(all_ms, sampled_ms))
+        elif part_ms is not None and all_ms > sampled_ms:
+            missed_ms[part] = float(all_ms - sampled_ms)
+    # A delay can be hidden, so together they get no more than the steps have left.
+    explained_ms = sum(ms or 0.0 for part, ms in parts.items() if part is not Part.UNEXPLAINED)
+    left_ms = max(0.0, float(np.nan_to_num(mean(step_times_ms(run, rows)))) - explained_ms)
+    given_ms = min(left_ms, sum(missed_ms.values()))
+    for part, ms in missed_ms.items():
+        parts[part] = (parts[part] or 0.0) + given_ms * ms / sum(missed_ms.values())
+    parts[Part.UNEXPLAINED] = left_ms - given_ms
+
+
 def _from_sums(run: StepTable, rows: Array) -> Parts:
     """Without a replay, only a rank's own work is known. Its waiting is unexplained."""
-    table, layout = run.table, run.layout
-    stage_of = dense_ids(rank_attribute(run, "stage"))
-    compute_ms = table["forward_ms"][rows] + table["backward_ms"][rows]
-    sync_ms = sum(table[name][rows] for name in ("grad_sync_ms", "param_gather_ms", "param_wait_ms"))
-    outside_ms = np.maximum(table["step_ms"][rows] - table["train_ms"][rows], 0)
-    # The last rank to come waits for no other, so the least time is the transfer's or the optimizer's own.
-    work_ms = {
-        Part.COMPUTE: mean(np.where(compute_ms > 0, compute_ms, np.nan)),
-        Part.DATA_WAIT: mean(table["data_ms"][rows]),
-        Part.COMMUNICATION_DP: mean(by_group(np.fmin, stage_of, np.transpose(sync_ms))),
-        Part.OPTIMIZER: mean(smallest(table["optimizer_ms"][rows], axis=1)) or np.nan,
-        Part.HOST_WORK: mean(outside_ms),
-    }
-    parts: Parts = {part: float_or_none(ms) for part, ms in work_ms.items()}
+    layout = run.layout
+    parts: Parts = {part: float_or_none(mean(ms)) for part, ms in _own_work_ms(run, rows).items()}
+    parts[Part.OPTIMIZER] = parts[Part.OPTIMIZER] or None
+    if parts[Part.HOST_WORK] is None:
+        parts[Part.HOST_WORK] = float_or_none(mean(between_steps_ms(run, rows)))
     if parts[Part.COMPUTE] is None:
         parts[Part.COMMUNICATION_DP] = None
     if layout.stages == 1:
         parts[Part.BUBBLE] = parts[Part.COMMUNICATION_PP] = 0.0
     if layout.world_size == 1:
         parts[Part.STRAGGLER_WAIT] = 0.0
-    step_ms = np.nan_to_num(mean(median(table["step_ms"][rows], axis=1)))
+    step_ms = np.nan_to_num(mean(step_times_ms(run, rows)))
     parts[Part.UNEXPLAINED] = max(0.0, step_ms - sum(ms or 0.0 for ms in parts.values()))
     return parts
 
@@ -117,7 +164,7 @@ def _split_compute(run: StepTable, rows: Array, parts: Parts, breakdown: Breakdo
     parts[Part.RECOMPUTE] = 0.0 if is_described and not launch_options(run).recomputes else None
     if compute_ms is None:
         return
-    passes_ms = mean(run.table["forward_ms"][rows] + run.table["backward_ms"][rows])
+    passes_ms = mean(phases(run, rows)["compute"])
     left = min(1.0, ratio(compute_ms, passes_ms))
     shares = {} if breakdown is None else _shares_of_compute(breakdown, left)
     scale = 1 / max(1.0, sum(shares.values()))

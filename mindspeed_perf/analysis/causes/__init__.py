@@ -6,10 +6,12 @@ from typing import Callable, Sequence
 
 from mindspeed_perf.analysis.causes import (
     bubble,
+    checkpoint,
     data_wait,
     expert_imbalance,
     exposed_communication,
     gc_pause,
+    host_work,
     jitter,
     job_slowdown,
     memory_leak,
@@ -32,6 +34,8 @@ CAUSES: tuple[Callable[[Context], Sequence[Finding[Evidence]]], ...] = (
     stage_imbalance.find,
     data_wait.find,
     gc_pause.find,
+    host_work.find,
+    checkpoint.find,
     memory_leak.find,
     memory_pressure.find,
     slow_link.find,

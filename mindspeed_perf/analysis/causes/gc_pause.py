@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.pauses import pause_cost, worst_columns
+from mindspeed_perf.analysis.causes.pauses import Pauses, costly_pauses, worst_columns
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.schema.spans import SpanKind
 
@@ -30,10 +30,12 @@ class GcPause(Evidence):
 
 
 def find(context: Context) -> list[Finding[GcPause]]:
-    run, pause_ms = context.run, np.nan_to_num(context.figure("host_gc_ms"))
-    cost = pause_cost(context, SpanKind.GC, pause_ms)
-    if cost.best_estimate < context.least_gain:
-        return []
+    found = costly_pauses(context, SpanKind.GC, np.nan_to_num(context.figure("host_gc_ms")))
+    return [_finding(context, pauses) for pauses in found]
+
+
+def _finding(context: Context, pauses: Pauses) -> Finding[GcPause]:
+    run, pause_ms = context.run, pauses.by_rank_ms
     together = float(pause_ms.mean(axis=1).sum() / pause_ms.max(axis=1).sum())
     by_us = run.header.settings.get(GC_SETTING) not in (None, "0", "off")
     by_megatron = context.options.collects_garbage_manually
@@ -42,4 +44,4 @@ def find(context: Context) -> list[Finding[GcPause]]:
     remedy = Remedy() if aligned or by_megatron else Remedy(setting=(GC_SETTING, "auto"))
     # Where any rank may be next, none is to blame, and all that paused are listed.
     places = context.places(worst_columns(pause_ms.max(axis=0)))
-    return [Finding(evidence, places, cost.replayed, remedy, cost.best_estimate)]
+    return pauses.finding(evidence, places, remedy)

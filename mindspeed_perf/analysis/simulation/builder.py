@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mindspeed_perf.analysis.groups import group_ids
+from mindspeed_perf.analysis.recorded_step import HOST_STALL
 from mindspeed_perf.analysis.simulation.engine import EventGraph
 from mindspeed_perf.analysis.simulation.operations import Operations
 from mindspeed_perf.analysis.simulation.step_graph import GAP, MEETING, Links, StepGraph
@@ -19,6 +20,8 @@ _LABELS: dict[str, Any] = {
     **dict.fromkeys(("kind", "type", "column", "chunk", "microbatch"), -1),
     "is_transfer": False,
 }
+# A gap of this share of the step is no longer the schedule's own code.
+_STALL_SHARE = 0.01
 
 
 class _Events:
@@ -102,6 +105,13 @@ def _pauses(operations: Operations, delays: Array, starts: Array, ends: Array) -
         pauses[kind] = np.zeros(delays.shape, delays.dtype)
         pauses[kind][at_ends] = np.minimum(pause.inside_ms[inside], most_ms)
         pauses[kind][at_starts] = np.minimum(pause.before_ms[before], delays[at_starts])
+    if operations.lead_in is not None:
+        # The starts are the first events.
+        gap, step = _nonzero(delays[: len(starts)] > _STALL_SHARE * np.median(operations.measured_ms))
+        if len(gap):
+            stalled_ms = delays[gap, step] - sum(paused_ms[gap, step] for paused_ms in pauses.values())
+            pauses[HOST_STALL] = np.zeros(delays.shape, delays.dtype)
+            pauses[HOST_STALL][gap, step] = np.maximum(stalled_ms, 0)
     return pauses
 
 

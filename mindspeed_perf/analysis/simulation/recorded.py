@@ -8,6 +8,7 @@ from typing import Iterator
 import numpy as np
 
 from mindspeed_perf.analysis.groups import group_ids, over_groups
+from mindspeed_perf.analysis.host_time import between_steps_ms
 from mindspeed_perf.analysis.job_facts import compute_groups, rank_attribute, schedule_of
 from mindspeed_perf.analysis.numbers import median, sample_evenly, side_by_side
 from mindspeed_perf.analysis.parallel import in_threads
@@ -63,7 +64,7 @@ def recorded_operations(run: StepTable, rows: Array) -> Operations:
     nth_shared[shared] = ordinals(column[shared])
     operations = Operations(
         rows,
-        measured_ms=np.asarray(median(step_ms, axis=1)),
+        measured_ms=_measured_ms(run, rows),
         kind=kind,
         type=group_ids(kind, nth_shared),
         is_transfer=~is_compute,
@@ -82,6 +83,14 @@ def recorded_operations(run: StepTable, rows: Array) -> Operations:
     operations.collectives += _syncs(run, operations, steps[0].is_embedding_sync)
     _couple_computes(run, operations, np.flatnonzero(is_compute))
     return _with_loss_all_reduce(run, operations, side_by_side([step.loss_start_ms for step in steps]))
+
+
+def _measured_ms(run: StepTable, rows: Array) -> Array:
+    """If one rank works on after a step, the others wait in the next. The replay has that in the first."""
+    before = np.where(run.steps[rows - 1] == run.steps[rows] - 1, rows - 1, rows)
+    after_ms, carried_ms = (np.nan_to_num(between_steps_ms(run, each)) for each in (rows, before))
+    since_the_last_end_ms = median(run.table["step_ms"][rows] - after_ms + carried_ms, axis=1)
+    return np.asarray(since_the_last_end_ms - carried_ms.max(axis=1) + after_ms.max(axis=1))
 
 
 def _sample(run: StepTable, rows: Array) -> dict[int, RecordedStep]:

@@ -180,7 +180,7 @@ def test_much_host_work_gets_no_all_clear(tmp_path):
     assert "No fault stands out" in report_text(tmp_path)
     add_time_between_steps(tmp_path, step_ms)
     assert fractions(tmp_path)["host_work"] == pytest.approx(0.5, abs=0.01)
-    assert 'a fault: 50% of the time after start-up is "Host work"' in report_text(tmp_path)
+    assert report_json(tmp_path)["verdict"] == "degraded"
 
 
 def test_an_untimed_optimizer_is_not_called_host_work(tmp_path):

@@ -234,11 +234,10 @@ def test_an_unknown_schedule_gives_findings_without_a_gain(report_on):
 
 
 def test_time_that_no_span_explains_makes_the_estimates_unreliable(report_on):
-    def stall_now_and_then(rank, line):
-        if line["type"] == "step" and line["step"] % 4 == 0:
-            line["step_ms"] *= 2
+    def many_short_gaps_now_and_then(rank, spans):
+        spans["device_ms"][np.isin(spans["kind"], (2, 3)) & (spans["step"] % 3 == 0)] -= 8
 
-    report = report_on(JOB.but(fault=SlowRank(3, 1.6)), edit_lines(stall_now_and_then))
+    report = report_on(JOB.but(fault=SlowRank(3, 1.6)), edit_spans(many_short_gaps_now_and_then))
     assert report["replay_error"] > 0.05 and not report["estimates_reliable"]
     assert "to gain (unreliable)" in report_text(report_on.folder)
 

@@ -8,7 +8,9 @@ import numpy as np
 
 from mindspeed_perf.analysis.accounting.parts import Part
 from mindspeed_perf.analysis.accounting.step_time import step_parts_ms
+from mindspeed_perf.analysis.causes.checkpoint import Checkpoint
 from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.host_work import HostWork
 from mindspeed_perf.analysis.causes.job_slowdown.growth import Growth, growths
 from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
@@ -116,6 +118,8 @@ def _remainder(
     added_ms, step_ms = _by_analysed_step(context, growth, growth.added_ms), context.step_times_ms
     explained_ms = np.zeros(len(added_ms))
     for finding in (each for each in known if each.evidence.is_fault):
+        if isinstance(finding.evidence, Checkpoint):
+            continue  # Saves are no part of a step's time.
         during = finding.episode or context.throughout
         share = max(finding.best_estimate, finding.latest_gain, finding.rough_gain) / during.time_share
         if during.pattern is Pattern.THROUGHOUT and episode.rows[0] > context.rows[0]:
@@ -123,6 +127,9 @@ def _remainder(
             share = 2 * max(0.0, finding.latest_gain - finding.best_estimate)
         # Of bursts, a replay's sample shows only some.
         active = context.positions(during.between if during.is_sampled else during.rows)
+        if isinstance(finding.evidence, HostWork) and not finding.evidence.on_all_ranks:
+            # The other ranks may wait for it in the next step.
+            active = np.union1d(active, np.minimum(active + 1, len(added_ms) - 1))
         explained_ms[active] += share * mean(step_ms[context.positions(during.rows)])
     active, latest = context.positions(episode.rows), _latest(context, episode)
     left_ms = np.maximum(added_ms - explained_ms, 0)
