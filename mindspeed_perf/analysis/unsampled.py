@@ -18,9 +18,11 @@ from mindspeed_perf.analysis.simulation.replay import graph_of
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.slow_steps import SlowSteps
 from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.analysis.summary import step_times_ms
+from mindspeed_perf.analysis.numbers import ratio
 
 Findings = List[Finding[Evidence]]
-_LEAST_SHARE = 0.8
+_LEAST_SHARE = 0.7
 
 
 def with_slow_steps(context: Context) -> Findings:
@@ -52,8 +54,14 @@ def _findings_in(run: StepTable, rows: Array) -> Findings:
 
 
 def _is_about(slow: SlowSteps, finding: Finding[Evidence], run: StepTable) -> bool:
-    episode = finding.episode
-    return episode is not None and slow.holds(run.steps[episode.rows]).mean() >= _LEAST_SHARE
+    return finding.episode is not None and _slow_share(slow, run, finding.episode.rows, 1) >= _LEAST_SHARE
+
+
+def _slow_share(slow: SlowSteps, run: StepTable, rows: Array, reach: int = 0) -> float:
+    """Of those rows' time. Ranks that wait for a stall may do so in the next step, hence `reach`."""
+    step_ms = np.nan_to_num(step_times_ms(run, rows))
+    near = run.steps[rows, None] + np.arange(-reach, reach + 1)
+    return ratio(step_ms[slow.holds(near).any(axis=1)].sum(), step_ms.sum())
 
 
 def _for_all(slow: SlowSteps, finding: Finding[Evidence], seen: Episode, run: StepTable) -> Finding[Evidence]:
@@ -68,7 +76,9 @@ def _for_all(slow: SlowSteps, finding: Finding[Evidence], seen: Episode, run: St
         period=slow.period,
         coincides_with=seen.coincides_with if slow.period else coinciding(run, [slow.first_step]),
     )
-    scale = episode.time_share / seen.time_share
+    # The cause cannot save more than these steps lost.
+    most = ratio(slow.time_share * (1 - slow.usual_ms / slow.step_ms), finding.best_estimate)
+    scale = float(np.fmin(ratio(slow.time_share, _slow_share(slow, run, seen.between)), most))
     return replace(
         finding,
         episode=episode,

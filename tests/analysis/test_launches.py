@@ -95,6 +95,26 @@ def test_the_figures_describe_the_job_since_its_slow_host_was_replaced():
         assert f"({step_ms['change_fraction']:+.1%}, beyond noise)" in shown
 
 
+def test_a_replaced_host_is_named_as_ended_and_the_new_one_is_not_accused():
+    write_two(JOB.but(fault=SlowHost(3, 1.5)), fault=None, host_names={3: "spare"})
+    report = report_json("run")
+    (found,) = [finding for finding in report["findings"] if finding["cause"] != "bubble"]
+    assert (found["cause"], found["hosts"], found["last_step"]) == ("slow_rank", ["node-003"], 30)
+    assert report["verdict"] == "healthy" and report["time_fractions"]["unexplained"] < 0.01
+
+
+def test_a_job_that_took_the_advised_split_gets_no_further_advice():
+    job = Job(stages=4, dp=2, steps=30, layers=32, fault=StageImbalance(factor=1.5), state="running")
+    write_run("run", job)
+    advice = report_json("run")["findings"][0]["advice"]
+    assert "--decoder-first-pipeline-num-layers 9 --decoder-last-pipeline-num-layers 5" in advice
+    write_run("run", restarted(job, layer_split=(9, 9, 9, 5)))
+    report = report_json("run")
+    ends = {finding["cause"]: finding["last_step"] for finding in report["findings"]}
+    assert ends == {"bubble": None, "stage_imbalance": 30} and report["verdict"] == "healthy"
+    assert report["configuration_changes"][0]["step_ms"]["change_fraction"] < -0.1
+
+
 def test_a_change_that_gains_nothing_is_within_noise():
     write_two(arguments={"num_workers": 8})
     text = " ".join(report_text("run").split())

@@ -21,7 +21,8 @@ _LEAST_EXCESS, _DEVIATIONS = 0.08, 5
 _LEAST_LOST_STEPS = 10
 _STALL_FACTOR = 2
 _FEWEST_STALLS, _LEAST_SHARE = 4, 0.8
-_STEPS_SHOWN = 2 * STRETCH_STEPS
+#: Of a stretch, and on each side of it; and on each side of a stall.
+_STEPS_SHOWN, _NEIGHBOURS = 16, 5
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ def _periodic(counted: CountedSteps, steps: Array, blocks: Array, level_ms: Arra
         return None
     # One that is due may be missing, as after a restart.
     continues = bool(hits[-1] + 2 * period > steps[-1])
-    shown = np.intersect1d(hits[-_FEWEST_STALLS:, None] + np.arange(-STRETCH_STEPS, 2), steps)
+    shown = np.intersect1d(hits[-_FEWEST_STALLS:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS + 1), steps)
     return SlowSteps(
         int(hits[0]), int(hits[-1]), period, continues, float(mean(step_ms)), usual_ms, tuple(shown.tolist())
     )

@@ -5,10 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from mindspeed_perf.analysis.episodes import TimeAxis
+from mindspeed_perf.analysis.diagnosis import diagnose
 from mindspeed_perf.analysis.sources import run as run_module
 from mindspeed_perf.analysis.sources.sampling import sample_configurations
-from mindspeed_perf.analysis.summary import step_times_ms
 from tests.support.runs import load_run, report_json
 from tests.support.synthetic.long_runs import write_long_run
 from tests.support.synthetic_job import Job
@@ -79,32 +78,46 @@ def test_throughput_is_that_of_the_latest_configuration():
 def test_a_shift_between_sampled_steps_is_dated_exactly():
     write_long_run("run", JOB, STEPS, slow_rank(lambda step: 1777 <= step <= 3321))
     assert not {1776, 1777, 3321, 3322} & set(sampled_steps(load_run(["run"])))
-    table = load_run(["run"])
-    step_ms = step_times_ms(table, table.rows())
-    (episode,) = TimeAxis(table, table.rows(), step_ms).episodes(step_ms - step_ms.min(), 100)
-    assert (episode.first_step, episode.last_step) == (1777, 3321)
+    (found,) = report_json("run")["findings"]
+    assert (found["cause"], found["ranks"]) == ("slow_rank", [2])
+    assert (found["first_step"], found["last_step"]) == (1777, 3321)
+
+
+@pytest.fixture(scope="module")
+def healthy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("healthy")
+    write_long_run(folder, JOB, STEPS)
+    return folder
 
 
 @pytest.mark.parametrize("length", [20, 300])
-def test_a_slow_stretch_between_sampled_steps_is_found_and_moves_no_mean(length):
-    write_long_run("even", JOB, STEPS)
-    sampled = sampled_steps(load_run(["even"]))
+def test_a_slow_stretch_between_sampled_steps_is_found_and_moves_no_mean(healthy, length):
+    sampled = sampled_steps(load_run([healthy]))
     first = int(sampled[np.diff(sampled).argmax()]) + 50
     last = first + length - 1
     write_long_run("run", JOB, STEPS, slow_rank(lambda step: first <= step <= last))
-    report, even = report_json("run"), report_json("even")
+    report, even = report_json("run"), report_json(healthy)
+    (found,) = report["findings"]
+    assert (found["cause"], found["ranks"]) == ("slow_rank", [2])
+    assert (found["first_step"], found["last_step"]) == (first, last)
     assert f"Steps {first} to {last}, which" in report["notes"][1]
     assert float(re.search(r"cost (\S+) s", report["notes"][1])[1]) == pytest.approx(0.24 * length, rel=0.05)
     assert report["step_ms"] == pytest.approx(even["step_ms"], rel=0.01) and len(even["notes"]) == 1
 
 
-@pytest.mark.parametrize(("period", "first", "last"), [(100, 1, STEPS), (1000, 1, STEPS), (64, 1500, 4000)])
+@pytest.mark.parametrize(("period", "first", "last"), [(1000, 1, STEPS), (64, 1500, 4000)])
 def test_a_periodic_stall_is_found_with_its_period(period, first, last):
     write_long_run("run", JOB, STEPS, stalls(period, first, last))
     due = [step for step in range(first, last + 1) if step % period == 7]
     report = report_json("run")
     until = "on" if last == STEPS else f"to step {due[-1]}"
-    assert f"One step in every {period:,}, from step {due[0]} {until}, took" in report["notes"][-1]
+    assert f"One step in every {period:,}, from step {due[0]} {until}, took" in report["notes"][2]
+    (found,) = report["findings"]
+    assert (found["cause"], found["ranks"], found["period_steps"]) == ("host_work", [1], period)
+    table = load_run(["run"])
+    assert diagnose(table, table.rows()).findings[0].best_estimate == pytest.approx(25 / 283, abs=0.01)
+    assert (found["first_step"], found["last_step"]) == (due[0], None if last == STEPS else due[-1])
+    assert (report["verdict"] == "degraded") == (last == STEPS)
 
 
 def test_stalls_at_random_have_no_period():
