@@ -13,13 +13,13 @@ from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.coincidences import coinciding
 from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.numbers import ratio
 from mindspeed_perf.analysis.simulation.engine import Unreplayable
 from mindspeed_perf.analysis.simulation.replay import graph_of
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.slow_steps import SlowSteps
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import step_times_ms
-from mindspeed_perf.analysis.numbers import ratio
 
 Findings = List[Finding[Evidence]]
 _LEAST_SHARE = 0.7
