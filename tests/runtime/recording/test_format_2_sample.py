@@ -12,8 +12,11 @@ SAMPLE = ROOT / "tests/samples/format-2"
 def test_the_sample_opens_whole(tmp_path):
     folder = shutil.copytree(SAMPLE, tmp_path / "run")
     report = report_json(folder)
-    assert (report["steps"], report["health"]["state"], len(report["stages"])) == (20, "finished", 2)
-    assert len(spans_of(timeline(folder, 20), SpanKind.FORWARD)) == 8
+    assert (report["steps"], report["health"]["state"], len(report["stages"])) == (12, "finished", 2)
+    assert len(spans_of(timeline(folder, 12), SpanKind.FORWARD)) == 8
+    assert (report["details"]["steps"], report["details"]["ranks"]) == ([10], 4)
+    assert report["time_fractions"]["communication_tp"] > 0 and report["job"]["checkpoints"] == 1
+    assert [timer["name"] for timer in report["timers"]] == ["my_augmentation"] and not report["notes"]
 
 
 def test_it_has_every_key_of_format_1():
