@@ -17,6 +17,7 @@ from mindspeed_perf.analysis.details.breakdown import Breakdown, break_down
 from mindspeed_perf.analysis.details.limits import notes_on_limits
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.gains import by_batch_size
 from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import float_or_none, ratio
@@ -89,7 +90,6 @@ def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) ->
     details = read_details(run, rows)
     diagnosis.breakdown = None if details is None else break_down(run, rows, details)
     diagnosis.notes += notes_on_limits(run, None if details is None else details.limits)
-    diagnosis.step_parts_ms = step_parts_ms(run, rows, graph, diagnosis.breakdown)
     if graph is not None:
         replay_error = abs(ratio(graph.baseline_ms.mean(), graph.measured_ms.mean()) - 1)
         diagnosis.slowdown = float_or_none(graph.slowdown())
@@ -97,6 +97,7 @@ def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) ->
         diagnosis.replayed_steps = len(graph.rows)
         diagnosis.estimates_reliable = replay_error <= MOST_REPLAY_ERROR and not run.missing_ranks
     context = Context(run, rows, graph, details, earlier_rows)
+    diagnosis.step_parts_ms = _step_parts_ms(context, diagnosis.breakdown)
     if context.step_ms > 0:
         for find in CAUSES:
             context.findings += find(context)
@@ -111,6 +112,16 @@ def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) ->
     if len(rows) < _FEWEST_STEPS and not context.is_bare_trace:
         diagnosis.findings = [finding for finding in diagnosis.findings if not finding.evidence.is_fault]
     return diagnosis
+
+
+def _step_parts_ms(context: Context, breakdown: Breakdown | None) -> Parts:
+    parts = []
+    for rows in by_batch_size(context.run, context.rows):
+        graph = context.graph
+        if graph is not None and not np.isin(graph.rows, rows).all():
+            graph = context.replays.graph_of_only(rows)
+        parts.append((step_parts_ms(context.run, rows, graph, breakdown), len(rows)))
+    return _weighted_mean(parts)
 
 
 def _is_comparable(run: StepTable, earlier_rows: Array, rows: Array, earlier: Diagnosis) -> bool:

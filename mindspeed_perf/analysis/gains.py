@@ -8,7 +8,7 @@ from typing import Callable, NamedTuple, Sequence, Tuple, Union
 import numpy as np
 
 from mindspeed_perf.analysis.episodes import Episode
-from mindspeed_perf.analysis.numbers import sample_evenly
+from mindspeed_perf.analysis.numbers import largest, sample_evenly
 from mindspeed_perf.analysis.simulation.engine import Unreplayable
 from mindspeed_perf.analysis.simulation.replay import graph_of
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
@@ -21,6 +21,7 @@ from mindspeed_perf.analysis.timeline import rows_with_spans
 Fix = Callable[[StepGraph], Tuple[Union[Array, slice], Array]]
 Fixes = Sequence[Tuple[Fix, Episode]]
 _ENOUGH_STEPS = 10
+_MOST_BATCH_SIZES = 4
 
 
 class Gain(NamedTuple):
@@ -58,20 +59,34 @@ class Replays:
 
     def gain(self, fix: Fix, episode: Episode, after: Fixes = ()) -> Gain | None:
         """Of one fix alone, or once some others are made."""
-        graph = self.graph_for(episode.rows)
-        if graph is None:
+        shares, weights_ms, latest = [], [], 0.0
+        for rows in by_batch_size(self._run, episode.rows):
+            if (graph := self.graph_for(rows)) is None:
+                continue
+            before_ms = graph.step_ms(fixed_delays(graph, after)) if after else graph.baseline_ms
+            saved_ms = before_ms - graph.step_ms(fixed_delays(graph, [*after, (fix, episode)]))
+            # With the time that the replay does not explain.
+            step_ms = before_ms + np.maximum(graph.measured_ms - graph.baseline_ms, 0)
+            active = np.flatnonzero(np.isin(graph.rows, rows))
+            recent = active[-max(3, len(active) // 4) :] if episode.is_lasting else active
+            share, latest = (
+                np.nan_to_num(saved_ms[each].sum() / step_ms[each].sum()) for each in (active, recent)
+            )
+            shares.append(share)
+            weights_ms.append(len(rows) * max(step_ms[active].mean(), 1e-9))
+        if not shares:
             return None
-        before_ms = graph.step_ms(fixed_delays(graph, after)) if after else graph.baseline_ms
-        saved_ms = before_ms - graph.step_ms(fixed_delays(graph, [*after, (fix, episode)]))
-        # With the time that the replay does not explain.
-        step_ms = before_ms + np.maximum(graph.measured_ms - graph.baseline_ms, 0)
+        overall = np.average(shares, weights=weights_ms)
+        return Gain(float(overall * episode.time_share), float(latest * episode.time_share))
 
-        def share(steps: Array) -> float:
-            return float(np.nan_to_num(saved_ms[steps].sum() / step_ms[steps].sum())) * episode.time_share
 
-        active = np.flatnonzero(np.isin(graph.rows, episode.rows))
-        latest = active[-max(3, len(active) // 4) :] if episode.is_lasting else active
-        return Gain(share(active), share(latest))
+def by_batch_size(run: StepTable, rows: Array) -> list[Array]:
+    """Steps with another number of microbatches need another graph. Of a long ramp, a few stand for all."""
+    microbatches = np.nan_to_num(largest(run.table["microbatches"][rows], axis=1))
+    parts = [rows[microbatches == count] for count in np.unique(microbatches)]
+    parts.sort(key=lambda own: own[-1])
+    joined = np.array_split(np.arange(len(parts)), min(len(parts), _MOST_BATCH_SIZES) or 1)
+    return [np.sort(np.concatenate([parts[index] for index in some])) for some in joined if len(some)]
 
 
 def fixed_delays(graph: StepGraph, fixes: Fixes) -> Array:

@@ -9,13 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis.notes import Note, PlainNote
-from mindspeed_perf.analysis.numbers import median, ratio
-from mindspeed_perf.analysis.sources.overview import STALL_FACTOR
 from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
-from mindspeed_perf.analysis.sources.run_notes import RareStalls
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
-_COSTLY_STALLS_FRACTION = 0.05
 FEWEST_STEPS_FOR_A_VERDICT = 5
 
 
@@ -38,7 +34,6 @@ class CannotTell(enum.Enum):
     CUDA_GRAPH = enum.auto()
     NO_DEVICE_TIMES = enum.auto()
     NO_TIMERS = enum.auto()
-    STALLS = enum.auto()
     MISSING_RANKS = enum.auto()
     INSIDE_GROUPS = enum.auto()
     LONG_TRANSFERS = enum.auto()
@@ -82,7 +77,7 @@ def missing_measurements(run: StepTable, rows: Array) -> list[Note]:
 
 
 def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:
-    """None if every rank's compute was measured in most of its steps, and stalls cost little."""
+    """None if every rank's compute was measured in most of its steps."""
     if len(rows) < FEWEST_STEPS_FOR_A_VERDICT:
         return CannotTell.FEW_STEPS
     if run.missing_ranks:
@@ -91,7 +86,7 @@ def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:
     unmeasured = recorded & (graphed | ~(compute_ms > 0))
     hidden_ranks = unmeasured.any(axis=0) & (2 * unmeasured.sum(axis=0) >= recorded.sum(axis=0))
     if not hidden_ranks.any():
-        return CannotTell.STALLS if _stalled_fraction(run, rows) >= _COSTLY_STALLS_FRACTION else None
+        return None
     unmeasured &= hidden_ranks
     steps_lost_to = {
         CannotTell.CUDA_GRAPH: (unmeasured & graphed).sum(),
@@ -99,15 +94,6 @@ def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:
         CannotTell.NO_TIMERS: (unmeasured & ~graphed & (compute_ms == 0)).sum(),
     }
     return max(steps_lost_to, key=steps_lost_to.__getitem__)
-
-
-def _stalled_fraction(run: StepTable, rows: Array) -> float:
-    """The share of the time that is lost in steps far slower than usual."""
-    if run.coverage.totals is not None:  # A sample would miss them, or give them too much weight.
-        return sum(note.time_fraction for note in run.notes if isinstance(note, RareStalls))
-    step_ms = np.asarray(median(run.table["step_ms"][rows], axis=1))
-    usual_ms = median(step_ms)
-    return ratio((step_ms[step_ms > STALL_FACTOR * usual_ms] - usual_ms).sum(), np.nansum(step_ms))
 
 
 def _coverage(run: StepTable, rows: Array) -> tuple[Array, Array, Array]:

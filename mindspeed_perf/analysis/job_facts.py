@@ -10,6 +10,8 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.stacks.launch_options import LaunchOptions
 
+_MOST_OTHER_PAUSES = 0.1
+
 
 def schedule_of(run: StepTable) -> Schedule | None:
     """None for a schedule that the analysis does not know."""
@@ -48,14 +50,17 @@ def compute_groups(run: StepTable) -> Array:
 def group_compute_ms(run: StepTable, rows: Array) -> Array:
     """By step and group, without pauses and the loss function, where replicas may wait for each other.
 
-    A group's ranks sit out each other's pauses, so the least of their times is the truest.
+    A group's ranks sit out each other's pauses. If several pause for long, the compute is unknown.
     """
-    table = run.table
+    table, group_of = run.table, compute_groups(run)
     own_ms = table["forward_ms"][rows] + table["backward_ms"][rows]
-    waits_ms = np.nan_to_num(table["loss_function_ms"][rows]) + np.nan_to_num(table["host_gc_ms"][rows])
+    own_ms = np.where(own_ms > 0, own_ms, np.nan)
+    pause_ms = np.nan_to_num(table["host_gc_ms"][rows])
     # A host pause that a backlog hid took nothing from the span, hence the floor.
-    net_ms = np.where(own_ms > 0, np.maximum(own_ms - waits_ms, 0.05 * own_ms), np.nan)
-    return by_group(np.fmin, compute_groups(run), net_ms.T).T
+    net_ms = np.maximum(own_ms - np.nan_to_num(table["loss_function_ms"][rows]) - pause_ms, 0.05 * own_ms)
+    least_ms = by_group(np.fmin, group_of, net_ms.T)
+    other_pauses_ms = by_group(np.add, group_of, pause_ms.T) - by_group(np.maximum, group_of, pause_ms.T)
+    return np.where(other_pauses_ms > _MOST_OTHER_PAUSES * least_ms, np.nan, least_ms).T
 
 
 def compute_group_size(run: StepTable) -> int:

@@ -24,7 +24,6 @@ _WHY_CANNOT_TELL = {
     CannotTell.NO_TIMERS: "the training loop calls no forward or backward timer, "
     "so compute times are not measured",
     CannotTell.MISSING_RANKS: "some ranks left no records",
-    CannotTell.STALLS: "some steps took far longer than the others, and no known cause explains that",
     CannotTell.INSIDE_GROUPS: "the waits inside its TP, CP or EP groups are not measured, "
     "so a slow rank or a busy expert there would not show",
     CannotTell.LONG_TRANSFERS: "TP, CP or EP transfers take over a quarter of its compute, "

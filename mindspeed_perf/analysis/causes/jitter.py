@@ -18,7 +18,7 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.spans import SpanKind
 
 # Every job has some noise. Ranks on CPUs take turns on their cores, and have far more.
-_LEAST_GAIN, _LEAST_GAIN_ON_CPU = 0.05, 0.35
+_LEAST_GAIN, _LEAST_GAIN_ON_CPU = 0.04, 0.35
 _MOST_ORDINARY_DEVIATION, _OUTLIER_DEVIATIONS = 0.05, 2.5
 _FEWEST_STEPS = 5
 

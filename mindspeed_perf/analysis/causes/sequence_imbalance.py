@@ -82,14 +82,10 @@ def find(context: Context) -> list[Finding[SequenceImbalance]]:
 
 
 def _relative_costs(context: Context, graph: StepGraph, earlier: Fixes) -> Array:
-    """For each forward and backward: its time over what it would take if all microbatches were alike."""
+    """For each forward and backward: its time over the stage's mean in that step."""
     events, work_ms = work_after(graph, earlier)
     kind, column, chunk = graph.kind[events], graph.column[events], graph.chunk[events]
-    # The stage's mean in that step, at this rank's pace.
-    over_stage = work_ms / group_means(group_ids(context.stage_of[column], kind, chunk), work_ms)
-    return np.asarray(
-        over_stage / group_means(group_ids(column, kind, chunk), over_stage.mean(axis=1))[:, None]
-    )
+    return np.asarray(work_ms / group_means(group_ids(context.stage_of[column], kind, chunk), work_ms))
 
 
 def _pairs(context: Context) -> Iterator[_Pairs]:
@@ -97,6 +93,7 @@ def _pairs(context: Context) -> Iterator[_Pairs]:
         events = graph.compute[0]
         kind, column, chunk = graph.kind[events], graph.column[events], graph.chunk[events]
         deviation = np.log(_relative_costs(context, graph, context.fixes_of(context.findings)))
+        deviation -= group_means(group_ids(column, kind, chunk), deviation.mean(axis=1))[:, None]
         # Routing that changes from one microbatch to the next also lengthens a forward and its backward.
         usable = ~context.in_named_group(ExpertImbalance)[column]
         forwards = np.flatnonzero((kind == SpanKind.FORWARD) & usable)

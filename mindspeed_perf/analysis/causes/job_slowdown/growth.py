@@ -15,7 +15,7 @@ from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.causes.stage_imbalance import StageImbalance
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.groups import by_group, group_ids
-from mindspeed_perf.analysis.levels import lowest_so_far, noise_of, without_spikes
+from mindspeed_perf.analysis.levels import FEWEST_STEPS, lowest_so_far, noise_of, without_spikes
 from mindspeed_perf.analysis.numbers import largest, mean, median, smallest
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -45,7 +45,7 @@ def growths(context: Context) -> list[Growth]:
         history = Context(context.run, np.union1d(context.earlier_rows, context.rows), None, None)
     data_noise = np.interp(history.rows, context.rows, context.data_noise)
     every = [
-        *_compute(history, _changed_groups(context), data_noise),
+        _compute(history, _changed(context, history.rows), data_noise),
         *_other_parts(history),
         *_transfers(context),
         _step(history),
@@ -86,45 +86,52 @@ def _step(context: Context) -> Growth:
     log_ms = np.log(context.step_times_ms)
     log_tokens = np.log(step_tokens(context.run, context.rows))
     rise = np.zeros(len(log_ms))
-    for size in np.unique(batch_size):
+    for size in dict.fromkeys(batch_size.tolist()):
         alike = batch_size == size
-        rise[alike] = _rise_for_the_same_work(log_ms[alike], log_tokens[alike])
+        own = _rise_for_the_same_work(log_ms[alike], log_tokens[alike])
+        # A job that was slow when its batch size changed is not known to have recovered.
+        was_slow = not median(rise[: np.argmax(alike)][-FEWEST_STEPS:]) < _LEAST_SPIKE and not alike[0]
+        rise[alike] = np.where(was_slow & (own == 0), np.nan, own)
     # The hooks lengthen a detail step.
     rise[(context.figure("detail_step") > 0).any(axis=1)] = np.nan
     return Growth(None, context.rows, np.exp(rise), context.step_times_ms * (1 - np.exp(-rise)))
 
 
-def _changed_groups(context: Context) -> Array:
-    """By group: an earlier finding explains why its compute changed."""
-    is_named = np.zeros(len(context.stage_of_group), dtype=bool)
+def _changed(context: Context, rows: Array) -> Array:
+    """By row and group: an earlier finding explains why its compute changed."""
+    is_named = np.zeros((len(rows), len(context.stage_of_group)), dtype=bool)
     for finding in context.findings:
         evidence, episode = finding.evidence, finding.episode or context.throughout
         is_in_groups = isinstance(evidence, SlowLink) and evidence.axis not in ("pp", "dp")
         if is_in_groups or isinstance(evidence, (SlowRank, ExpertImbalance, StageImbalance, MemoryPressure)):
             may_drift = isinstance(evidence, ExpertImbalance)
             if len(context.earlier_rows) or may_drift or episode.pattern is not Pattern.THROUGHOUT:
-                is_named[context.group_of[context.columns(finding.places)]] = True
+                groups = context.group_of[context.columns(finding.places)]
+                is_named[np.ix_(np.isin(rows, episode.between), groups)] = True
     return is_named
 
 
-def _compute(context: Context, is_named: Array, data_noise: Array) -> Iterator[Growth]:
-    if is_named.all():
-        return
-    compute_ms = context.microbatch_ms[:, ~is_named]
+def _compute(context: Context, is_named: Array, data_noise: Array) -> Growth:
+    """Of the groups that were never named. If there are none, of the steps in which none was."""
+    groups = ~is_named.any(axis=0)
+    compute_ms = context.microbatch_ms[:, groups]
+    if not groups.any():
+        groups, compute_ms = ~groups, np.where(is_named.any(axis=1)[:, None], np.nan, context.microbatch_ms)
+    relative = compute_ms / median(compute_ms, axis=0)
     microbatches = np.nan_to_num(median(context.figure("microbatches"), axis=1), nan=1)
     log_tokens = np.log(step_tokens(context.run, context.rows) / microbatches)
     # Uneven data moves the quick groups, and late groups move the mean. A slowdown of all moves both.
-    typical = np.sort(compute_ms / median(compute_ms, axis=0), axis=1)[:, (compute_ms.shape[1] - 1) // 2]
+    typical = np.sort(relative, axis=1)[:, (compute_ms.shape[1] - 1) // 2]
     rise = np.minimum(
-        _rise_for_the_same_work(np.log(mean(compute_ms, axis=1)), log_tokens),
+        _rise_for_the_same_work(np.log(mean(relative, axis=1)), log_tokens),
         _rise_for_the_same_work(np.log(typical), log_tokens),
     )
     # Where a step has few microbatches in all, uneven ones make some whole steps long.
     is_spike = rise > without_spikes(rise)
     by_chance = _SPIKE_DEVIATIONS * data_noise / np.sqrt(context.run.layout.dp_size)
     rise = np.where(is_spike & (rise < by_chance), without_spikes(rise), rise)
-    added_ms = largest(context.group_compute_ms[:, ~is_named], axis=1) * (1 - np.exp(-rise))
-    yield Growth(Part.COMPUTE, context.rows, np.exp(rise), added_ms, lambda graph: graph.compute[0])
+    added_ms = largest(context.group_compute_ms[:, groups], axis=1) * (1 - np.exp(-rise))
+    return Growth(Part.COMPUTE, context.rows, np.exp(rise), added_ms, lambda graph: graph.compute[0])
 
 
 def _of_time(part: Part, rows: Array, part_ms: Array, events: Callable[[StepGraph], Array]) -> Growth:
