@@ -7,7 +7,7 @@ import pytest
 
 from mindspeed_perf.analysis.sources import run as run_module
 from tests.support.run_edits import edit_lines
-from tests.support.runs import report_text
+from tests.support.runs import report_json, report_text
 from tests.support.synthetic.long_runs import write_long_run
 from tests.support.synthetic_job import Job, SlowRank, write_run
 
@@ -74,15 +74,17 @@ def test_a_healthy_run_is_clear_though_its_last_step_lacks_device_times(tmp_path
     ("stall_ms", "window", "is_clear"),
     [(600_000, ":", False), (600_000, "290:310", False), (600_000, "310:", True), (2_000, ":", True)],
 )
-def test_a_costly_stall_without_a_cause_is_no_all_clear(monkeypatch, stall_ms, window, is_clear):
+def test_a_costly_stall_is_listed_or_prevents_the_all_clear(monkeypatch, stall_ms, window, is_clear):
     def stall(rank, line):
         if line["step"] == 300:
             line["step_ms"] = stall_ms
 
     monkeypatch.setattr(run_module, "MOST_LINES", 256)
     write_long_run("run", JOB, 600, stall)
-    for text in outputs("--steps", window):
-        assert (ALL_CLEAR in text, "no known cause explains" in text) == (is_clear, not is_clear)
+    report = report_json("run", "--steps", window)
+    listed = [finding["first_step"] for finding in report["findings"] if finding["last_step"]]
+    assert (report["verdict"] == "healthy" and not listed) == is_clear
+    assert is_clear or listed == [300] or "unexplained" in report["verdict_sentence"]
 
 
 def test_a_fault_is_the_answer():

@@ -89,31 +89,42 @@ def _relative_costs(context: Context, graph: StepGraph, earlier: Fixes) -> Array
 
 
 def _pairs(context: Context) -> Iterator[_Pairs]:
-    if (graph := context.graph) is not None:
-        events = graph.compute[0]
-        kind, column, chunk = graph.kind[events], graph.column[events], graph.chunk[events]
-        deviation = np.log(_relative_costs(context, graph, context.fixes_of(context.findings)))
-        deviation -= group_means(group_ids(column, kind, chunk), deviation.mean(axis=1))[:, None]
-        # Routing that changes from one microbatch to the next also lengthens a forward and its backward.
-        usable = ~context.in_named_group(ExpertImbalance)[column]
-        forwards = np.flatnonzero((kind == SpanKind.FORWARD) & usable)
-        backwards = np.flatnonzero((kind == SpanKind.BACKWARD) & usable)
-        stage, stages = group_ids(context.stage_of)[column], len(np.unique(context.stage_of))
-        replica = rank_attribute(context.run, "dp_rank")[column]
-        microbatch = group_ids(replica, chunk, graph.microbatch[events]) * stages
-        if stages == 1:  # A slow moment lengthens all of a rank's step.
-            deviation = deviation - group_means(group_ids(column, kind), deviation)
-        wanted = (microbatch + (stage + 1) % stages)[forwards]
-        partner = look_up((microbatch + stage)[backwards], backwards, wanted)
-        sign = Sign.ACROSS_PASSES if stages == 1 else Sign.ACROSS_STAGES
-        yield _Pairs(sign, deviation[forwards[partner >= 0]], deviation[partner[partner >= 0]], graph.rows)
-
+    """The surest first."""
+    if context.graph is not None:
+        yield from _pairs_of_passes(context, context.graph)
     replica_of = group_ids(rank_attribute(context.run, "dp_rank"))
     tokens = np.log(by_group(np.fmax, replica_of, context.figure("tokens").T))
     compute = np.log(_replica_compute_ms(context).T)
     if np.isfinite(tokens).all() and np.isfinite(compute).all():
         compute, tokens = compute - median(compute, axis=1)[:, None], tokens - median(tokens, axis=1)[:, None]
         yield _Pairs(Sign.TOKENS, compute - compute.mean(axis=0), tokens - tokens.mean(axis=0), context.rows)
+
+
+def _pairs_of_passes(context: Context, graph: StepGraph) -> Iterator[_Pairs]:
+    """Each forward with its microbatch's backward, on the next stage if there is one."""
+    events = graph.compute[0]
+    kind, column, chunk = graph.kind[events], graph.column[events], graph.chunk[events]
+    # Routing that changes from one microbatch to the next also lengthens a forward and its backward.
+    usable = ~context.in_named_group(ExpertImbalance)[column]
+    forwards = np.flatnonzero((kind == SpanKind.FORWARD) & usable)
+    backwards = np.flatnonzero((kind == SpanKind.BACKWARD) & usable)
+    stage, stages = group_ids(context.stage_of)[column], len(np.unique(context.stage_of))
+    replica = rank_attribute(context.run, "dp_rank")[column]
+    microbatch = group_ids(replica, chunk, graph.microbatch[events]) * stages
+    partner = look_up(
+        (microbatch + stage)[backwards], backwards, (microbatch + (stage + 1) % stages)[forwards]
+    )
+    forwards, backwards = forwards[partner >= 0], partner[partner >= 0]
+
+    deviation = np.log(_relative_costs(context, graph, context.fixes_of(context.findings)))
+    of_step = group_means(group_ids(column, kind, chunk), deviation)
+    # A slow moment lengthens all of a rank's step, so the differences within a step say most.
+    within = deviation - of_step
+    sign = Sign.ACROSS_PASSES if stages == 1 else Sign.ACROSS_STAGES
+    yield _Pairs(sign, within[forwards], within[backwards], graph.rows)
+    if stages > 1:
+        of_step -= np.median(of_step, axis=1, keepdims=True)
+        yield _Pairs(sign, of_step[forwards], of_step[backwards], graph.rows)
 
 
 def _replica_compute_ms(context: Context) -> Array:
