@@ -1,10 +1,12 @@
 """Real `pretrain()` jobs that hang or die, and the rank that the report names."""
 
+import functools
 import math
 import time
 
 import pytest
 
+from tests.support import browser
 from tests.support.launch import start_pretrain
 from tests.support.runs import report_json, report_text
 from tests.support.simulated_cluster import HostPause, HungKernel, Job
@@ -13,6 +15,7 @@ from tests.support.simulated_cluster.layouts import TWO_CHUNKS
 pytestmark = pytest.mark.slow
 
 STALL = {"MINDSPEED_PERF_STALL_S": 0.4}
+IN_CHROMIUM = ("host", 1, False)
 THREE_STAGES = "--pipeline-model-parallel-size 3 --num-layers 6 --global-batch-size 6"
 
 
@@ -30,19 +33,48 @@ def health_when_hung(running, step):
     pytest.fail(report_text(running.run))
 
 
+@pytest.fixture(scope="module")
+def hang(cluster, tmp_path_factory):
+    """Gives the health of a job that hangs, and the page that was written while it hung."""
+
+    @functools.lru_cache(maxsize=None)
+    def run_until_hung(hung, stage, overlapped):
+        # A step is written a little later, and the timeline needs one.
+        step = 5 if (hung, stage, overlapped) == IN_CHROMIUM else 2
+        fault = {
+            "kernel": HungKernel(stage, step=step, microbatch=1),
+            "host": HostPause(stage, math.inf, steps=[step], microbatch=1),
+        }[hung]
+        flags = f"{THREE_STAGES} {TWO_CHUNKS if overlapped else ''}"
+        device = ("cuda", "npu")[(stage + overlapped) % 2]
+        page = tmp_path_factory.mktemp("hang") / "page.html"
+        with cluster.start(Job(3, flags, steps=step, device=device, faults=[fault], env=STALL)) as running:
+            health = health_when_hung(running, step)
+            report_text(running.run, "--html", page)
+        return health, page
+
+    return run_until_hung
+
+
 @pytest.mark.parametrize("overlapped", [False, True], ids=["blocking", "overlapped"])
 @pytest.mark.parametrize("stage", [0, 1, 2])
-@pytest.mark.parametrize("hung", ["kernel", "host"])
-def test_a_hang_is_traced_to_its_rank(cluster, hung, stage, overlapped):
-    fault, reason = {
-        "kernel": (HungKernel(stage, step=2, microbatch=1), "device_stuck"),
-        "host": (HostPause(stage, math.inf, steps=[2], microbatch=1), "waits_for_nobody"),
-    }[hung]
-    flags = f"{THREE_STAGES} {TWO_CHUNKS if overlapped else ''}"
-    device = ("cuda", "npu")[(stage + overlapped) % 2]
-    with cluster.start(Job(3, flags, steps=2, device=device, faults=[fault], env=STALL)) as running:
-        health = health_when_hung(running, step=2)
+@pytest.mark.parametrize(("hung", "reason"), [("kernel", "device_stuck"), ("host", "waits_for_nobody")])
+def test_a_hang_is_traced_to_its_rank(hang, hung, reason, stage, overlapped):
+    health, _ = hang(hung, stage, overlapped)
     assert (health["suspect_ranks"], health["suspect_reason"]) == ([stage], reason)
+
+
+def test_the_page_of_a_hang_leads_with_the_suspect_and_marks_it(hang):
+    _, path = hang(*IN_CHROMIUM)
+    with browser.chromium() as chromium:
+        visit = browser.visit(chromium, path)
+        page = visit.page
+        assert page.inner_text("#verdict strong") == "DOWN"
+        assert page.inner_text("#verdict p") == "The job stalled in step 5; the suspect is rank 1."
+        assert page.inner_text("#verdict + #trouble p").startswith("Suspect: rank 1")
+        assert "forward" in page.inner_text("#trouble pre")
+        marked = [label for label in browser.labels(page, "timeline") if "\u25b2" in label]
+        assert marked == ["\u25b2 Stage 1, rank 1"] and visit.complaints == []
 
 
 SKIPPED_COLLECTIVE = """

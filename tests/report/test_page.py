@@ -15,6 +15,7 @@ from mindspeed_perf.report.page.heat_map import heat_map
 from mindspeed_perf.report.page.history import history
 from mindspeed_perf.report.page.timeline import _chosen_steps
 from tests.support import browser
+from tests.support.browser import tooltips
 from tests.support.run_edits import edit_lines, rename_everything
 from tests.support.runs import load_run
 from tests.support.synthetic_job import Job, SlowRank, write_run
@@ -23,48 +24,12 @@ HOSTILE = "</script><img src=x onerror=alert(1)>\"'<!--{{7*7}}"
 SMALL = Job(stages=2, chunks=2, microbatches=4, steps=12, overlap_p2p=True)
 COLOURS = """(canvas) => new Set(new Uint32Array(
     canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data.buffer)).size"""
-# Moves a pointer along a canvas and gathers the tooltips, without a round trip for each pixel.
-SWEEP = """(canvas, y) => {
-    const [box, said] = [canvas.getBoundingClientRect(), new Set()];
-    for (let x = 0; x < box.width; x++) {
-        canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: box.x + x, clientY: box.y + y}));
-        const tooltip = document.getElementById("tooltip");
-        if (!tooltip.hidden) said.add(tooltip.textContent);
-    }
-    return [...said];
-}"""
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with browser.chromium() as running:
-        yield running
 
 
 @pytest.fixture
 def run(tmp_path):
     write_run(tmp_path / "run", SMALL)
     return tmp_path / "run"
-
-
-@pytest.fixture
-def show(chromium):
-    """Opens a run's page. The test fails if the page logs an error, opens a dialog or fetches anything."""
-    visits = []
-
-    def open_page(folder):
-        assert main(["report", str(folder), "--html", "page.html"]) == 0
-        visits.append(browser.visit(chromium, "page.html"))
-        return visits[-1].page
-
-    yield open_page
-    for visit in visits:
-        visit.page.close()
-        assert visit.complaints == []
-
-
-def tooltips(page, section, y=15):
-    return page.locator(f"#{section} canvas").evaluate(SWEEP, y)
 
 
 def view_ms(page):
@@ -181,7 +146,7 @@ def test_restarts_and_checkpoints_are_marked_and_lines_break_where_steps_are_mis
     run = load_run([tmp_path])
     drawn = history(run, run.rows(), Diagnosis())
     assert drawn["marks"] == [{"step": 12, "title": "Checkpoint"}, {"step": 13, "title": "Restart"}]
-    assert [drawn["steps"][place] for place in drawn["breaks"]] == [[8, 8]]
+    assert [drawn["steps"][place] for place in drawn["breaks"]] == [[8, 8], [16, 16]]
 
 
 @pytest.mark.slow
@@ -249,6 +214,7 @@ def test_one_slow_rank_among_a_thousand_shows_on_a_small_page(tmp_path, show):
     assert os.path.getsize("page.html") < 1e6
     assert "Showing 2 of 128 pipelines. The first holds rank 777, a suspect" in page.inner_text("#timeline")
     assert all(text.startswith("Rank 777,") for text in tooltips(page, "heat", y=3 * (777 // 8) + 1))
+    assert "\u25b2 Stage 6, rank 777" in browser.labels(page, "heat")
     assert len(tooltips(page, "heat", y=3 * (777 // 8) + 1)) == 4
 
 
@@ -257,6 +223,7 @@ def test_a_long_run_is_binned_and_keeps_its_one_spike(run):
     copies = np.arange(50_000) % SMALL.steps
     long.table = {name: values[copies] for name, values in long.table.items()}
     long.steps, rows = np.arange(1, len(copies) + 1), np.arange(len(copies))
+    long.launch_of = long.launch_of[copies]
     long.table["step_ms"][31_415] = 1e6
     drawn = history(long, rows, Diagnosis())
     assert len(drawn["steps"]) == 500 and len(heat_map(long, rows, [])["steps"]) == 60

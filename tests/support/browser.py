@@ -8,6 +8,25 @@ from pathlib import Path
 
 import pytest
 
+# Moves a pointer along a canvas and gathers the tooltips, without a round trip for each pixel.
+_SWEEP = """(canvas, y) => {
+    const [box, said] = [canvas.getBoundingClientRect(), new Set()];
+    for (let x = 0; x < box.width; x++) {
+        canvas.dispatchEvent(new PointerEvent("pointermove", {clientX: box.x + x, clientY: box.y + y}));
+        const tooltip = document.getElementById("tooltip");
+        if (!tooltip.hidden) said.add(tooltip.textContent);
+    }
+    return [...said];
+}"""
+# Has the charts drawn again, as a change of theme does, and gathers what one of them writes.
+_LABELS = """(canvas) => {
+    const [pen, written] = [canvas.getContext("2d"), []];
+    pen.fillText = (text) => written.push(text);
+    DARK_THEME.dispatchEvent(new Event("change"));
+    delete pen.fillText;
+    return written;
+}"""
+
 
 @dataclass
 class Visit:
@@ -43,6 +62,14 @@ def visit(browser, path):
     # The charts are drawn once they have a size.
     page.evaluate("new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
     return Visit(page, complaints)
+
+
+def tooltips(page, section, y=15):
+    return page.locator(f"#{section} canvas").evaluate(_SWEEP, y)
+
+
+def labels(page, section):
+    return page.locator(f"#{section} canvas").evaluate(_LABELS)
 
 
 if __name__ == "__main__":

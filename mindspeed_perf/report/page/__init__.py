@@ -75,11 +75,19 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis)
         experts=expert_bars(diagnosis.breakdown),
         data={
             "suspect_ranks": suspects,
+            "hosts_since_step": _hosts_since_step(run),
             "timeline": timeline(run, run.with_outliers(rows), diagnosis, suspects),
             "history": history(run, run.with_outliers(rows), diagnosis),
             "heat": heat_map(run, rows, suspects),
         },
     )
+
+
+def _hosts_since_step(run: StepTable) -> int:
+    """The ranks' hosts are the latest ones. One that took another's place did not run the earlier steps."""
+    configuration = run.configuration_of[run.launch_of]
+    earlier = run.steps[configuration < configuration.max(initial=0)]
+    return int(earlier.max(initial=-1)) + 1
 
 
 def _visible(value: object) -> object:

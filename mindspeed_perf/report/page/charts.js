@@ -156,7 +156,7 @@ function heatMap(section, heat) {
     if (!line || !heat.steps[column]) return undefined;
     const [{ stage, ranks }, rank, ms] = [heat.groups[row], line.rank[column], line.ms[column]];
     return [
-      `Rank ${rank}, stage ${stage}${heat.hosts[rank] && `, on ${heat.hosts[rank]}`}`,
+      `Rank ${rank}, stage ${stage}${hostText(heat.hosts[rank], heat.steps[column][0])}`,
       ranks > 1 && `the longest time of ${ranks} ranks in this row`,
       stepsText(heat.steps[column]),
       ms === null ? "no record" : `${formatted(ms)} ms a step; the stage's median is ${formatted(line.usual_ms)} ms`,

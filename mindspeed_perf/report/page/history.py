@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import numpy as np
 
+from mindspeed_perf.analysis.causes.memory_leak import MemoryLeak
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.episodes import Pattern
+from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, sample_evenly, smallest
+from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import step_times_ms
 from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.page.bins import split, step_ranges
-from mindspeed_perf.report.wording import printable
+from mindspeed_perf.report.wording import printable, ranks_text
 
 _MOST_POINTS = 500
 _MOST_MARKS = 200
-_MOST_EPISODES = 6
+_MOST_EPISODES = 8
+_MEMORY_CHARTS: dict[str, tuple[Figure, str]] = {
+    "device_gib": ("allocated_bytes", "Device memory after a step"),
+    "host_gib": ("host_rss_bytes", "Host memory"),
+}
 
 
 def history(run: StepTable, rows: Array, diagnosis: Diagnosis) -> Json | None:
@@ -27,21 +34,47 @@ def history(run: StepTable, rows: Array, diagnosis: Diagnosis) -> Json | None:
     bins = split(rows, _MOST_POINTS)
     step_ms = [step_times_ms(run, part) for part in bins]
     losses = [mean(run.table["loss"][part], axis=1) for part in bins]
-    return {
+    drawn: Json = {
         "steps": step_ranges(run, bins),
         "binned": len(bins) < len(rows),
         "step_ms": _points(step_ms),
         "loss": _points(losses),
-        "device_gib": _points([largest(run.table["allocated_bytes"][part], axis=1) / 2**30 for part in bins]),
-        "host_gib": _points([largest(run.table["host_rss_bytes"][part], axis=1) / 2**30 for part in bins]),
-        "memory_titles": {
-            "device_gib": "Device memory after a step, fullest rank",
-            "host_gib": "Host memory, largest process",
-        },
+        "memory_titles": {},
         "breaks": _breaks(run, bins),
         "marks": _marks(run, run.steps[rows[0]], run.steps[rows[-1]]),
         "episodes": _episodes(diagnosis),
     }
+    ranks = [place.rank for place in run.ranks]
+    for chart, (figure, title) in _MEMORY_CHARTS.items():
+        # The fullest rank of all would hide a leak on an emptier one.
+        leaking = next((each.ranks for each in diagnosis.faults if _chart_of(each) == chart), [])
+        columns = np.flatnonzero(np.isin(ranks, leaking or ranks))
+        drawn[chart] = _points(
+            [largest(run.table[figure][np.ix_(part, columns)], axis=1) / 2**30 for part in bins]
+        )
+        drawn["memory_titles"][chart] = f"{title}, {_whose(leaking)}"
+    return drawn
+
+
+def _whose(ranks: list[int]) -> str:
+    if len(ranks) == 1:
+        return ranks_text(ranks)
+    return "fullest leaking rank" if ranks else "fullest rank"
+
+
+def _chart_of(finding: Finding[Evidence]) -> str:
+    if isinstance(finding.evidence, MemoryLeak):
+        return "host_gib" if finding.evidence.on_host else "device_gib"
+    return "step_ms"
+
+
+def _outlook(finding: Finding[Evidence]) -> str:
+    evidence = finding.evidence
+    if not finding.continues:
+        return " (ended)"
+    if isinstance(evidence, MemoryLeak) and evidence.full_step and not evidence.has_ended_the_job:
+        return f" (full near step {evidence.full_step})"
+    return ""
 
 
 def _episodes(diagnosis: Diagnosis) -> list[Json]:
@@ -51,8 +84,8 @@ def _episodes(diagnosis: Diagnosis) -> list[Json]:
         if finding.evidence.is_fault and finding.episode is not None:
             episodes.append(
                 {
-                    "chart": "step_ms",
-                    "label": printable(f"{number}. {text.title}") + ("" if finding.continues else " (ended)"),
+                    "chart": _chart_of(finding),
+                    "label": printable(f"{number}. {text.title}") + _outlook(finding),
                     "first": finding.episode.first_step,
                     "last": finding.episode.last_step,
                     "has_onset": finding.episode.pattern is not Pattern.THROUGHOUT,
@@ -62,12 +95,13 @@ def _episodes(diagnosis: Diagnosis) -> list[Json]:
 
 
 def _breaks(run: StepTable, bins: list[Array]) -> list[int]:
-    """The points that follow a step with no record. A trace holds chosen steps, so it has none."""
+    """The points after a restart or a step with no record. A trace holds chosen steps, and has none."""
     if run.trace is not None:
         return []
     firsts = run.steps[[part[0] for part in bins]]
     recorded = np.diff(np.searchsorted(run.coverage.job_steps, firsts))
-    return [int(place) + 1 for place in np.flatnonzero(recorded < np.diff(firsts))]
+    restarted = np.diff(run.launch_of[[part[0] for part in bins]]) != 0
+    return [int(place) + 1 for place in np.flatnonzero((recorded < np.diff(firsts)) | restarted)]
 
 
 def _marks(run: StepTable, first: int, last: int) -> list[Json]:

@@ -13,6 +13,7 @@ const formatted = (value, digits = 4) =>
   value.toLocaleString("en-US", Math.abs(value) >= 10 ** digits
     ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
 const stepsText = ([first, last]) => (first === last ? `Step ${first}` : `Steps ${first} to ${last}`);
+const hostText = (host, step) => (host && step >= DATA.hosts_since_step ? `, on ${host}` : "");
 
 /** Round values between low and high, about `count` of them. */
 function ticks(low, high, count, leastGap = 0) {

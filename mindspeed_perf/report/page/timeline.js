@@ -33,6 +33,7 @@ function unpackStep(timeline, step) {
     return { ...text, line, start, length, microbatch, chunk, onHost, family, computes, colour };
   });
   return {
+    number: step.step,
     messages: step.messages.map((ends) => ends.map((index) => spans[index])),
     spans: [...spans.filter((span) => span.family.behind), ...spans.filter((span) => !span.family.behind)],
     end: spans.reduce((end, span) => Math.max(end, span.start + span.length), LEAST_VIEW_MS),
@@ -227,7 +228,7 @@ class TimelineChart {
       numbers.join(", "),
       span.peers,
       span.marks,
-      `rank ${rank}, stage ${stage}${host && `, on ${host}`}`,
+      `rank ${rank}, stage ${stage}${hostText(host, this.step.number)}`,
     ];
   }
 }
