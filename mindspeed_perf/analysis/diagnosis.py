@@ -9,6 +9,7 @@ import numpy as np
 from mindspeed_perf.analysis.accounting.parts import Part, Parts
 from mindspeed_perf.analysis.accounting.step_time import step_parts_ms
 from mindspeed_perf.analysis.causes import CAUSES, blind_spots
+from mindspeed_perf.analysis.causes.checkpoint import Checkpoint
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.job_slowdown import JobSlowdown
 from mindspeed_perf.analysis.causes.memory_death import with_death
@@ -17,7 +18,7 @@ from mindspeed_perf.analysis.details.breakdown import Breakdown, break_down
 from mindspeed_perf.analysis.details.limits import notes_on_limits
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
-from mindspeed_perf.analysis.gains import by_batch_size
+from mindspeed_perf.analysis.gains import by_batch_size, share_in_steps
 from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import float_or_none, ratio
@@ -162,7 +163,7 @@ def _weighted_mean(parts: list[tuple[Parts, int]]) -> Parts:
 def _in_order(context: Context) -> list[Finding[Evidence]]:
     """Faults that continue, then what is lost by design, then faults that have ended; each by gain."""
     findings = [replace(each, episode=each.episode or context.throughout) for each in context.findings]
-    findings.sort(key=_order)
+    findings = sorted((_over_all_time(context, each) for each in findings), key=_order)
     first = findings[:1]
     for index, finding in enumerate(findings[1:], 1):
         if finding.continues and finding.evidence.is_fault and finding.gain_fraction is not None:
@@ -170,6 +171,20 @@ def _in_order(context: Context) -> list[Finding[Evidence]]:
             if later_gain >= _MUCH_MORE * finding.gain_fraction + context.least_gain:
                 findings[index] = replace(finding, later_gain=later_gain)
     return findings
+
+
+def _over_all_time(context: Context, finding: Finding[Evidence]) -> Finding[Evidence]:
+    """A cause inside the steps gains nothing while the job saves or evaluates."""
+    if isinstance(finding.evidence, Checkpoint) or not finding.evidence.is_fault or finding.episode is None:
+        return finding
+    share = share_in_steps(context.run, finding.episode.between)
+    gain = None if finding.gain_fraction is None else finding.gain_fraction * share
+    return replace(
+        finding,
+        gain_fraction=gain,
+        rough_gain=finding.rough_gain * share,
+        latest_gain=finding.latest_gain * share,
+    )
 
 
 def _order(finding: Finding[Evidence]) -> tuple[bool, bool, bool, float]:

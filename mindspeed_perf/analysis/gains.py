@@ -8,7 +8,7 @@ from typing import Callable, NamedTuple, Sequence, Tuple, Union
 import numpy as np
 
 from mindspeed_perf.analysis.episodes import Episode
-from mindspeed_perf.analysis.numbers import largest, sample_evenly
+from mindspeed_perf.analysis.numbers import largest, mean, median, ratio, sample_evenly
 from mindspeed_perf.analysis.simulation.engine import Unreplayable
 from mindspeed_perf.analysis.simulation.replay import graph_of
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
@@ -87,6 +87,20 @@ def by_batch_size(run: StepTable, rows: Array) -> list[Array]:
     parts.sort(key=lambda own: own[-1])
     joined = np.array_split(np.arange(len(parts)), min(len(parts), _MOST_BATCH_SIZES) or 1)
     return [np.sort(np.concatenate([parts[index] for index in some])) for some in joined if len(some)]
+
+
+def share_in_steps(run: StepTable, rows: Array) -> float:
+    """Of the time from the first of those steps to the last. The rest is in checkpoints and evaluations."""
+    first, last = run.steps[rows[[0, -1]]].tolist()
+    logs = [run.launches[index].typical_log for index in np.unique(run.launch_of[rows])]
+    saves = [event for log in logs for event in log.events if event.type == "checkpoint"]
+    saves_ms = sum(event.elapsed_ms or 0.0 for event in saves if first <= (event.step or 0) < last)
+    evaluation_ms = np.nan_to_num(mean(median(run.table["evaluate_ms"][rows[:-1]], axis=1)))
+    if run.coverage.totals is not None:  # A sample would miss them, or give them too much weight.
+        evaluation_ms = sum(log.evaluation_ms for log in logs) / sum(log.step_count for log in logs)
+    step_ms = mean(median(run.table["step_ms"][rows], axis=1))
+    share = ratio(step_ms, step_ms + evaluation_ms + saves_ms / (last - first + 1))
+    return share if 0 < share <= 1 else 1.0
 
 
 def fixed_delays(graph: StepGraph, fixes: Fixes) -> Array:

@@ -125,7 +125,8 @@ class Context:
             return bool(gain >= self.least_gain and lost_ms >= least_ms)
         if max(gain, finding.latest_gain) >= self.least_gain:
             return True
-        return (self.gain_after(finding, [*self.findings, *after]) or 0.0) >= 2 * self.least_gain
+        hiding = [each for each in (*self.findings, *after) if each.continues]
+        return (self.gain_after(finding, hiding) or 0.0) >= 2 * self.least_gain
 
     def gain_after(self, finding: Finding[Evidence], fixed: Sequence[Finding[Evidence]]) -> float | None:
         """Once those are fixed. None if it cannot be replayed, or none of them can."""

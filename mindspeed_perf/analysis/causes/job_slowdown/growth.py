@@ -9,6 +9,7 @@ import numpy as np
 from mindspeed_perf.analysis.accounting.parts import Part
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.expert_imbalance import ExpertImbalance
+from mindspeed_perf.analysis.causes.jitter import Jitter
 from mindspeed_perf.analysis.causes.memory_pressure import MemoryPressure
 from mindspeed_perf.analysis.causes.slow_link import SlowLink
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
@@ -44,8 +45,12 @@ def growths(context: Context) -> list[Growth]:
     if len(context.earlier_rows):
         history = Context(context.run, np.union1d(context.earlier_rows, context.rows), None, None)
     data_noise = np.interp(history.rows, context.rows, context.data_noise)
+    has_jitter = np.zeros(len(history.rows), dtype=bool)
+    for finding in context.findings:
+        if isinstance(finding.evidence, Jitter) and finding.episode is not None:
+            has_jitter |= np.isin(history.rows, finding.episode.between)
     every = [
-        _compute(history, _changed(context, history.rows), data_noise),
+        _compute(history, _changed(context, history.rows), has_jitter, data_noise),
         *_other_parts(history),
         *_transfers(context),
         _step(history),
@@ -85,13 +90,7 @@ def _step(context: Context) -> Growth:
     batch_size = np.nan_to_num(step_samples(context.run, context.rows))
     log_ms = np.log(context.step_times_ms)
     log_tokens = np.log(step_tokens(context.run, context.rows))
-    rise = np.zeros(len(log_ms))
-    for size in dict.fromkeys(batch_size.tolist()):
-        alike = batch_size == size
-        own = _rise_for_the_same_work(log_ms[alike], log_tokens[alike])
-        # A job that was slow when its batch size changed is not known to have recovered.
-        was_slow = not median(rise[: np.argmax(alike)][-FEWEST_STEPS:]) < _LEAST_SPIKE and not alike[0]
-        rise[alike] = np.where(was_slow & (own == 0), np.nan, own)
+    rise = _rise_among_like_steps(log_ms, log_tokens, batch_size)
     # The hooks lengthen a detail step.
     rise[(context.figure("detail_step") > 0).any(axis=1)] = np.nan
     return Growth(None, context.rows, np.exp(rise), context.step_times_ms * (1 - np.exp(-rise)))
@@ -111,7 +110,7 @@ def _changed(context: Context, rows: Array) -> Array:
     return is_named
 
 
-def _compute(context: Context, is_named: Array, data_noise: Array) -> Growth:
+def _compute(context: Context, is_named: Array, has_jitter: Array, data_noise: Array) -> Growth:
     """Of the groups that were never named. If there are none, of the steps in which none was."""
     groups = ~is_named.any(axis=0)
     compute_ms = context.microbatch_ms[:, groups]
@@ -123,8 +122,8 @@ def _compute(context: Context, is_named: Array, data_noise: Array) -> Growth:
     # Uneven data moves the quick groups, and late groups move the mean. A slowdown of all moves both.
     typical = np.sort(relative, axis=1)[:, (compute_ms.shape[1] - 1) // 2]
     rise = np.minimum(
-        _rise_for_the_same_work(np.log(mean(relative, axis=1)), log_tokens),
-        _rise_for_the_same_work(np.log(typical), log_tokens),
+        _rise_among_like_steps(np.log(mean(relative, axis=1)), log_tokens, has_jitter),
+        _rise_among_like_steps(np.log(typical), log_tokens, has_jitter),
     )
     # Where a step has few microbatches in all, uneven ones make some whole steps long.
     is_spike = rise > without_spikes(rise)
@@ -141,6 +140,17 @@ def _of_time(part: Part, rows: Array, part_ms: Array, events: Callable[[StepGrap
 
 def _of_kinds(graph: StepGraph, *kinds: SpanKind) -> Array:
     return np.flatnonzero(np.isin(graph.kind, kinds))
+
+
+def _rise_among_like_steps(log_ms: Array, log_tokens: Array, kind_of_step: Array) -> Array:
+    rise = np.zeros(len(log_ms))
+    for kind in dict.fromkeys(kind_of_step.tolist()):
+        alike = kind_of_step == kind
+        own = _rise_for_the_same_work(log_ms[alike], log_tokens[alike])
+        # A job that was slow when its steps changed is not known to have recovered.
+        was_slow = not alike[0] and not median(rise[: np.argmax(alike)][-FEWEST_STEPS:]) < _LEAST_SPIKE
+        rise[alike] = np.where(was_slow & (own == 0), np.nan, own)
+    return rise
 
 
 def _rise_for_the_same_work(log_ms: Array, log_tokens: Array) -> Array:

@@ -127,7 +127,7 @@ def _finding(context: Context, suspects: list[Suspect]) -> Finding[SlowRank]:
         names_hosts=0 < len(hosts) < len(places) == sum(on_host[host] for host in hosts),
         detail_step=int(view.details.rank_steps.steps[-1]) if view and rests_on_details else None,
         from_trace=context.run.trace is not None,
-        may_be_routing=context.may_be_routing,
+        may_be_routing=context.may_be_routing or (context.has_experts and not worst.episode.is_lasting),
     )
     lost_ms = largest((saved_share * context.group_compute_ms)[:, groups], axis=1)
     remedy = Remedy(hosts_to_check=hosts)

@@ -38,14 +38,8 @@ def check_against_details(context: Context, view: GroupView, suspects: list[Susp
 def check_past_episode(context: Context, suspects: list[Suspect]) -> list[Suspect]:
     """For suspects that were slow together, and are not slow in every one of the latest steps."""
     episode = suspects[0].episode
-    if context.group_view is None:
+    if context.group_view is None or not episode.is_lasting:  # Detail steps are too rare to catch a burst.
         return suspects
-    if not episode.is_lasting:  # Detail steps are too rare to catch it.
-        if context.run.layout.ep_size == 1:
-            return suspects
-        return [
-            each for each in suspects[:_MOST_UPDATE_CHECKS] if slow_in_update(context, each.group, episode)
-        ]
     rows = context.rows[context.rows <= episode.rows[-1]]
     then = Context(context.run, rows, None, read_details(context.run, rows))
     if then.group_view is None:

@@ -25,6 +25,7 @@ _STANDARD_ERRORS, _SPIKE_DEVIATIONS = 5.5, 4
 _DEVIATIONS_ON_CPU = 3
 _ALARM_CHANCE = 0.001
 _SPIKE_SIZES = (1, 2, 4, 8)
+_OFTEN = 0.25
 _MOST_CANDIDATES = 1024
 
 
@@ -67,8 +68,9 @@ def find_suspects(context: Context) -> list[Suspect]:
     telling_size = _telling_sizes(total / spike)
 
     promise = np.where(np.isfinite(telling_size), np.inf, _highest_mean(total, noise) / excess.least)
-    promise[by_group(np.logical_or, context.group_of, context.allocator_retries_often)] = 0
     candidates = np.argsort(-promise, kind="stable")[: min(np.sum(promise >= 0.8), _MOST_CANDIDATES)]
+    retries = np.diff(context.figure("alloc_retries"), axis=0, prepend=np.nan) > 0
+    retries = by_group(np.logical_or, context.group_of, retries.T).T
     suspects = []
     for group in candidates.tolist():
         series, least = total[:, group], float(excess.least[group])
@@ -77,13 +79,22 @@ def find_suspects(context: Context) -> list[Suspect]:
         slow_by = np.where(is_spike, series, slow_by)
         for episode in context.episodes(np.where(np.isfinite(series), slow_by, np.nan), least):
             active = context.positions(episode.rows)
-            if len(active) >= FEWEST_STEPS:
+            reference = _reference(excess, active, group)
+            if len(active) >= FEWEST_STEPS and not _is_short_of_memory(
+                context, retries[active], group, reference
+            ):
                 latest = active[-FEWEST_STEPS:] if episode.is_lasting else active
                 factor = float(np.exp(median(slow_by[latest][slow_by[latest] > 0])))
                 factor = factor if factor > 1 else float(np.exp(slow_by[active].max()))
-                reference = _reference(excess, active, group)
                 suspects.append(Suspect(group, factor, episode, reference, np.exp(slow_by)))
     return suspects
+
+
+def _is_short_of_memory(context: Context, retries: Array, group: int, reference: Reference) -> bool:
+    """Whether its allocator retries far more often than its reference's, which explains slow compute."""
+    shares = retries.mean(axis=0)
+    peers = shares[context.stage_of_group == context.stage_of_group[group]]
+    return bool(shares[group] - (peers.min() if reference is Reference.STAGE_PEERS else 0) > _OFTEN)
 
 
 def _highest_mean(excess: Array, noise: Array) -> Array:
