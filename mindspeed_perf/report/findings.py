@@ -70,10 +70,13 @@ def _when(episode: Episode) -> list[str]:
     steps = f"from step {episode.first_step}" + ("" if episode.continues else f" to {episode.last_step}")
     if episode.first_step == episode.last_step:
         steps = f"in step {episode.first_step}"
-    happens, tense = ("happens", "is") if episode.continues else ("happened", "was")
+    if episode.continues:
+        happens, lasting = "happens", f"It began in step {episode.first_step}."
+    else:
+        happens, lasting = "happened", f"It {'happened' if steps.startswith('in') else 'lasted'} {steps}."
     sentence = {
-        Pattern.THROUGHOUT: "It is so in all analysed steps." if episode.continues else f"It was so {steps}.",
-        Pattern.SHIFT: f"It {tense} so {steps}.",
+        Pattern.THROUGHOUT: "It shows in all analysed steps." if episode.continues else lasting,
+        Pattern.SHIFT: lasting,
         Pattern.DRIFT: f"It {'has grown' if episode.continues else 'grew'} gradually {steps}.",
         Pattern.BURSTS: f"It {happens} in {episode.step_share:.0%} of the steps {steps}.",
         Pattern.PERIODIC: f"It {happens} every {episode.period} steps {steps}.",

@@ -205,6 +205,6 @@ class Context:
         return float(saved_ms.max() / self.step_ms)
 
     @cached_property
-    def allocator_retries_often(self) -> Array:
-        """By column. That explains slow compute."""
-        return np.asarray(mean(np.diff(self.figure("alloc_retries"), axis=0) > 0, axis=0) > 0.25)
+    def retried(self) -> Array:
+        """By step and column: the allocator had to flush its cache, which makes compute slow."""
+        return np.asarray(np.diff(self.figure("alloc_retries"), axis=0, prepend=np.nan) > 0)

@@ -58,7 +58,12 @@ def find(context: Context) -> list[Finding[Jitter]]:
     lost_ms = largest(late_ms, axis=1)
     if graph is not None:
         after_ms = graph.step_ms(fixed_delays(graph, [(fix, context.throughout)]))
-        episodes = context.episodes(1 - after_ms / graph.baseline_ms, context.least_gain, graph.rows)
+        cost = 1 - after_ms / graph.baseline_ms
+        # A retry of the allocator also makes a rank late, and is no span that a fix could take out.
+        retried = context.retried.any(axis=1)[context.positions(graph.rows)]
+        episodes = context.episodes(
+            np.where(retried & (retried.mean() < 0.5), np.nan, cost), context.least_gain, graph.rows
+        )
     elif any(finding.evidence.is_fault for finding in context.findings):
         return []  # Without a replay, what they explain cannot be taken out.
     else:

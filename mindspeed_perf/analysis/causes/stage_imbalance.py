@@ -85,7 +85,7 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
     columns = np.flatnonzero(context.stage_of == heavy)
     if (
         not np.log(factor) >= max(np.log(_LEAST_EXCESS), noise)
-        or context.allocator_retries_often[columns].all()
+        or (context.retried[:, columns].mean(axis=0) > 0.25).all()
     ):
         return []
 

@@ -69,8 +69,7 @@ def find_suspects(context: Context) -> list[Suspect]:
 
     promise = np.where(np.isfinite(telling_size), np.inf, _highest_mean(total, noise) / excess.least)
     candidates = np.argsort(-promise, kind="stable")[: min(np.sum(promise >= 0.8), _MOST_CANDIDATES)]
-    retries = np.diff(context.figure("alloc_retries"), axis=0, prepend=np.nan) > 0
-    retries = by_group(np.logical_or, context.group_of, retries.T).T
+    retries = by_group(np.logical_or, context.group_of, context.retried.T).T
     suspects = []
     for group in candidates.tolist():
         series, least = total[:, group], float(excess.least[group])
