@@ -11,6 +11,7 @@ from tests.support.synthetic_job import (
     StageImbalance,
     When,
     step_times_ms,
+    true_cost,
     write_run,
 )
 
@@ -55,3 +56,14 @@ def test_it_is_found_beside_another_fault(tmp_path, other):
     assert found["stage"] == 3 and found["gain_fraction"] == pytest.approx(
         gain_of_split(job, found), abs=0.02
     )
+
+
+@pytest.mark.parametrize(
+    ("dp", "fault", "ranks"), [(1, SlowRank(3), [3]), (1, SlowRank(0), [0]), (2, SlowHost(3), [6, 7])]
+)
+def test_an_end_stage_that_is_slow_in_every_chunk_has_a_slow_device(tmp_path, dp, fault, ranks):
+    job = JOB.but(dp=dp, chunks=2, ranks_per_host=2, fault=fault)
+    assert heavy_stages(tmp_path, job) == []
+    first = report_json(tmp_path)["findings"][0]
+    assert (first["cause"], first["ranks"]) == ("slow_rank", ranks)
+    assert first["gain_fraction"] == pytest.approx(true_cost(job), abs=0.02)
