@@ -11,7 +11,7 @@ from mindspeed_perf.analysis.causes.exposures import Exposure, measure_exposures
 from mindspeed_perf.analysis.episodes import Episode
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.gains import Fix
-from mindspeed_perf.analysis.levels import levels
+from mindspeed_perf.analysis.levels import FEWEST_STEPS, levels
 from mindspeed_perf.analysis.numbers import mean, smallest
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -44,12 +44,16 @@ class ExposedCommunication(Evidence):
 
 
 def find(context: Context) -> list[Finding[ExposedCommunication]]:
-    findings = []
+    findings, fewest = [], min(FEWEST_STEPS, len(context.rows))
     for exposure in measure_exposures(context, _LEAST_SHARE):
         level = levels(exposure.share, _LEAST_SHIFT)
         share = np.where(np.abs(exposure.share - level) > _LEAST_SPIKE, exposure.share, level)
         episodes = context.episodes(share, _least_share(context, exposure.axis), exposure.rows)
-        findings += [_finding(context, exposure, episode, episodes) for episode in episodes]
+        findings += [
+            _finding(context, exposure, episode, episodes)
+            for episode in episodes
+            if len(episode.rows) >= fewest
+        ]
     return [finding for finding in findings if context.matters(finding)]
 
 

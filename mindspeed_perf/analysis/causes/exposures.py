@@ -42,11 +42,11 @@ def measure_exposures(context: Context, least_share: float) -> Iterator[Exposure
     """It may leave out one that never reaches `least_share`."""
     yield from _replicas(context, least_share)
     if context.options.stages > 1:
-        yield from _pipeline(context)
+        yield from _pipeline(context, least_share)
     # On CPUs these measure little but the wait for a free core.
     if context.group_view is not None and not context.on_cpu:
         for axis in axes_inside_compute(context.run):
-            yield from _inside_groups(context, context.group_view, axis)
+            yield from _inside_groups(context, context.group_view, axis, least_share)
 
 
 def _earlier(context: Context) -> list[Finding[Evidence]]:
@@ -132,7 +132,7 @@ def _replicas(context: Context, least_share: float) -> Iterator[Exposure]:
     yield _replayed(context, context.graph, "dp", removed, hidden)
 
 
-def _pipeline(context: Context) -> Iterator[Exposure]:
+def _pipeline(context: Context, least_share: float) -> Iterator[Exposure]:
     def removed(graph: StepGraph) -> tuple[Array, Array]:
         return graph.links.event, _left_ms(context, graph)[graph.links.event]
 
@@ -145,7 +145,8 @@ def _pipeline(context: Context) -> Iterator[Exposure]:
 
     if context.graph is not None:
         exposure = _replayed(context, context.graph, "pp", removed, hidden)
-        yield exposure._replace(columns=_slowest_pairs(context, context.graph))
+        if largest(exposure.share) >= least_share:
+            yield exposure._replace(columns=_slowest_pairs(context, context.graph))
     elif context.schedule is not None and not context.run.missing_ranks and _waits_for_nothing_else(context):
         # The first stage begins and ends the schedule. What that takes beyond the formula is transfers.
         figures: tuple[Figure, ...] = ("forward_ms", "backward_ms", "p2p_ms", "p2p_wait_ms")
@@ -172,9 +173,9 @@ def _waits_for_nothing_else(context: Context) -> bool:
     return bool(noise <= _MOST_COMPUTE_NOISE) and not any(each.continues for each in context.findings)
 
 
-def _inside_groups(context: Context, view: GroupView, axis: str) -> Iterator[Exposure]:
+def _inside_groups(context: Context, view: GroupView, axis: str, least_share: float) -> Iterator[Exposure]:
     share = view.for_every_group(view.transfer_share([axis]))
-    if not np.nan_to_num(share).any():
+    if not largest(share) >= least_share:
         return
     # What a link or the whole job has lost since its best detail step, or to its peers, is theirs.
     earlier = _earlier(context)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, replace
-from typing import Sequence
+from functools import partial
+from typing import Callable, Sequence
 
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
-from mindspeed_perf.analysis.gains import Fix
+from mindspeed_perf.analysis.gains import Fixes, work_after
 from mindspeed_perf.analysis.groups import group_ids, over_groups
 from mindspeed_perf.analysis.job_facts import rank_attribute
 from mindspeed_perf.analysis.noise import step_noise
 from mindspeed_perf.analysis.numbers import largest, mean, median, smallest
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import SpanKind
 from mindspeed_perf.stacks import layer_splits
 from mindspeed_perf.stacks.launch_options import EMPTY_LAYERS_FLAG
@@ -28,6 +30,8 @@ _LEAST_NOISE_MULTIPLE = 0.5
 _MUCH_EXTRA_WORK = 0.09
 _REPLAYED_SPLITS = 6
 _USABLE_MEMORY = 0.95
+#: For each forward and backward of a graph: the share of its work that would move to other stages.
+_Shares = Callable[[StepGraph], Array]
 
 
 class NoSplit(enum.Enum):
@@ -89,7 +93,8 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
     ):
         return []
 
-    even = context.finding(
+    even = _finding(
+        context,
         StageImbalance(
             compute_ms.tolist(),
             factor,
@@ -102,7 +107,7 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
             may_be_routing=context.may_be_routing,
         ),
         context.places(columns),
-        fix=_scaling(context, compute_ms.mean() / compute_ms),
+        _scaling(context, compute_ms.mean() / compute_ms),
         lost_ms=compute_ms[heavy] - compute_ms.mean(),
         remedy=Remedy(convert_checkpoint=options.checkpoint_is_tied_to_split),
     )
@@ -113,9 +118,29 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
     loss = even.best_estimate
     if context.layers is None or len(set(context.layers)) == 1:
         lightened_ms = np.minimum(compute_ms, np.delete(compute_ms, heavy).max())
-        fix, lost_ms = _scaling(context, lightened_ms / compute_ms), compute_ms[heavy] - lightened_ms[heavy]
-        loss = max(loss, context.finding(even.evidence, [], fix=fix, lost_ms=lost_ms).best_estimate)
+        shares, lost_ms = (
+            _scaling(context, lightened_ms / compute_ms),
+            compute_ms[heavy] - lightened_ms[heavy],
+        )
+        loss = max(loss, _finding(context, even.evidence, [], shares, lost_ms, even.remedy).best_estimate)
     return [finding] if loss >= max(_MUCH_EXTRA_WORK, 3 * context.least_gain) else []
+
+
+def _finding(
+    context: Context,
+    evidence: StageImbalance,
+    places: Sequence[Rank],
+    shares: _Shares,
+    lost_ms: float,
+    remedy: Remedy,
+) -> Finding[StageImbalance]:
+    def saved_ms(earlier: Fixes, graph: StepGraph) -> tuple[Array, Array]:
+        events, work_ms = work_after(graph, earlier)
+        return events, work_ms * shares(graph)[:, None]
+
+    alone = context.finding(evidence, places, fix=partial(saved_ms, ()), lost_ms=lost_ms, remedy=remedy)
+    # Once the earlier findings are fixed, a share is of the work that is left.
+    return replace(alone, fix=partial(saved_ms, context.fixes_of(context.findings)))
 
 
 def _work_ms(context: Context) -> Array:
@@ -180,10 +205,11 @@ def _with_best_split(
     fitting.sort(key=lambda split: sorted(loads_ms(split), reverse=True))
     some_did_not_fit, lightest = len(better) > len(fitting), int(np.argmin(per_layer))
     candidates = [
-        context.finding(
+        _finding(
+            context,
             replace(evidence, advised=AdvisedSplit(split, some_did_not_fit)),
             even.places,
-            fix=_moving(context, compute_ms, compute_ms - loads_ms(split), lightest),
+            _moving(context, compute_ms, compute_ms - loads_ms(split), lightest),
             lost_ms=compute_ms.max() - loads_ms(split).max(),
             remedy=replace(even.remedy, flags=split.flags),
         )
@@ -210,20 +236,19 @@ def _room(context: Context, layers: tuple[int, ...]) -> list[int]:
     return room
 
 
-def _scaling(context: Context, factors: Array) -> Fix:
+def _scaling(context: Context, factors: Array) -> _Shares:
     """Each stage's work is multiplied by its factor."""
 
-    def saved_ms(graph: StepGraph) -> tuple[Array, Array]:
-        events, work_ms = graph.compute
-        return events, work_ms * (1 - factors)[context.stage_of[graph.column[events]], None]
+    def shares(graph: StepGraph) -> Array:
+        return np.asarray(1 - factors[context.stage_of[graph.column[graph.compute[0]]]])
 
-    return saved_ms
+    return shares
 
 
-def _moving(context: Context, compute_ms: Array, moved_ms: Array, lightest: int) -> Fix:
+def _moving(context: Context, compute_ms: Array, moved_ms: Array, lightest: int) -> _Shares:
     """Layers move, so that each stage saves that much in a step: more on a slow device or a long sequence."""
 
-    def saved_ms(graph: StepGraph) -> tuple[Array, Array]:
+    def shares(graph: StepGraph) -> Array:
         events, work_ms = graph.compute
         kind, stage, own_ms = graph.kind[events], context.stage_of[graph.column[events]], work_ms.sum(axis=1)
         # A layer's forward and backward share its cost as they do on the stage with the least other work.
@@ -233,6 +258,6 @@ def _moving(context: Context, compute_ms: Array, moved_ms: Array, lightest: int)
         in_chunk_ms = (
             compute_ms[stage] * over_groups(np.add, alike, own_ms) / np.bincount(stage, own_ms)[stage]
         )
-        return events, work_ms * (from_chunk_ms / in_chunk_ms)[:, None]
+        return np.asarray(from_chunk_ms / in_chunk_ms)
 
-    return saved_ms
+    return shares

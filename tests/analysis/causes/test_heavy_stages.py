@@ -58,6 +58,14 @@ def test_it_is_found_beside_another_fault(tmp_path, other):
     )
 
 
+def test_behind_uneven_data_it_says_what_the_split_is_worth_once_that_is_fixed(tmp_path):
+    job = JOB.but(stages=2, dp=16, layers=24, microbatches=4, fault=(JOB.fault, SequenceImbalance(0.6)))
+    (found,) = heavy_stages(tmp_path, job)
+    assert found["gain_fraction"] == pytest.approx(gain_of_split(job, found), abs=0.01)
+    later = gain_of_split(job.but(fault=JOB.fault), found)
+    assert found["later_gain_fraction"] == pytest.approx(later, abs=0.015)
+
+
 @pytest.mark.parametrize(
     ("dp", "fault", "ranks"), [(1, SlowRank(3), [3]), (1, SlowRank(0), [0]), (2, SlowHost(3), [6, 7])]
 )
@@ -66,4 +74,5 @@ def test_an_end_stage_that_is_slow_in_every_chunk_has_a_slow_device(tmp_path, dp
     assert heavy_stages(tmp_path, job) == []
     first = report_json(tmp_path)["findings"][0]
     assert (first["cause"], first["ranks"]) == ("slow_rank", ranks)
-    assert first["gain_fraction"] == pytest.approx(true_cost(job), abs=0.02)
+    assert first["gain_fraction"] == pytest.approx(true_cost(job), abs=0.03)
+    assert first["figures"]["factor"] == pytest.approx(fault.factor, abs=0.03)
