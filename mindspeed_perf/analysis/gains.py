@@ -15,11 +15,13 @@ from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.timeline import rows_with_spans
+from mindspeed_perf.schema.spans import SpanKind, Trait
 
 #: Gives some events of a graph, and by event and step the milliseconds that they would save. The graph may
 #: hold any of the analysed steps; those outside the fix's episode are left as they are.
 Fix = Callable[[StepGraph], Tuple[Union[Array, slice], Array]]
 Fixes = Sequence[Tuple[Fix, Episode]]
+_COMPUTE = SpanKind.having(Trait.COMPUTE)
 _ENOUGH_STEPS = 10
 _MOST_BATCH_SIZES = 4
 
@@ -105,20 +107,26 @@ def share_in_steps(run: StepTable, rows: Array) -> float:
 
 def fixed_delays(graph: StepGraph, fixes: Fixes) -> Array:
     """The graph's delays with each fix made in the steps of its episode."""
-    delays = graph.baseline.copy()
+    return _fixed(graph, fixes)[0]
+
+
+def work_after(graph: StepGraph, fixes: Fixes) -> Array:
+    """The times of `graph.compute`, less what those fixes take out of them."""
+    return np.maximum(_fixed(graph, fixes)[1] if fixes else graph.compute[1], 1e-6)
+
+
+def _fixed(graph: StepGraph, fixes: Fixes) -> tuple[Array, Array]:
+    delays, (computes, work_ms) = graph.baseline.copy(), graph.compute
+    left_ms = work_ms.copy()
     for fix, episode in fixes:
-        if (is_active := np.isin(graph.rows, episode.rows)).any():
-            events, saved_ms = fix(graph)
-            delays[events] = np.maximum(delays[events] - np.nan_to_num(saved_ms) * is_active, 0)
-    return delays
-
-
-def work_after(graph: StepGraph, fixes: Fixes) -> tuple[Array, Array]:
-    """`graph.compute`, less what those fixes take out of it."""
-    events, work_ms = graph.compute
-    if fixes:
-        before_ms = graph.baseline[events]
-        saved_ms = before_ms - fixed_delays(graph, fixes)[events]
-        # The work is without pauses already.
-        work_ms = work_ms - (saved_ms - np.clip(saved_ms, 0, before_ms - work_ms))
-    return events, np.maximum(work_ms, 1e-6)
+        if not (is_active := np.isin(graph.rows, episode.rows)).any():
+            continue
+        events, saved_ms = fix(graph)
+        saved_ms = np.nan_to_num(saved_ms) * is_active
+        if isinstance(events, np.ndarray) and np.isin(graph.kind[events], _COMPUTE).all():
+            # Slow devices, long microbatches and heavy stages multiply each other.
+            own = np.searchsorted(computes, events)
+            saved_ms = saved_ms * left_ms[own] / np.maximum(work_ms[own], 1e-6)
+            left_ms[own] -= saved_ms
+        delays[events] = np.maximum(delays[events] - saved_ms, 0)
+    return delays, left_ms

@@ -51,8 +51,10 @@ def find(context: Context) -> list[Finding[Jitter]]:
     earlier = context.fixes_of(context.findings)
 
     def fix(graph: StepGraph) -> tuple[Array, Array]:
-        events, work_ms = work_after(graph, earlier)
-        return events, work_ms * (1 - np.exp(-_beyond_ordinary_noise(graph, np.log(work_ms))))
+        events, work_ms = graph.compute
+        return events, work_ms * (
+            1 - np.exp(-_beyond_ordinary_noise(graph, np.log(work_after(graph, earlier))))
+        )
 
     late_ms = _lateness_ms(context)
     lost_ms = largest(late_ms, axis=1)

@@ -83,7 +83,7 @@ def find(context: Context) -> list[Finding[SequenceImbalance]]:
 
 def _relative_costs(context: Context, graph: StepGraph, earlier: Fixes) -> Array:
     """For each forward and backward: its time over the stage's mean in that step."""
-    events, work_ms = work_after(graph, earlier)
+    events, work_ms = graph.compute[0], work_after(graph, earlier)
     kind, column, chunk = graph.kind[events], graph.column[events], graph.chunk[events]
     return np.asarray(work_ms / group_means(group_ids(context.stage_of[column], kind, chunk), work_ms))
 

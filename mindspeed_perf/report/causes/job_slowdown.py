@@ -6,9 +6,12 @@ from typing import Any
 
 from mindspeed_perf.analysis.accounting.parts import Part
 from mindspeed_perf.analysis.causes.job_slowdown import JobSlowdown
+from mindspeed_perf.analysis.causes.job_slowdown.speed_ups import SpeedUp
 from mindspeed_perf.analysis.finding import Finding
 from mindspeed_perf.analysis.numbers import float_or_none
 from mindspeed_perf.report.causes.description import Description, describe
+from mindspeed_perf.report.coincidences import occasions_text
+from mindspeed_perf.report.notes import note_text
 from mindspeed_perf.report.wording import milliseconds
 
 _NETWORK = (
@@ -48,3 +51,10 @@ def _job_slowdown(slow: JobSlowdown, finding: Finding[Any]) -> Description:
         "earlier_step_ms": round(slow.earlier_step_ms, 3),
     }
     return Description(f"Slowdown of the whole job: {name}", evidence, advice, figures)
+
+
+@note_text.register
+def _speed_up(note: SpeedUp) -> str:
+    times = f"from {milliseconds(note.before_ms)} to {milliseconds(note.after_ms)}"
+    occasions = f", which coincides with {occasions_text(note.coincides_with)}" if note.coincides_with else ""
+    return f"The step time fell {times} in step {note.step}{occasions}."

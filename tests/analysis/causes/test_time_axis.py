@@ -130,6 +130,7 @@ def test_a_job_that_is_slower_on_its_new_hosts_is_degraded():
 )
 def test_a_speed_up_or_a_larger_batch_is_healthy(changes):
     assert faults_of(JOB.but(**changes)) == ("healthy", [])
+    assert ("The step time fell" in report_text("run")) == ("fault" in changes)
 
 
 def test_a_slowdown_in_a_loop_without_timers_is_still_found(tmp_path):

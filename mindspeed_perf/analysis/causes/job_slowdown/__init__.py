@@ -12,6 +12,7 @@ from mindspeed_perf.analysis.causes.checkpoint import Checkpoint
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.host_work import HostWork
 from mindspeed_perf.analysis.causes.job_slowdown.growth import Growth, growths
+from mindspeed_perf.analysis.causes.job_slowdown.speed_ups import largest_speed_up
 from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.levels import FEWEST_STEPS
@@ -56,6 +57,8 @@ def find(context: Context) -> list[Finding[JobSlowdown]]:
         remainder = _remainder(context, of_step, episode, [*context.findings, *findings], least)
         if remainder is not None and context.matters(remainder):
             findings.append(remainder)
+    if speed_up := largest_speed_up(context, [*context.findings, *findings], least):
+        context.notes.append(speed_up)
     return findings
 
 
