@@ -25,7 +25,7 @@ def find(context: Context) -> list[Finding[SlowRank]]:
     graph, options = context.graph, context.options
     if graph is None or options.chunks < 2 or context.layers is None or not layers_are_alike(options):
         return []
-    events, work_ms = work_after(graph, context.fixes_of(context.findings))
+    events, work_ms = graph.compute[0], work_after(graph, context.fixes_of(context.findings))
     column = graph.column[events]
     rank_chunk = group_ids(column, graph.chunk[events])
     stage = by_group(np.minimum, rank_chunk, context.stage_of[column])

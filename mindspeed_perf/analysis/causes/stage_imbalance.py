@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Callable, Sequence
+from typing import Sequence
 
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
-from mindspeed_perf.analysis.gains import Fixes, work_after
+from mindspeed_perf.analysis.gains import Fix
 from mindspeed_perf.analysis.groups import group_ids, over_groups
 from mindspeed_perf.analysis.job_facts import rank_attribute
 from mindspeed_perf.analysis.noise import step_noise
 from mindspeed_perf.analysis.numbers import largest, mean, median, smallest
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
-from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import SpanKind
 from mindspeed_perf.stacks import layer_splits
 from mindspeed_perf.stacks.launch_options import EMPTY_LAYERS_FLAG
@@ -30,8 +28,6 @@ _LEAST_NOISE_MULTIPLE = 0.5
 _MUCH_EXTRA_WORK = 0.09
 _REPLAYED_SPLITS = 6
 _USABLE_MEMORY = 0.95
-#: For each forward and backward of a graph: the share of its work that would move to other stages.
-_Shares = Callable[[StepGraph], Array]
 
 
 class NoSplit(enum.Enum):
@@ -93,8 +89,7 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
     ):
         return []
 
-    even = _finding(
-        context,
+    even = context.finding(
         StageImbalance(
             compute_ms.tolist(),
             factor,
@@ -107,7 +102,7 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
             may_be_routing=context.may_be_routing,
         ),
         context.places(columns),
-        _scaling(context, compute_ms.mean() / compute_ms),
+        fix=_scaling(context, compute_ms.mean() / compute_ms),
         lost_ms=compute_ms[heavy] - compute_ms.mean(),
         remedy=Remedy(convert_checkpoint=options.checkpoint_is_tied_to_split),
     )
@@ -118,29 +113,12 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
     loss = even.best_estimate
     if context.layers is None or len(set(context.layers)) == 1:
         lightened_ms = np.minimum(compute_ms, np.delete(compute_ms, heavy).max())
-        shares, lost_ms = (
+        fix, lost_ms = (
             _scaling(context, lightened_ms / compute_ms),
             compute_ms[heavy] - lightened_ms[heavy],
         )
-        loss = max(loss, _finding(context, even.evidence, [], shares, lost_ms, even.remedy).best_estimate)
+        loss = max(loss, context.finding(even.evidence, [], fix=fix, lost_ms=lost_ms).best_estimate)
     return [finding] if loss >= max(_MUCH_EXTRA_WORK, 3 * context.least_gain) else []
-
-
-def _finding(
-    context: Context,
-    evidence: StageImbalance,
-    places: Sequence[Rank],
-    shares: _Shares,
-    lost_ms: float,
-    remedy: Remedy,
-) -> Finding[StageImbalance]:
-    def saved_ms(earlier: Fixes, graph: StepGraph) -> tuple[Array, Array]:
-        events, work_ms = work_after(graph, earlier)
-        return events, work_ms * shares(graph)[:, None]
-
-    alone = context.finding(evidence, places, fix=partial(saved_ms, ()), lost_ms=lost_ms, remedy=remedy)
-    # Once the earlier findings are fixed, a share is of the work that is left.
-    return replace(alone, fix=partial(saved_ms, context.fixes_of(context.findings)))
 
 
 def _work_ms(context: Context) -> Array:
@@ -205,11 +183,10 @@ def _with_best_split(
     fitting.sort(key=lambda split: sorted(loads_ms(split), reverse=True))
     some_did_not_fit, lightest = len(better) > len(fitting), int(np.argmin(per_layer))
     candidates = [
-        _finding(
-            context,
+        context.finding(
             replace(evidence, advised=AdvisedSplit(split, some_did_not_fit)),
             even.places,
-            _moving(context, compute_ms, compute_ms - loads_ms(split), lightest),
+            fix=_moving(context, compute_ms, compute_ms - loads_ms(split), lightest),
             lost_ms=compute_ms.max() - loads_ms(split).max(),
             remedy=replace(even.remedy, flags=split.flags),
         )
@@ -236,19 +213,20 @@ def _room(context: Context, layers: tuple[int, ...]) -> list[int]:
     return room
 
 
-def _scaling(context: Context, factors: Array) -> _Shares:
+def _scaling(context: Context, factors: Array) -> Fix:
     """Each stage's work is multiplied by its factor."""
 
-    def shares(graph: StepGraph) -> Array:
-        return np.asarray(1 - factors[context.stage_of[graph.column[graph.compute[0]]]])
+    def saved_ms(graph: StepGraph) -> tuple[Array, Array]:
+        events, work_ms = graph.compute
+        return events, work_ms * (1 - factors)[context.stage_of[graph.column[events]], None]
 
-    return shares
+    return saved_ms
 
 
-def _moving(context: Context, compute_ms: Array, moved_ms: Array, lightest: int) -> _Shares:
+def _moving(context: Context, compute_ms: Array, moved_ms: Array, lightest: int) -> Fix:
     """Layers move, so that each stage saves that much in a step: more on a slow device or a long sequence."""
 
-    def shares(graph: StepGraph) -> Array:
+    def saved_ms(graph: StepGraph) -> tuple[Array, Array]:
         events, work_ms = graph.compute
         kind, stage, own_ms = graph.kind[events], context.stage_of[graph.column[events]], work_ms.sum(axis=1)
         # A layer's forward and backward share its cost as they do on the stage with the least other work.
@@ -258,6 +236,6 @@ def _moving(context: Context, compute_ms: Array, moved_ms: Array, lightest: int)
         in_chunk_ms = (
             compute_ms[stage] * over_groups(np.add, alike, own_ms) / np.bincount(stage, own_ms)[stage]
         )
-        return np.asarray(from_chunk_ms / in_chunk_ms)
+        return events, work_ms * (from_chunk_ms / in_chunk_ms)[:, None]
 
-    return shares
+    return saved_ms
