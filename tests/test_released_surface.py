@@ -31,6 +31,8 @@ def figures(value, path=""):
 def test_the_format_1_sample_gives_the_figures_that_its_release_gave():
     released = dict(figures(json.loads((SAMPLES / "format-1-report.json").read_text())))
     now = dict(figures(report_json(surface.SAMPLE)))
+    # Long gaps are now host work, which changes what the replay leaves unexplained.
+    assert now["/replay_error"] == pytest.approx(released.pop("/replay_error"), abs=0.005)
     for path, value in released.items():
         assert now[path] == (
             pytest.approx(value, rel=0.01, abs=1e-3) if isinstance(value, float) else value

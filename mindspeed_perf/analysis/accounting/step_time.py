@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mindspeed_perf.analysis.accounting.parts import OUTSIDE_STEPS, Part, Parts
+from mindspeed_perf.analysis.accounting.rare_stalls import recount_rare_stalls
 from mindspeed_perf.analysis.details.breakdown import RECOMPUTE, Breakdown
 from mindspeed_perf.analysis.groups import by_group
 from mindspeed_perf.analysis.host_time import between_steps_ms, host_pauses_ms, host_work_ms
@@ -34,6 +35,7 @@ def step_parts_ms(run: StepTable, rows: Array, graph: StepGraph | None, breakdow
         parts = _by_replay(run, graph)
         if len(graph.rows) < len(rows):
             _extend_to_all_steps(run, rows, np.isin(rows, graph.rows), parts)
+    recount_rare_stalls(run, rows, parts)
     if np.isnan(run.table["data_ms"][rows]).all():
         parts[Part.DATA_WAIT] = None
     if not (run.table["optimizer_ms"][rows] > 0).any():

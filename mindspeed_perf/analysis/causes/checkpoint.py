@@ -42,7 +42,7 @@ def find(context: Context) -> list[Finding[Checkpoint]]:
     least_share = max(_LEAST_SHARE, context.least_gain)
     costly = np.flatnonzero(save_ms >= least_share * (save_ms + interval * context.step_ms))
     # One slow save among several, as the first often is, is no pattern.
-    if np.count_nonzero(~is_final[costly]) < min(2, np.count_nonzero(~is_final)):
+    if np.count_nonzero(~is_final[costly]) < min(2, int((~is_final).sum())):
         return []
     first, last = int(costly[0]), int(costly[-1])
     # Cheap saves since, or none where one was due.

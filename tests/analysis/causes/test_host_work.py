@@ -5,6 +5,7 @@ import pytest
 from tests.support.run_edits import edit_lines
 from tests.support.runs import report_json, report_text
 from tests.support.synthetic.faults import HostWork, SlowRank, When
+from tests.support.synthetic.long_runs import write_long_run
 from tests.support.synthetic_job import Job, step_times_ms, true_cost, write_run
 
 JOB = Job(stages=2, dp=2, steps=60)
@@ -65,6 +66,21 @@ def test_a_stall_every_ten_steps_is_explained_whatever_the_sample_holds(tmp_path
     assert finding["gain_fraction"] == pytest.approx(true_cost(job), abs=0.015)
     assert report["time_fractions"]["host_work"] == pytest.approx(true_cost(job), abs=0.015)
     assert report["replay_error"] < 0.01 and "unreliable" not in report_text(tmp_path)
+
+
+@pytest.mark.parametrize("every", [30, 200])
+def test_a_long_run_has_the_stalls_that_its_sample_cannot_count(tmp_path, monkeypatch, every):
+    job = JOB.but(stages=1, steps=20)
+    stall_ms = every * step_times_ms(job).mean() / 4
+
+    def stall(rank, line):
+        line["step_ms"] += stall_ms * (line["step"] % every == 0)
+
+    monkeypatch.setattr("mindspeed_perf.analysis.sources.run.MOST_LINES", 300)
+    write_long_run(tmp_path, job, 3010, stall)
+    report, finding = only_fault(tmp_path)
+    assert finding["last_step"] is None and finding["gain_fraction"] == pytest.approx(0.2, abs=0.03)
+    assert report["time_fractions"]["host_work"] == pytest.approx(0.2, abs=0.01)
 
 
 def test_work_that_has_ended_is_listed_with_its_steps(tmp_path):
