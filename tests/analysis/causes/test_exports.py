@@ -9,7 +9,7 @@ import pytest
 
 from mindspeed_perf.analysis.sources.trace_checks import TRACE_COLUMNS
 from mindspeed_perf.cli import main
-from tests.analysis.causes.test_findings_at_large import faulty_job, random_job
+from tests.analysis.causes.seeded_jobs import faulty_job, random_job
 from tests.support import surface
 from tests.support.runs import report_json
 from tests.support.synthetic_job import (
@@ -73,7 +73,7 @@ def test_an_export_has_its_runs_first_finding(tmp_path, changes):
 
 
 def test_so_have_the_exports_of_seeded_jobs(tmp_path):
-    jobs = [faulty_job(seed)[0] for seed in range(7)]  # One of each cause.
+    jobs = [faulty_job(seed) for seed in range(7)]  # One of each cause.
     jobs.append(random_job(random.Random(1000), 1000))
     differing = []
     for job in jobs:
