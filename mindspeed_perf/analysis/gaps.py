@@ -71,7 +71,7 @@ def missing_measurements(run: StepTable, rows: Array) -> list[Note]:
     # The last step may have ended before its device did.
     if untimed[:-1].any():
         notes.append(PlainNote.MISSING_DEVICE_TIMES)
-    if np.isnan(run.table["data_ms"][rows]).all():
+    if np.isnan(run.table["data_ms"][rows]).all() and not untimed.all():
         notes.append(PlainNote.MISSING_DATA_WAIT)
     return notes
 

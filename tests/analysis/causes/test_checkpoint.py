@@ -52,6 +52,7 @@ def test_saves_that_are_asynchronous_already_can_only_be_rarer(tmp_path):
     assert finding["flags"] == ["--save-interval", "500"] and "already asynchronous" in finding["evidence"]
 
 
+@pytest.mark.slow
 def test_a_long_run_counts_the_saves_that_its_sample_misses(tmp_path, monkeypatch):
     monkeypatch.setattr("mindspeed_perf.analysis.sources.run.MOST_LINES", 200)
     write_long_run(tmp_path, JOB.healthy().but(steps=20), 3000, checkpoint_every=250)

@@ -57,6 +57,7 @@ def test_work_that_the_pipelines_warm_up_hides_costs_nothing(tmp_path):
 
 @pytest.mark.parametrize("ranks", [None, (1,)])
 @pytest.mark.parametrize("format", [1, 2])
+@pytest.mark.slow
 def test_a_stall_every_ten_steps_is_explained_whatever_the_sample_holds(tmp_path, ranks, format):
     job = JOB.but(steps=205, format=format, fault=HostWork(2000, ranks, "upload", EVERY_TENTH))
     write_run(tmp_path, job)
@@ -69,6 +70,7 @@ def test_a_stall_every_ten_steps_is_explained_whatever_the_sample_holds(tmp_path
 
 
 @pytest.mark.parametrize("every", [30, 200])
+@pytest.mark.slow
 def test_a_long_run_has_the_stalls_that_its_sample_cannot_count(tmp_path, monkeypatch, every):
     job = JOB.but(stages=1, steps=20)
     stall_ms = every * step_times_ms(job).mean() / 4

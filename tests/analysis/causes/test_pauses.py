@@ -26,6 +26,7 @@ def faults(folder):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_pause_has_its_steps_and_its_gain_between_them(tmp_path, fault, steps, pattern):
     job = JOB.but(fault=fault)
     step_ms = write_run(tmp_path, job)
@@ -54,6 +55,7 @@ def test_without_spans_collections_that_lengthen_no_step_are_no_fault(tmp_path):
     assert not faults(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_breakdown_counts_rare_waits_as_often_as_they_happened(tmp_path):
     job = JOB.but(steps=400, fault=DataWait(None, 2000, When(50, every=100)))
     step_ms = write_run(tmp_path, job)

@@ -45,12 +45,14 @@ def test_a_collection_counts_as_far_as_it_lengthened_the_step(
 
 @pytest.mark.parametrize("make_sim", ["cuda"], indirect=True)
 @pytest.mark.parametrize(("backlog_ms", "has_figures"), [(300, True), (10**6, False)])
+@pytest.mark.slow
 def test_3000_microbatches_give_the_figures_or_name_the_setting(sim, start, folder, backlog_ms, has_figures):
     trainer = start(sim, microbatches=3000)
     trainer.in_forward = lambda: sim.wait_until(sim.busy_until_ms - backlog_ms)
-    trainer.run(2)
+    trainer.run(3)
     perf.undo()
     report = report_json(folder)
     assert report["stages"][0]["compute_ms"] == (90_000 if has_figures else None)
     assert ("MINDSPEED_PERF_EVENTS" in " ".join(report["notes"])) != has_figures
     assert has_figures or report["verdict"] == "inconclusive"
+    assert "no hook sees it" not in " ".join(report["notes"])
