@@ -62,9 +62,9 @@ def show(summary: Summary, diagnosis: Diagnosis) -> None:
         if changes := change_figures(summary.configuration_changes):
             screen.print(_figure_table(changes), "", sep="\n")
         screen.print(_figure_table(figures(summary, diagnosis)))
-        screen.print(_table(STAGE_COLUMNS, stage_rows(summary, diagnosis), STAGE_CAPTION))
+        _show_table(screen, STAGE_COLUMNS, stage_rows(summary, diagnosis), STAGE_CAPTION)
         for table in (*detail_tables(diagnosis.breakdown), *timer_tables(summary)):
-            screen.print(_table(table.columns, table.rows, table.caption))
+            _show_table(screen, table.columns, table.rows, table.caption)
     else:  # A job can run out of memory in its first step.
         _show_findings(screen, diagnosis)
     show_notes(screen, (*summary.notes, *diagnosis.notes))
@@ -91,8 +91,12 @@ def _show_findings(screen: Console, diagnosis: Diagnosis) -> None:
         styles = ("none", "dim", "dim") if finding.has_ended else ("bold", "none", "green")
         _show_prose(screen, Text(printable(f"{number}. {finding.title}, {finding.gain}"), styles[0]))
         _show_prose(screen, Text(printable(finding.evidence), styles[1]), indent="   ")
-        # Left to the terminal to wrap, so that flags can be copied whole.
-        screen.print("   " + printable(finding.advice), style=styles[2], soft_wrap=True, end="\n\n")
+        advice = Text(printable(finding.advice), styles[2])
+        if "--" in finding.advice:  # Left to the terminal to wrap, so that flags can be copied whole.
+            screen.print(Text("   ") + advice, soft_wrap=True)
+        else:
+            _show_prose(screen, advice, indent="   ")
+        screen.print()
 
 
 def _show_time_bar(screen: Console, bar: TimeBar) -> None:
@@ -117,10 +121,11 @@ def _figure_table(rows: list[tuple[str, str]]) -> Table:
     return table
 
 
-def _table(columns: Iterable[str], rows: list[list[str]], caption: str) -> Table:
+def _show_table(screen: Console, columns: Iterable[str], rows: list[list[str]], caption: str) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption, min_width=len(caption))
+    table.collapse_padding = screen.width < _WIDEST_BAR
     for name in columns:
         table.add_column(name, justify="right")
     for row in rows:
         table.add_row(*map(printable, row))
-    return table
+    screen.print(table)

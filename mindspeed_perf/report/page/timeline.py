@@ -6,8 +6,10 @@ import math
 
 import numpy as np
 
+from mindspeed_perf.analysis.causes.memory_leak import MemoryLeak
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.episodes import Pattern
+from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.numbers import float_or_none, mean, median, sample_evenly
 from mindspeed_perf.analysis.progress import Work, tracked
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -20,21 +22,28 @@ from mindspeed_perf.report.spans import describe_span
 from mindspeed_perf.report.wording import printable
 
 _MOST_TIMELINE_RANKS = 16
-_MOST_TIMELINE_SPANS = 80_000
+#: About 450 kB. The first step is drawn whatever its size.
+_MOST_TIMELINE_SPANS = 16_000
 _STEPS_TO_FIND_THE_SLOWEST_RANK = 200
 _MOST_FINDINGS_WITH_A_STEP = 2
-#: Beyond the few steps that it always holds, the page takes more while all of these allow.
-_MOST_TIMELINE_STEPS, _SPANS_FOR_MORE_STEPS, _SPANS_READ_FOR_MORE_STEPS = 32, 20_000, 400_000
+#: After the steps that it has a reason for, the page takes the slowest while these allow.
+_MOST_TIMELINE_STEPS, _SPANS_READ_FOR_MORE_STEPS = 32, 400_000
 #: A finding with more ranks singles none out.
 _MOST_SUSPECTS = 16
 
 
 def suspect_ranks(summary: Summary, diagnosis: Diagnosis) -> list[int]:
-    """Those behind a hang or a death first, and then those of the faults that continue, in their order."""
-    named = [finding.ranks for finding in diagnosis.continuing_faults if len(finding.ranks) < summary.ranks]
+    """Those behind a hang or a death first, and then those of the faults that continue."""
+    # A leak does not show in a timeline, so it takes no other suspect's place there.
+    faults = sorted(diagnosis.continuing_faults, key=_is_leak)
+    named = [finding.ranks for finding in faults if len(finding.ranks) < summary.ranks]
     if summary.health.suspects:
         named.insert(0, summary.health.suspects.ranks)
     return list(dict.fromkeys(rank for ranks in named if len(ranks) <= _MOST_SUSPECTS for rank in ranks))
+
+
+def _is_leak(finding: Finding[Evidence]) -> bool:
+    return isinstance(finding.evidence, MemoryLeak)
 
 
 def timeline(run: StepTable, rows: Array, diagnosis: Diagnosis, suspects: list[int]) -> Json | None:
@@ -45,8 +54,9 @@ def timeline(run: StepTable, rows: Array, diagnosis: Diagnosis, suspects: list[i
     styles: dict[tuple[str, str, str, str], int] = {}
     steps: list[Json] = []
     for row, reasons in tracked(list(_chosen_steps(run, rows, diagnosis).items()), Work.DRAWING_STEPS):
-        room = _MOST_TIMELINE_SPANS if reasons else _SPANS_FOR_MORE_STEPS
-        if sum(len(drawn["spans"]) for drawn in steps) > room:
+        # The next step is about as large as the others.
+        spans = sum(len(drawn["spans"]) for drawn in steps)
+        if steps and spans + spans / len(steps) > _MOST_TIMELINE_SPANS:
             break
         step = load_timeline(run, row)
         if step is not None and np.isin(step.column, columns).any():
@@ -74,8 +84,8 @@ def _chosen_steps(run: StepTable, rows: Array, diagnosis: Diagnosis) -> dict[int
         **_steps_with_faults(ordinary, diagnosis),
         "typical": ordinary[len(ordinary) // 2],
         "slowest of those with spans": by_time[-1],
-        "quickest": by_time[0],
         "latest": rows[-1],
+        "quickest": by_time[0],
     }
     reasons: dict[int, list[str]] = {}
     for reason, row in picks.items():
@@ -92,7 +102,7 @@ def _steps_with_faults(by_time: Array, diagnosis: Diagnosis) -> dict[str, int]:
     for number, finding in enumerate(diagnosis.findings[:_MOST_FINDINGS_WITH_A_STEP], 1):
         if finding.evidence.is_fault and finding.continues and finding.episode is not None:
             struck = by_time[np.isin(by_time, finding.episode.rows)]
-            if len(struck) and finding.episode.pattern is not Pattern.THROUGHOUT:
+            if len(struck) and not _is_leak(finding) and finding.episode.pattern is not Pattern.THROUGHOUT:
                 picks[f"shows finding {number}"] = int(struck[len(struck) // 2])
     return picks
 
