@@ -179,7 +179,7 @@ def _has_ended(bursts: list[Array], count: int, fewest_quiet: int) -> bool:
         is_spike = len(bursts[0]) < min(fewest_quiet, count / 2)
         return is_spike or quiet >= fewest_quiet
     is_regular = len(bursts) >= _FEWEST_BURSTS and gaps.max() <= 1.2 * gaps.min() + 1
-    are_long = np.median([len(burst) for burst in bursts]) >= FEWEST_STEPS
+    are_long = min(np.median([len(burst) for burst in bursts]), np.median(gaps)) >= FEWEST_STEPS
     patience = 1.2 * gaps.max() + 1 if is_regular or are_long else max(2 * gaps.max(), 6 * gaps.mean())
     return bool(quiet >= fewest_quiet and quiet > patience)
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.group_view import GroupView
-from mindspeed_perf.analysis.details.breakdown import Breakdown
+from mindspeed_perf.analysis.details import read_details
+from mindspeed_perf.analysis.details.breakdown import Breakdown, break_down
 from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.groups import by_group, sums
 from mindspeed_perf.analysis.job_facts import axes_inside_compute
@@ -63,14 +64,25 @@ def why_cannot_tell(context: Context, breakdown: Breakdown | None) -> CannotTell
     lacks_tokens = has_routing and any(EXPERTS in limits for limits in details.limits.values())
     if lacks_tokens or not (has_peers or seen.all()):
         return CannotTell.INSIDE_GROUPS
-    most_wait_share = _MOST_WAIT_SHARE_ON_CPU if view.on_cpu else _MOST_WAIT_SHARE
-    if any(stage.wait_share > most_wait_share for stage in breakdown.stages.values()):
+    if _waits_long(context, breakdown) and _waits_long(context, _since_faults_ended(context) or breakdown):
         return CannotTell.LONG_WAITS
     # On CPUs, transfers are slow for want of cores.
     is_alone = len(context.stage_of_group) == 1 and not view.on_cpu
     if is_alone and _transfer_share(view) > _MOST_TRANSFER_SHARE:
         return CannotTell.LONG_TRANSFERS
     return None
+
+
+def _waits_long(context: Context, breakdown: Breakdown) -> bool:
+    most_wait_share = _MOST_WAIT_SHARE_ON_CPU if context.on_cpu else _MOST_WAIT_SHARE
+    return any(stage.wait_share > most_wait_share for stage in breakdown.stages.values())
+
+
+def _since_faults_ended(context: Context) -> Breakdown | None:
+    ended = [each.episode.between[-1] for each in context.findings if each.episode and not each.continues]
+    rows = context.rows[context.rows > max(ended, default=context.rows[-1])]
+    details = read_details(context.run, rows) if len(rows) else None
+    return None if details is None else break_down(context.run, rows, details)
 
 
 def _transfer_share(view: GroupView) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
@@ -19,7 +20,9 @@ from mindspeed_perf.schema.spans import SpanKind
 
 # Every job has some noise. Ranks on CPUs take turns on their cores, and have far more.
 _LEAST_GAIN, _LEAST_GAIN_ON_CPU = 0.04, 0.35
-_MOST_ORDINARY_DEVIATION, _OUTLIER_DEVIATIONS = 0.05, 2.5
+_MOST_ORDINARY_DEVIATION = 0.05
+_PERCENTILES = np.arange(1, 100) / 100
+_NORMAL = np.array([NormalDist().inv_cdf(each) for each in _PERCENTILES])
 _FEWEST_STEPS = 5
 
 
@@ -113,18 +116,17 @@ def _beyond_ordinary_noise(graph: StepGraph, log_ms: Array) -> Array:
 
 def _without_common_part(deviation: Array) -> Array:
     """By anything and step. Lateness is one-sided, so the common part is a low value."""
-    common = percentile(deviation[:: 1 + len(deviation) // 1024], axis=0, q=25)
+    common = percentile(deviation[:: 1 + len(deviation) // 1024], axis=0, q=10)
     return np.asarray(deviation - (common - median(common)))
 
 
 def _beyond(deviation: Array, most_ordinary: float) -> tuple[Array, float]:
     """What must go to leave normal noise, and that noise's deviation. The quick side shows it best."""
-    low, quartile = np.quantile(deviation[:: 1 + len(deviation) // 4096], (0.05, 0.25))
-    spread = max(float(quartile - low) / 0.97, 1e-4)
-    deviation = deviation - (quartile + 0.674 * spread)
-    ordinary = min(spread, most_ordinary)
-    is_outlier = deviation > _OUTLIER_DEVIATIONS * spread
-    return np.where(is_outlier, deviation, deviation * (1 - ordinary / spread)), ordinary
+    seen = np.quantile(deviation[:: 1 + len(deviation) // 1024], _PERCENTILES)
+    spread = max(float((seen[9] - seen[0]) / (_NORMAL[9] - _NORMAL[0])), 1e-4)
+    centre, ordinary = seen[9] - _NORMAL[9] * spread, min(spread, most_ordinary)
+    # Each value moves to where normal noise has the same percentile.
+    return np.asarray(deviation - np.interp(deviation, seen, centre + ordinary * _NORMAL)), ordinary
 
 
 def _couplings(context: Context) -> tuple[Coupling, ...]:

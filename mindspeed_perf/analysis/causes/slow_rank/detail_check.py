@@ -18,7 +18,7 @@ from mindspeed_perf.analysis.numbers import median
 from mindspeed_perf.analysis.sources.rank_log import Array
 
 _MOST_UPDATE_CHECKS = 4
-# A group that is this much slower than its slow member made it has a newer fault.
+# A group that is this much slower than its slow member made it has another fault.
 _NEWER_FAULT_FACTOR = 1.1
 
 
@@ -38,8 +38,15 @@ def check_against_details(context: Context, view: GroupView, suspects: list[Susp
 def check_past_episode(context: Context, suspects: list[Suspect]) -> list[Suspect]:
     """For suspects that were slow together, and are not slow in every one of the latest steps."""
     episode = suspects[0].episode
-    if context.group_view is None or not episode.is_lasting:  # Detail steps are too rare to catch a burst.
+    if (view := context.group_view) is None:
         return suspects
+    if not episode.is_lasting:
+        if not np.isin(view.details.rank_steps.rows, episode.rows).any():  # No detail step caught a burst.
+            return suspects
+        shares = work_shares(view)
+        return [
+            each for each in suspects if not _work_factor(context, view, shares, each) < each.factor**-0.5
+        ]
     rows = context.rows[context.rows <= episode.rows[-1]]
     then = Context(context.run, rows, None, read_details(context.run, rows))
     if then.group_view is None:
@@ -59,11 +66,11 @@ def _confirmed(
         group = suspect.group
         began_later = suspect.episode.rows[0] > max(last_row, context.rows[0])
         is_newer = bool(began_later or view.recent_slowdown[group] > 1)
-        if group in with_slow_members:
-            is_slower = suspect.factor > _NEWER_FAULT_FACTOR * with_slow_members[group].factor
-            if not (is_newer and is_slower):
-                continue
         factor = np.nan if is_newer else suspect.factor * _work_factor(context, view, shares, suspect)
+        if group in with_slow_members:
+            slowdown = suspect.factor if is_newer else factor
+            if not slowdown > _NEWER_FAULT_FACTOR * with_slow_members[group].factor:
+                continue
         if factor >= np.sqrt(suspect.factor):  # Its work explains at least half of the slowdown.
             factor = min(float(factor), suspect.factor)
             factors = None if suspect.factors is None else np.minimum(suspect.factors, factor)
@@ -119,8 +126,8 @@ def _since_it_rose(context: Context, group: int, slow_at: int, factor: float, ea
 
 def _work_factor(context: Context, view: GroupView, shares: Array, suspect: Suspect) -> float:
     """The share of work in the group's compute, over that in what it was compared with. NaN if unknown."""
-    is_after = view.details.rank_steps.rows >= suspect.episode.rows[0]
-    is_after[-1] = True
+    is_after = np.isin(view.details.rank_steps.rows, suspect.episode.rows)
+    is_after[-1] |= suspect.episode.is_lasting
     stage_of, others = context.stage_of_group, np.arange(shares.shape[1]) != suspect.group
     if suspect.reference is Reference.OWN_PAST:
         usual = shares[~is_after, suspect.group]
