@@ -36,6 +36,6 @@ def test_every_setting_has_a_row():
 
 def test_every_key_of_the_report_is_explained():
     report = report_json(ROOT / "tests/samples/format-1")
-    text = (DOCS / "report.md").read_text() + (DOCS / "findings.md").read_text()
+    text = "".join((DOCS / f"{name}.md").read_text() for name in ("report", "verdict", "findings"))
     keys = [*report, *report["stages"][0], *report["findings"][0], *report["job"], *report["health"]]
     assert [key for key in keys if f"`{key}`" not in text] == []

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from mindspeed_perf.analysis.accounting.parts import Part, Parts
-from mindspeed_perf.analysis.accounting.step_time import step_parts_ms
+from mindspeed_perf.analysis.accounting.parts import Parts
 from mindspeed_perf.analysis.causes import CAUSES, blind_spots
-from mindspeed_perf.analysis.causes.checkpoint import Checkpoint
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.job_slowdown import JobSlowdown
 from mindspeed_perf.analysis.causes.memory_death import with_death
@@ -18,29 +16,29 @@ from mindspeed_perf.analysis.details.breakdown import Breakdown, break_down
 from mindspeed_perf.analysis.details.limits import notes_on_limits
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
-from mindspeed_perf.analysis.gains import by_batch_size, share_in_steps
-from mindspeed_perf.analysis.gaps import CannotTell
+from mindspeed_perf.analysis.gaps import FEWEST_STEPS_FOR_A_VERDICT, CannotTell
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import float_or_none, ratio
+from mindspeed_perf.analysis.ranking import in_order, sort_key
 from mindspeed_perf.analysis.simulation.engine import Unreplayable
 from mindspeed_perf.analysis.simulation.replay import graph_of
 from mindspeed_perf.analysis.sources.configurations import speed_changes
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.analysis.step_parts import mean_parts_ms, unexplained_share, weighted_mean, with_findings
 from mindspeed_perf.analysis.unsampled import with_slow_steps
 
 MOST_REPLAY_ERROR = 0.05
 _FEWEST_STEPS = 2
 # Each costs a replay.
 _MOST_CONFIGURATIONS = 4
-_MUCH_MORE = 1.3
 
 
 @dataclass
 class Diagnosis:
     """docs/findings.md explains the figures."""
 
-    #: Faults by estimated gain, the largest first; then what the job loses by design.
+    #: In the order of `sort_key`.
     findings: list[Finding[Evidence]] = field(default_factory=list)
     slowdown: float | None = None
     replay_error: float | None = None
@@ -50,6 +48,8 @@ class Diagnosis:
     breakdown: Breakdown | None = None
     #: The mean of the steps that were looked into.
     step_parts_ms: Parts = field(default_factory=dict)
+    #: The unexplained share of the steps since the last fault or configuration ended, if one did.
+    latest_unexplained: float | None = None
     #: Adds to the summary's reasons.
     cannot_tell: CannotTell | None = None
     notes: list[Note] = field(default_factory=list)
@@ -76,8 +76,10 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
         ended += [_as_ended(run, each) for each in before if not _goes_on(each, diagnosis)]
         parts.append((diagnosis.step_parts_ms, int(np.ptp(run.steps[own])) + 1))
         earlier_rows = np.concatenate((earlier_rows, own))
-    diagnosis.findings = with_death(run, sorted([*diagnosis.findings, *ended], key=_order))
-    diagnosis.step_parts_ms = _weighted_mean(parts)
+    if len(parts) > 1 and diagnosis.latest_unexplained is None:
+        diagnosis.latest_unexplained = unexplained_share(diagnosis.step_parts_ms)
+    diagnosis.findings = with_death(run, sorted([*diagnosis.findings, *ended], key=sort_key))
+    diagnosis.step_parts_ms = weighted_mean(parts)
     return diagnosis
 
 
@@ -98,7 +100,6 @@ def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) ->
         diagnosis.replayed_steps = len(graph.rows)
         diagnosis.estimates_reliable = replay_error <= MOST_REPLAY_ERROR and not run.missing_ranks
     context = Context(run, rows, graph, details, earlier_rows)
-    diagnosis.step_parts_ms = _step_parts_ms(context, diagnosis.breakdown)
     if context.step_ms > 0:
         for find in CAUSES:
             context.findings += find(context)
@@ -107,22 +108,16 @@ def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) ->
         if slowdown := blind_spots.unexplained_slowdown(context):
             diagnosis.notes.append(slowdown)
             diagnosis.cannot_tell = CannotTell.UNEXPLAINED_SLOWDOWN
+    diagnosis.step_parts_ms = with_findings(mean_parts_ms(context, rows, diagnosis.breakdown), context)
     context.findings = with_slow_steps(context)
-    diagnosis.findings = _in_order(context)
+    since = context.rows_since_faults_ended()
+    if FEWEST_STEPS_FOR_A_VERDICT <= len(since) < len(rows):
+        diagnosis.latest_unexplained = unexplained_share(mean_parts_ms(context, since, diagnosis.breakdown))
+    diagnosis.findings = in_order(context)
     # With a single step of our own there is no noise to measure against. A trace's steps are chosen ones.
     if len(rows) < _FEWEST_STEPS and not context.is_bare_trace:
         diagnosis.findings = [finding for finding in diagnosis.findings if not finding.evidence.is_fault]
     return diagnosis
-
-
-def _step_parts_ms(context: Context, breakdown: Breakdown | None) -> Parts:
-    parts = []
-    for rows in by_batch_size(context.run, context.rows):
-        graph = context.graph
-        if graph is not None and not np.isin(graph.rows, rows).all():
-            graph = context.replays.graph_of_only(rows)
-        parts.append((step_parts_ms(context.run, rows, graph, breakdown), len(rows)))
-    return _weighted_mean(parts)
 
 
 def _is_comparable(run: StepTable, earlier_rows: Array, rows: Array, earlier: Diagnosis) -> bool:
@@ -147,45 +142,3 @@ def _as_ended(run: StepTable, finding: Finding[Evidence]) -> Finding[Evidence]:
         return finding
     ended = replace(episode, last_step=int(run.steps[episode.between[-1]]))
     return replace(finding, episode=ended, later_gain=None)
-
-
-def _weighted_mean(parts: list[tuple[Parts, int]]) -> Parts:
-    """Each comes with its number of steps."""
-    steps = sum(count for _, count in parts)
-    means: Parts = {}
-    for part in Part:
-        measured = [ms * count for each, count in parts if (ms := each.get(part)) is not None]
-        if any(part in each for each, _ in parts):
-            means[part] = sum(measured) / steps if measured else None
-    return means
-
-
-def _in_order(context: Context) -> list[Finding[Evidence]]:
-    """Faults that continue, then what is lost by design, then faults that have ended; each by gain."""
-    findings = [replace(each, episode=each.episode or context.throughout) for each in context.findings]
-    findings = sorted((_over_all_time(context, each) for each in findings), key=_order)
-    first = findings[:1]
-    for index, finding in enumerate(findings[1:], 1):
-        if finding.continues and finding.evidence.is_fault and finding.gain_fraction is not None:
-            later_gain = context.gain_after(finding, first) or 0.0
-            if later_gain >= _MUCH_MORE * finding.gain_fraction + context.least_gain:
-                findings[index] = replace(finding, later_gain=later_gain)
-    return findings
-
-
-def _over_all_time(context: Context, finding: Finding[Evidence]) -> Finding[Evidence]:
-    """A cause inside the steps gains nothing while the job saves or evaluates."""
-    if isinstance(finding.evidence, Checkpoint) or not finding.evidence.is_fault or finding.episode is None:
-        return finding
-    share = share_in_steps(context.run, finding.episode.between)
-    gain = None if finding.gain_fraction is None else finding.gain_fraction * share
-    return replace(
-        finding,
-        gain_fraction=gain,
-        rough_gain=finding.rough_gain * share,
-        latest_gain=finding.latest_gain * share,
-    )
-
-
-def _order(finding: Finding[Evidence]) -> tuple[bool, bool, bool, float]:
-    return not finding.continues, not finding.is_urgent, not finding.evidence.is_fault, -finding.best_estimate

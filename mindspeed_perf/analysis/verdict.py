@@ -46,7 +46,9 @@ def judge(summary: Summary, diagnosis: Diagnosis) -> Verdict:
 
 
 def unexplained_fraction(summary: Summary, diagnosis: Diagnosis) -> float:
-    """Of the time in which the job trained with its present layout."""
+    """Of the time in which the job trained with its present layout, or of that since a fault ended."""
+    if diagnosis.latest_unexplained is not None:
+        return diagnosis.latest_unexplained
     job = summary.job_time
     fractions = time_fractions(job, diagnosis.step_parts_ms) or {}
     other_layouts = ratio((job.productive_s or job.steps_s) - job.steps_s, job.total_s)

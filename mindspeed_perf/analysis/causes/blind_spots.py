@@ -79,9 +79,8 @@ def _waits_long(context: Context, breakdown: Breakdown) -> bool:
 
 
 def _since_faults_ended(context: Context) -> Breakdown | None:
-    ended = [each.episode.between[-1] for each in context.findings if each.episode and not each.continues]
-    rows = context.rows[context.rows > max(ended, default=context.rows[-1])]
-    details = read_details(context.run, rows) if len(rows) else None
+    rows = context.rows_since_faults_ended()
+    details = read_details(context.run, rows) if 0 < len(rows) < len(context.rows) else None
     return None if details is None else break_down(context.run, rows, details)
 
 

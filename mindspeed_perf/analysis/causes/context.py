@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Iterable, NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence, TypeVar
 
 import numpy as np
 
 from mindspeed_perf.analysis.causes.group_view import GroupView, InsideCompute
 from mindspeed_perf.analysis.details import Details
 from mindspeed_perf.analysis.episodes import Episode, TimeAxis
-from mindspeed_perf.analysis.finding import Evidence, EvidenceT, Finding, Remedy
+from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.gains import Fix, Replays
 from mindspeed_perf.analysis.groups import by_group, group_ids, group_means, over_groups
 from mindspeed_perf.analysis.job_facts import (
@@ -38,6 +38,7 @@ _LEAST_GAIN_ON_CPU = 0.08
 _STEPS_OF_AN_ENDED_FAULT = 40
 _RANKS_FOR_NOISE = 256
 _NO_REMEDY = Remedy()
+_Evidence = TypeVar("_Evidence", bound=Evidence)
 
 
 class Unexplained(NamedTuple):
@@ -97,14 +98,14 @@ class Context:
 
     def finding(
         self,
-        evidence: EvidenceT,
+        evidence: _Evidence,
         places: Sequence[Rank],
         episode: Episode | None = None,
         *,
         fix: Fix | None = None,
         lost_ms: Array | float = 0.0,
         remedy: Remedy = _NO_REMEDY,
-    ) -> Finding[EvidenceT]:
+    ) -> Finding[_Evidence]:
         """`lost_ms` stands in for a replay: what a step of the episode loses, or each analysed step."""
         episode = episode or self.throughout
         active = self.positions(episode.rows)
@@ -138,6 +139,10 @@ class Context:
 
     def fixes_of(self, findings: Sequence[Finding[Evidence]]) -> list[tuple[Fix, Episode]]:
         return [(each.fix, each.episode or self.throughout) for each in findings if each.fix is not None]
+
+    def rows_since_faults_ended(self) -> Array:
+        ended = [each.episode.between[-1] for each in self.findings if each.episode and not each.continues]
+        return np.asarray(self.rows[self.rows > max(ended, default=-1)])
 
     def positions(self, rows: Array) -> Array:
         """Their places among the analysed rows."""

@@ -76,7 +76,8 @@ def _finding(
     evidence = ExposedCommunication(exposure.axis, share, flags, None, context.options.chunks > 1)
     places = context.places(exposure.columns)
     lost_ms = extra * share * mean(context.step_times_ms[context.positions(episode.rows)])
-    whole = context.finding(evidence, places, episode, fix=_scaled(exposure.removed, extra), lost_ms=lost_ms)
+    fix = _scaled(exposure.removed, extra)
+    whole = context.finding(evidence, places, episode, fix=fix, lost_ms=lost_ms, remedy=Remedy(flags))
     if flags == FlagChange() or usual > 0:
         return whole
     by_flags = context.finding(

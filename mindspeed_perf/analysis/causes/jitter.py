@@ -65,7 +65,7 @@ def find(context: Context) -> list[Finding[Jitter]]:
         after_ms = graph.step_ms(fixed_delays(graph, [(fix, context.throughout)]))
         cost = 1 - after_ms / graph.baseline_ms
         # A retry of the allocator also makes a rank late, and is no span that a fix could take out.
-        retried = context.retried.any(axis=1)[context.positions(graph.rows)]
+        retried = context.retried[context.positions(graph.rows)].any(axis=1)
         episodes = context.episodes(
             np.where(retried & (retried.mean() < 0.5), np.nan, cost), context.least_gain, graph.rows
         )

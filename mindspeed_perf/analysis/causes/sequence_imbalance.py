@@ -148,4 +148,4 @@ def _correlation(one: Array, other: Array) -> float:
     if one.size < _FEWEST_PAIRS:
         return 0.0
     cut = [np.clip(each.ravel(), -(limit := 3 * robust_std(each)), limit) for each in (one, other)]
-    return float(np.nan_to_num(np.corrcoef(*cut)[0, 1]))
+    return float(np.nan_to_num(np.corrcoef(np.stack(cut))[0, 1]))

@@ -34,7 +34,7 @@ def _exposed_communication(exposed: ExposedCommunication, finding: Finding[Any])
     advice = _OTHER_WAYS[axis]
     if overlap.add or overlap.remove:
         how_much = "part of them"
-        if finding.remedy.flags == overlap:
+        if exposed.hidden_fraction is not None and exposed.hidden_fraction >= finding.best_estimate:
             how_much, advice = "them", f"If that is not enough: {advice}"
         limit = (
             "" if exposed.hidden_fraction is None else f", which saves at most {exposed.hidden_fraction:.0%}"
@@ -46,6 +46,5 @@ def _exposed_communication(exposed: ExposedCommunication, finding: Finding[Any])
         "group": axis,
         "exposed_fraction": round(exposed.exposed_fraction, 4),
         "hidden_fraction": float_or_none(exposed.hidden_fraction, 4),
-        "overlap_flags": list(overlap.add) or None,
     }
     return Description(f"Exposed {axis.upper()} communication", evidence, advice, figures)

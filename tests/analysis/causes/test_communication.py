@@ -57,10 +57,7 @@ def has_true_gain(finding, job, fault=None):
 def test_a_fault_gets_its_own_steps_and_its_gain_in_them(faults_of, job, fault, ranks, timing):
     when, *steps = TIMINGS[timing]
     job = job.but(fault=fault.but(when=when))
-    faults = faults_of(job)
-    if job.tp > 1 and timing == "recurs":  # A group that is slow in bursts is also named as a slow rank.
-        faults = [one for one in faults if one["cause"] != "slow_rank"]
-    (found,) = faults
+    (found,) = faults_of(job)
     assert (found["cause"], found["ranks"]) == (fault.cause, ranks)
     assert [found["first_step"], found["last_step"]] == steps and has_true_gain(found, job)
 
@@ -106,7 +103,7 @@ def test_a_gradient_sync_gets_its_flag_as_the_fix_only_if_one_backward_can_hide_
     assert found["figures"]["exposed_fraction"] == pytest.approx(0.45, abs=0.01)
     one_backward = job.forward_ms * job.backward_ratio / step_times_ms(job).mean()
     assert found["figures"]["hidden_fraction"] == pytest.approx(one_backward, abs=0.005)
-    assert found["flags"] is None and "--overlap-grad-reduce" in found["advice"]
+    assert found["flags"] == ["--overlap-grad-reduce"] and "hide part of them" in found["advice"]
 
     (found,) = faults_of(job.but(microbatches=2, fault=SlowGradSync(4)))
     assert found["flags"] == ["--overlap-grad-reduce"]

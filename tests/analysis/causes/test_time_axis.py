@@ -169,3 +169,9 @@ def test_a_slow_rank_without_span_files_gets_a_finding_without_a_gain(tmp_path):
 
 def test_one_step_of_a_slow_rank_is_inconclusive():
     assert faults_of(JOB.but(fault=SlowRank(5, 1.5)), "--steps", "60:60") == ("inconclusive", [])
+
+
+def test_a_fault_whose_spans_are_long_gone_is_accounted_for_and_leaves_the_job_healthy():
+    verdict, (finding,) = faults_of(JOB.but(steps_with_spans=20, fault=SlowRank(5, 2, when=When(21, 80))))
+    assert (verdict, finding["last_step"], finding["gain_fraction"]) == ("healthy", 80, None)
+    assert report_json("run")["time_fractions"]["unexplained"] < 0.05

@@ -112,10 +112,13 @@ def _changed(context: Context, rows: Array) -> Array:
 
 def _compute(context: Context, is_named: Array, has_jitter: Array, data_noise: Array) -> Growth:
     """Of the groups that were never named. If there are none, of the steps in which none was."""
-    groups = ~is_named.any(axis=0)
+    groups = np.asarray(~is_named.any(axis=0))
     compute_ms = context.microbatch_ms[:, groups]
     if not groups.any():
-        groups, compute_ms = ~groups, np.where(is_named.any(axis=1)[:, None], np.nan, context.microbatch_ms)
+        groups, compute_ms = (
+            ~groups,
+            np.where(np.any(is_named, axis=1, keepdims=True), np.nan, context.microbatch_ms),
+        )
     relative = compute_ms / median(compute_ms, axis=0)
     microbatches = np.nan_to_num(median(context.figure("microbatches"), axis=1), nan=1)
     log_tokens = np.log(step_tokens(context.run, context.rows) / microbatches)

@@ -90,7 +90,7 @@ class ComputeExcess:
             return np.zeros(len(log_ms))
         per_layer = log_ms - np.log(np.array(context.layers))
         others = np.array([np.delete(per_layer, stage) for stage in range(len(per_layer))])
-        return np.nan_to_num(per_layer - _low(others))
+        return np.asarray(np.nan_to_num(per_layer - _low(others)))
 
 
 def _over_peers(log_ms: Array, host: Array) -> tuple[Array, Array]:

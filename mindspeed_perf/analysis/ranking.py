@@ -1,0 +1,43 @@
+"""Puts one configuration's findings in order, and says which of them the first one hides."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from mindspeed_perf.analysis.causes.checkpoint import Checkpoint
+from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.gains import share_in_steps
+
+_MUCH_MORE = 1.3
+
+
+def in_order(context: Context) -> list[Finding[Evidence]]:
+    """Faults that continue, then what is lost by design, then faults that have ended; each by gain."""
+    findings = [replace(each, episode=each.episode or context.throughout) for each in context.findings]
+    findings = sorted((_over_all_time(context, each) for each in findings), key=sort_key)
+    first = findings[:1]
+    for index, finding in enumerate(findings[1:], 1):
+        if finding.continues and finding.evidence.is_fault and finding.gain_fraction is not None:
+            later_gain = context.gain_after(finding, first) or 0.0
+            if later_gain >= _MUCH_MORE * finding.gain_fraction + context.least_gain:
+                findings[index] = replace(finding, later_gain=later_gain)
+    return findings
+
+
+def _over_all_time(context: Context, finding: Finding[Evidence]) -> Finding[Evidence]:
+    """A cause inside the steps gains nothing while the job saves or evaluates."""
+    if isinstance(finding.evidence, Checkpoint) or not finding.evidence.is_fault or finding.episode is None:
+        return finding
+    share = share_in_steps(context.run, finding.episode.between)
+    gain = None if finding.gain_fraction is None else finding.gain_fraction * share
+    return replace(
+        finding,
+        gain_fraction=gain,
+        rough_gain=finding.rough_gain * share,
+        latest_gain=finding.latest_gain * share,
+    )
+
+
+def sort_key(finding: Finding[Evidence]) -> tuple[bool, bool, bool, float]:
+    return not finding.continues, not finding.is_urgent, not finding.evidence.is_fault, -finding.best_estimate
