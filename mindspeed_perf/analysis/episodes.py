@@ -32,8 +32,9 @@ class Pattern(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Episode:
-    #: The rows in which the cause was seen at work, and all analysed rows from the first of them to the last.
+    #: The rows in which the cause was seen at work.
     rows: Array
+    #: All analysed rows from the first of those to the last, or to the end while it continues.
     between: Array
     first_step: int
     #: None while it continues.

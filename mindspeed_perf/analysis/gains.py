@@ -35,6 +35,8 @@ class Gain(NamedTuple):
 
 
 class Replays:
+    """Builds and keeps the graphs that episodes need, since the main graph may hold few of their steps."""
+
     def __init__(self, run: StepTable, graph: StepGraph | None) -> None:
         """`graph` samples all the analysed steps."""
         self._run, self._graph = run, graph
@@ -60,7 +62,7 @@ class Replays:
         return self._by_rows.get(key)
 
     def gain(self, fix: Fix, episode: Episode, after: Fixes = ()) -> Gain | None:
-        """Of one fix alone, or once some others are made."""
+        """Of one fix alone, or once those in `after` are made. None if the episode has no replay."""
         shares, weights_ms, latest = [], [], 0.0
         for rows in by_batch_size(self._run, episode.rows):
             if (graph := self.graph_for(rows)) is None:

@@ -1,4 +1,4 @@
-"""One word for how the job is doing in its latest steps. docs/findings.md defines the four."""
+"""One word for how the job is doing in its latest steps. docs/verdict.md defines the four."""
 
 from __future__ import annotations
 

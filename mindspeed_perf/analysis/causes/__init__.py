@@ -26,7 +26,7 @@ from mindspeed_perf.analysis.causes import (
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.finding import Evidence, Finding
 
-#: They run in this order, and each sees the earlier findings. The imbalances leave out what those explain.
+#: They run in this order, and each sees the earlier findings. Most leave out what those explain.
 CAUSES: tuple[Callable[[Context], Sequence[Finding[Evidence]]], ...] = (
     slow_rank.find,
     slow_group_link.find,
