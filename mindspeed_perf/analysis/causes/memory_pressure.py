@@ -14,7 +14,8 @@ from mindspeed_perf.analysis.causes.pauses import worst_columns
 from mindspeed_perf.analysis.episodes import Episode
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.health.out_of_memory import OutOfMemory
-from mindspeed_perf.analysis.numbers import largest, mean, ratio
+from mindspeed_perf.analysis.levels import without_spikes
+from mindspeed_perf.analysis.numbers import largest, median, ratio
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.records import Header
@@ -26,7 +27,7 @@ _FULL = 0.97
 MUCH_UNUSED, _ROOMY = 0.1, 0.8
 # One retry, as after the first evaluation, is no pattern. Rare ones count only if they cost time.
 _FEWEST_RETRYING_STEPS, _OFTEN = 2, 0.05
-_FEWEST_CALM_STEPS = 3
+_FEWEST_CALM_STEPS, _NEAR_STEPS = 3, 5
 
 
 class Shortage(str, enum.Enum):
@@ -59,8 +60,7 @@ class Usage:
             return Shortage.FULL
         if self.unused_fraction >= MUCH_UNUSED:
             return Shortage.FRAGMENTED
-        # Without the request's size, a large one may be what did not fit.
-        is_roomy = self.reserved_bytes + self.requested_bytes < _ROOMY * self.total_bytes
+        is_roomy = self.reserved_bytes + requested_bytes < _ROOMY * self.total_bytes
         return Shortage.OUTSIDE if is_roomy else Shortage.FULL
 
 
@@ -184,9 +184,16 @@ def _with_cost_of_retries(
     """Retries are no spans, so their cost is what the steps with one take beyond those without."""
     # The first step's retries are not known, nor in a sample those of a step that follows a gap.
     is_known = np.diff(context.run.steps[context.rows], prepend=-1) == 1
-    calm_ms = context.step_times_ms[is_known & ~has_retry]
-    if len(calm_ms) < _FEWEST_CALM_STEPS:
+    calm = np.flatnonzero(is_known & ~has_retry & np.isfinite(context.step_times_ms))
+    if len(calm) < _FEWEST_CALM_STEPS:
         return finding
-    share = 1 - mean(calm_ms) / mean(context.step_times_ms[steps[is_known[steps]]])
-    gain = float(np.clip(np.nan_to_num(share), 0, 1))
+    # Only neighbours are compared, since other faults come and go.
+    retried = steps[(is_known & has_retry)[steps]]
+    near = retried[np.isin(retried, calm[:, None] + np.arange(-_NEAR_STEPS, _NEAR_STEPS + 1))]
+    usual_ms = np.interp(near, calm, without_spikes(context.step_times_ms[calm]))
+    lost_ms = median(context.step_times_ms[near] - usual_ms) * len(retried)
+    share = ratio(lost_ms, np.nansum(context.step_times_ms[steps[is_known[steps]]]))
+    if np.isnan(share):
+        return finding
+    gain = float(np.clip(share, 0, 1))
     return replace(finding, gain_fraction=gain, latest_gain=gain)

@@ -12,7 +12,7 @@ from mindspeed_perf.report.plural import plural
 from mindspeed_perf.report.wording import size
 from mindspeed_perf.stacks import launch_options as flags
 
-_TITLES = {Shortage.FRAGMENTED: "Fragmented memory", Shortage.OUTSIDE: "Memory held outside the allocator"}
+_TITLES = {Shortage.FRAGMENTED: "Fragmented memory", Shortage.OUTSIDE: "Less memory than the device has"}
 _FREE_MEMORY = (
     f"Free memory there: recompute more, lower {flags.MICRO_BATCH_FLAG} or give the stage fewer layers."
 )
@@ -37,8 +37,10 @@ def _memory_pressure(memory: MemoryPressure, finding: Finding[Any]) -> Descripti
             f"The allocator holds {size(usage.reserved_bytes - usage.allocated_bytes)} that no tensor uses, "
             "in pieces too small for what is asked. That is fragmentation: the tensors would fit."
         )
-    elif memory.shortage is Shortage.OUTSIDE:
+    elif memory.shortage is Shortage.OUTSIDE and usage.requested_bytes > 0:
         sentences.append("That would fit, so something outside the allocator holds the rest.")
+    elif memory.shortage is Shortage.OUTSIDE:
+        sentences.append("Either something outside the allocator holds the rest, or a request is very large.")
     figures = {
         "alloc_retries": memory.alloc_retries,
         "filled_fraction": round(memory.filled_fraction, 4),
