@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--steps",
         metavar="N",
         type=int,
-        help=f"training steps (default: {_DEFAULT_STEPS}, or {faults.STEPS} with --plant)",
+        help=f"training steps (default: {_DEFAULT_STEPS}, or fewer with --plant)",
     )
     parser.add_argument(
         "--plant",
@@ -44,20 +44,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     if options.steps is None:
-        options.steps = faults.STEPS if options.plant else _DEFAULT_STEPS
+        options.steps = faults.FAULTS[options.plant].steps if options.plant else _DEFAULT_STEPS
     if options.steps < 1:
         raise UserError(f"cannot train for {options.steps} steps: give --steps 1 or more")
     size = sum(map(len, text.split(options.text, command.SEQUENCE_LENGTH)))
     version = _usable_megatron()
-    words, description = _planted_job(options) if options.plant else _healthy_job(options)
+    with tempfile.TemporaryDirectory(prefix="mindspeed-perf-demo-") as checkpoint_folder:
+        words, job = _planted_job(options, checkpoint_folder) if options.plant else _healthy_job(options)
+        source = options.text or "the Python reference"
+        return _train(words, f"{size:,} bytes of {source}: Megatron {version}, {job}")
+
+
+def _train(words: list[str], description: str) -> int:
     descriptor, log = tempfile.mkstemp(prefix="mindspeed-perf-demo-", suffix=".log")
     os.close(descriptor)
-    print(
-        f"Training a byte-level GPT on {size:,} bytes of {options.text or 'the Python reference'}: "
-        f"Megatron {version}, {description}.\n"
-        f"Full log: {log}",
-        flush=True,
-    )
+    print(f"Training a byte-level GPT on {description}.\nFull log: {log}", flush=True)
     progress = Progress()
     if processes.run(words, command.environment(), Path(log), progress.show):
         verdict = f"mindspeed-perf: training failed; the full log is {log}"
@@ -78,10 +79,11 @@ def _healthy_job(options: argparse.Namespace) -> tuple[list[str], str]:
     return words, f"{counted(stages, 'pipeline stage')} on {accelerator.kind}"
 
 
-def _planted_job(options: argparse.Namespace) -> tuple[list[str], str]:
+def _planted_job(options: argparse.Namespace, checkpoint_folder: str) -> tuple[list[str], str]:
     """Always in CPU mode: it takes two ranks, and its sleeps stand for computing only on the host."""
     fault = faults.FAULTS[options.plant]
-    flags = [*command.megatron_flags(options.steps, fault.stages, options.text), *faults.flags(options.plant)]
+    flags = command.megatron_flags(options.steps, fault.stages, options.text)
+    flags += faults.flags(options.plant, options.steps, checkpoint_folder)
     words = command.torchrun(flags, faults.PROCESSES, cpu=True, script=faults.PLANTS_SCRIPT)
     layout = "pipeline stages" if fault.stages > 1 else "data-parallel ranks"
     return words, f"{faults.PROCESSES} {layout} on cpu.\nPlanted: {fault.description}"

@@ -6,6 +6,7 @@ It takes the flags of `train.py` and the `--plant` flags below.
 from __future__ import annotations
 
 import argparse
+import functools
 import gc
 import random
 import time
@@ -13,24 +14,28 @@ from typing import Any, Callable, Iterator
 
 import torch
 
+from mindspeed_perf import get_timers
 from mindspeed_perf.demo import train
-from mindspeed_perf.demo.faults import FAULTS
+from mindspeed_perf.demo.faults import FAULTS, LEAK_MIB
 from mindspeed_perf.stacks import job_state
 
 _BACKWARD_COST = 2  # In forward passes.
 _STEPS_BETWEEN_PAUSES = 4
+_LATE_SHARE = 0.2  # Of the forwards.
 _HEAP_BLOCK_REFERENCES = 2**22  # 32 MiB.
 _MOST_HEAP_BLOCKS = 16
 
 
-def _planted_ms(cause: str, on_one_rank: bool = False) -> float:
-    """The size of that fault here and now: zero unless it is planted."""
+def _is_planted(cause: str, on_one_rank: bool = False) -> bool:
+    """Here and now."""
     args = job_state.arguments()
     if args.plant != cause or (job_state.finished_iterations() or 0) + 1 < args.plant_from:
-        return 0.0
-    if on_one_rank and torch.distributed.get_rank() != args.plant_rank:
-        return 0.0
-    return _size_ms()
+        return False
+    return not on_one_rank or torch.distributed.get_rank() == args.plant_rank
+
+
+def _planted_ms(cause: str, on_one_rank: bool = False) -> float:
+    return _size_ms() if _is_planted(cause, on_one_rank) else 0.0
 
 
 def _size_ms() -> float:
@@ -104,11 +109,36 @@ def _full_collection_ms() -> float:
 
 
 _LITTER = Litter()
+_LEAKED: list[bytes] = []
 
 
-def _relative_cost(batch: dict[str, Any]) -> float:
-    """One on average, with a long tail as document lengths have. Every stage reads the same tokens."""
-    return 4 * random.Random(int(batch["tokens"].sum())).random() ** 3
+def _draw(batch: dict[str, Any]) -> float:
+    """Every stage reads the same tokens, and so has the same draw."""
+    return random.Random(int(batch["tokens"].sum())).random()
+
+
+def _before(owner: Any, name: str, action: Callable[[], None]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def after_action(*args: Any, **kwargs: Any) -> Any:
+        action()
+        return original(*args, **kwargs)
+
+    setattr(owner, name, after_action)
+
+
+def _wait_for(cause: str) -> None:
+    if wait_ms := _planted_ms(cause):
+        time.sleep(wait_ms / 1e3)
+
+
+def _between_steps() -> None:
+    if upload_ms := _planted_ms("host_work", on_one_rank=True):
+        with get_timers().upload_metrics:
+            time.sleep(upload_ms / 1e3)
+    if _is_planted("memory_leak", on_one_rank=True):
+        _LEAKED.append(b"x" * (LEAK_MIB * 2**20 // job_state.arguments().train_iters))
 
 
 def forward_step(data_iterator: Iterator[dict[str, Any]], model: Any) -> tuple[Any, Callable[..., Any]]:
@@ -124,8 +154,12 @@ def forward_step(data_iterator: Iterator[dict[str, Any]], model: Any) -> tuple[A
         _LITTER.drop()
     output, loss_func = train.forward_step(remembering(), model)
     _spend(output, _planted_ms("slow_rank", on_one_rank=True))
+    _spend(output, _planted_ms("job_slowdown"))
     if mean_ms := _planted_ms("sequence_imbalance"):
-        _spend(output, mean_ms * _relative_cost(batches[0]))
+        # One on average, with a long tail as document lengths have.
+        _spend(output, mean_ms * 4 * _draw(batches[0]) ** 3)
+    if _draw(batches[0]) < _LATE_SHARE:
+        _wait_for("jitter")
     return output, loss_func
 
 
@@ -158,12 +192,13 @@ vars(datasets_provider).update(vars(train.datasets_provider))
 def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add = train.add_arguments(parser).add_argument
     add("--plant", choices=FAULTS, help="the fault to plant")
-    add("--plant-rank", metavar="R", type=int, default=0, help="the rank with slow_rank or data_wait")
+    add("--plant-rank", metavar="R", type=int, default=0, help="for a fault of one rank")
     add(
         "--plant-ms",
         metavar="MS",
         type=float,
-        help="the delay per microbatch: in forward, and twice that in backward, or in the loader; "
+        help="the delay per microbatch: in forward, and twice that in backward, or in the loader, "
+        "or of each upload, save, gradient sync or late forward; "
         "for gc_pause, the least that a full collection takes",
     )
     add("--plant-from", metavar="STEP", type=int, default=1, help="the first step with the fault")
@@ -178,4 +213,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 
 if __name__ == "__main__":
+    _before(train.megatron_training, "training_log", _between_steps)
+    _before(train.megatron_training.DDP, "finish_grad_sync", lambda: _wait_for("exposed_communication"))
+    _before(torch, "save", lambda: _wait_for("checkpoint"))
     train.main(forward_step, model_provider, datasets_provider, add_arguments)
