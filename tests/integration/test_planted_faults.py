@@ -8,7 +8,7 @@ import pytest
 from mindspeed_perf import demo
 from tests.support.launch import pretrain
 from tests.support.runs import report_json
-from tests.support.simulated_cluster import Costs, HostPause, Job, SlowDevice, UnevenMicrobatches
+from tests.support.simulated_cluster import Costs, HostPause, Job, SlowDevice, SlowLink, UnevenMicrobatches
 from tests.support.simulated_cluster.layouts import INTERLEAVED, OVERLAPS, TWO_STAGES
 
 pytestmark = pytest.mark.slow
@@ -68,6 +68,12 @@ def test_the_planted_fault_is_named_first_in_the_right_place(cluster, plant):
         assert findings[0]["gain_fraction"] > 0
     else:
         assert findings[0]["gain_fraction"] == pytest.approx(faulty.cost_against(cluster.run(job)), abs=0.02)
+
+
+def test_an_exposed_gradient_sync_gets_the_flag_that_hides_it(cluster):
+    job = Job(2, faults=[SlowLink([0, 1], 10, "DATA_PARALLEL")])
+    first = report_json(cluster.run(job).run)["findings"][0]
+    assert first["cause"] == "exposed_communication" and "--overlap-grad-reduce" in first["advice"]
 
 
 def test_a_heavy_last_stage_gains_what_the_advised_split_promises(cluster):

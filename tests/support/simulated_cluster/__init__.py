@@ -7,7 +7,7 @@
 docs/simulated-cluster.md says what it models. It shares no code with the analysis, so that it can judge it.
 """
 
-from .faults import DeviceError, HostPause, HungKernel, SlowDevice, SlowLink, UnevenMicrobatches
+from .faults import DeviceError, HostPause, HungKernel, Jitter, SlowDevice, SlowLink, UnevenMicrobatches
 from .job import Costs, Job
 from .launcher import Cluster
 
@@ -17,6 +17,7 @@ __all__ = [
     "DeviceError",
     "HostPause",
     "HungKernel",
+    "Jitter",
     "Job",
     "SlowDevice",
     "SlowLink",

@@ -73,6 +73,19 @@ class UnevenMicrobatches(Fault):
 
 
 @dataclass(frozen=True)
+class Jitter(Fault):
+    """Each forward and backward of each rank is late by a draw of its own, with a long tail."""
+
+    spread: float = 1.0
+    steps: Container[int] = EVERY_STEP
+
+    def compute_factor(self, place):
+        if place.phase not in ("forward", "backward") or place.step not in self.steps:
+            return 1.0
+        return 1 + self.spread * 4 * random.Random(str(place)).random() ** 6
+
+
+@dataclass(frozen=True)
 class HostPause(Fault):
     """The host stops for `ms`, which may be `math.inf`, in one microbatch or (None) in all of them."""
 
