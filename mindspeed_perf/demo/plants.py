@@ -9,6 +9,7 @@ import argparse
 import functools
 import gc
 import random
+import sys
 import time
 from typing import Any, Callable, Iterator
 
@@ -213,7 +214,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
 
 
 if __name__ == "__main__":
-    _before(train.megatron_training, "training_log", _between_steps)
-    _before(train.megatron_training.DDP, "finish_grad_sync", lambda: _wait_for("exposed_communication"))
+    training = sys.modules["megatron.training.training"]
+    _before(training, "training_log", _between_steps)
+    _before(training.DDP, "finish_grad_sync", lambda: _wait_for("exposed_communication"))
     _before(torch, "save", lambda: _wait_for("checkpoint"))
     train.main(forward_step, model_provider, datasets_provider, add_arguments)

@@ -94,6 +94,7 @@ def _measured(context: Context, pool: Pool, rows: Array) -> _Stretch:
     completed = ~(run.table["failed"][rows[-1] + 1 :] > 0).any(axis=1)
     is_last = not (completed & (run.launch_of[rows[-1] + 1 :] == launch)).any()
     deaths = deaths_in(run.launches[launch]) if is_last and not pool.on_host else []
+    deaths = [death for death in deaths if (death.step or 0) <= run.window[1] + 1]
     seen, fewest_steps = rows, pool.fewest_steps
     if deaths:
         fewest_steps = BLOCKS

@@ -159,6 +159,9 @@ def test_a_leak_is_found_in_a_sample_of_a_long_run(tmp_path, monkeypatch):
     (found,) = on_memory(report)
     assert report["analysed_steps"]["count"] < 300 and found["first_step"] == pytest.approx(1000, abs=200)
     assert (found["figures"]["bytes_per_step"], found["figures"]["full_step"]) == (8 * MIB, 5608)
+    run_out(tmp_path, 3001, 79, 80)
+    (earlier,) = on_memory(report_json(tmp_path, "--steps", ":2500"))
+    assert (earlier["figures"]["out_of_memory_step"], earlier["figures"]["full_step"]) == (None, 5608)
 
 
 @pytest.mark.parametrize(("limit_gib", "full_step"), [(64, 224), (None, None)])
