@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from mindspeed_perf.analysis.groups import by_group, group_ids
+from mindspeed_perf.analysis.numbers import median
 from mindspeed_perf.analysis.simulation.schedules import Schedule, schedule_named
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
@@ -35,6 +36,16 @@ def launch_options(run: StepTable) -> LaunchOptions:
 def rank_attribute(run: StepTable, name: str) -> Array:
     """By column."""
     return np.array([getattr(place, name) for place in run.ranks])
+
+
+def host_numbers(run: StepTable) -> Array:
+    """By column: a number, from 0, for its host."""
+    return np.asarray(np.unique(rank_attribute(run, "host"), return_inverse=True)[1])
+
+
+def microbatch_counts(run: StepTable, rows: Array) -> Array:
+    """By step; 1 where that is not recorded."""
+    return np.asarray(np.nan_to_num(median(run.table["microbatches"][rows], axis=1), nan=1))
 
 
 def compute_groups(run: StepTable) -> Array:

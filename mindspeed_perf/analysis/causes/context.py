@@ -17,11 +17,12 @@ from mindspeed_perf.analysis.job_facts import (
     compute_groups,
     group_compute_ms,
     launch_options,
+    microbatch_counts,
     rank_attribute,
     schedule_of,
 )
 from mindspeed_perf.analysis.notes import Note
-from mindspeed_perf.analysis.numbers import mean, median
+from mindspeed_perf.analysis.numbers import mean
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -37,6 +38,8 @@ _LEAST_GAIN_ON_CPU = 0.08
 # An episode that has ended must have cost as much as the least gain does in this many steps.
 _STEPS_OF_AN_ENDED_FAULT = 40
 _RANKS_FOR_NOISE = 256
+#: Of the steps: the share with a retry of the allocator that explains slow compute.
+MUCH_RETRYING = 0.25
 _NO_REMEDY = Remedy()
 _Evidence = TypeVar("_Evidence", bound=Evidence)
 
@@ -184,7 +187,7 @@ class Context:
     @cached_property
     def microbatch_ms(self) -> Array:
         """The same for one microbatch, which a change of batch size leaves as it is."""
-        microbatches = np.nan_to_num(median(self.figure("microbatches"), axis=1), nan=1)
+        microbatches = microbatch_counts(self.run, self.rows)
         return np.asarray(self.group_compute_ms / np.maximum(microbatches, 1)[:, None])
 
     @cached_property
@@ -208,6 +211,10 @@ class Context:
         """Without a replay: if each group's compute lost that share."""
         saved_ms = np.nan_to_num(share * mean(self.group_compute_ms, axis=0))
         return float(saved_ms.max() / self.step_ms)
+
+    def retries_often(self, columns: Array) -> Array:
+        """For each of those columns: its allocator retries in enough steps to explain slow compute."""
+        return np.asarray(self.retried[:, columns].mean(axis=0) > MUCH_RETRYING)
 
     @cached_property
     def retried(self) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.group_view import GroupView
 from mindspeed_perf.analysis.episodes import Episode
+from mindspeed_perf.analysis.job_facts import microbatch_counts
 from mindspeed_perf.analysis.levels import levels, noise_of, without_spikes
 from mindspeed_perf.analysis.noise import step_noise
 from mindspeed_perf.analysis.numbers import median
@@ -56,5 +57,5 @@ def _pace(context: Context, healthy_groups: Array, group: int) -> Array:
     if len(healthy_groups):
         others = log_ms[:, healthy_groups]
         return np.asarray(log_ms[:, group] - median(others - median(others, axis=0), axis=1))
-    microbatches = np.nan_to_num(median(context.figure("microbatches"), axis=1), nan=1)
+    microbatches = microbatch_counts(context.run, context.rows)
     return np.asarray(log_ms[:, group] - np.log(microbatches))

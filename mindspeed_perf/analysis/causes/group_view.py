@@ -12,7 +12,12 @@ from mindspeed_perf.analysis.details.work_times import measure_work_times
 from mindspeed_perf.analysis.finding import Evidence
 from mindspeed_perf.analysis.gains import Fix
 from mindspeed_perf.analysis.groups import by_group, medians_by_group, sums
-from mindspeed_perf.analysis.job_facts import compute_groups, group_compute_ms, rank_attribute
+from mindspeed_perf.analysis.job_facts import (
+    compute_groups,
+    group_compute_ms,
+    microbatch_counts,
+    rank_attribute,
+)
 from mindspeed_perf.analysis.noise import step_noises
 from mindspeed_perf.analysis.numbers import median
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
@@ -114,7 +119,7 @@ class GroupView:
         run, row = self._run, int(self.details.rank_steps.rows[-1])
 
         def compute_ms(rows: Array) -> Array:
-            microbatches = np.nan_to_num(median(run.table["microbatches"][rows], axis=1), nan=1)
+            microbatches = microbatch_counts(run, rows)
             return np.asarray(group_compute_ms(run, rows) / microbatches[:, None])
 
         # The hooks lengthen a detail step, and a launch's first steps are slow too.

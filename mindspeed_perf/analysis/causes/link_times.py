@@ -8,7 +8,7 @@ import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.groups import by_group, group_ids, members_of
-from mindspeed_perf.analysis.job_facts import rank_attribute
+from mindspeed_perf.analysis.job_facts import host_numbers, rank_attribute
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -25,6 +25,7 @@ class LinkTimes(NamedTuple):
     rows: Array
     time_ms: Array
     #: By link. Those of one family should be equally quick, after dividing by their size.
+    #: A link between hosts is slower than one inside a host by design, so it is of another family.
     family: Array
     size: Array
 
@@ -44,7 +45,7 @@ def pipeline_pairs(context: Context, graph: StepGraph) -> LinkTimes | None:
     total_ms = by_group(np.add, pair_of, graph.delays.take(links.event, axis=0))
     time_ms = (total_ms / np.bincount(pair_of)[:, None])[measured].T
     ends = np.stack(np.divmod(keys[measured], len(context.run.ranks)), axis=1)
-    host = _hosts(context)[ends]
+    host = host_numbers(context.run)[ends]
     return LinkTimes("pp", list(ends), graph.rows, time_ms, host[:, 0] != host[:, 1], np.ones(len(ends)))
 
 
@@ -53,7 +54,7 @@ def replica_groups(context: Context, by_stage: bool) -> LinkTimes | None:
     group_of, time_ms = replica_group_of(context), least_in_group(context, "grad_sync_ms")
     if not np.isfinite(time_ms).any():
         return None
-    host, stage = _hosts(context), by_group(np.minimum, group_of, context.stage_of)
+    host, stage = host_numbers(context.run), by_group(np.minimum, group_of, context.stage_of)
     crosses_hosts = by_group(np.maximum, group_of, host) > by_group(np.minimum, group_of, host)
     family = group_ids(crosses_hosts, stage * by_stage)
     return LinkTimes("dp", members_of(group_of), context.rows, time_ms, family, _parameters(context, stage))
@@ -73,11 +74,6 @@ def least_in_group(context: Context, figure: Figure) -> Array:
     members = np.bincount(group_of)
     is_whole = members >= max(2, layout.dp_size * layout.cp_size if context.run.missing_ranks else 2)
     return np.where(is_whole, by_group(np.minimum, group_of, context.figure(figure).T).T, np.nan)
-
-
-def _hosts(context: Context) -> Array:
-    """By column. A link between hosts is slower than one inside a host by design."""
-    return np.asarray(np.unique(rank_attribute(context.run, "host"), return_inverse=True)[1])
 
 
 def _parameters(context: Context, stage: Array) -> Array:

@@ -41,7 +41,7 @@ def find(context: Context) -> list[Finding[SlowRank]]:
         # Several devices are slow together only because their host is.
         is_one_suspect = len(hosts_of(context.places(columns))) == 1 or np.ptp(context.group_of[columns]) == 0
         is_slow = factor >= (_LEAST_FACTOR_ON_CPU if context.on_cpu else _LEAST_FACTOR)
-        if is_slow and is_one_suspect and not (context.retried[:, columns].mean(axis=0) > 0.25).any():
+        if is_slow and is_one_suspect and not context.retries_often(columns).any():
             findings.append(_finding(context, columns, factor))
     return [finding for finding in findings if context.matters(finding)]
 

@@ -19,7 +19,7 @@ from mindspeed_perf.analysis.groups import (
     over_groups,
     sums,
 )
-from mindspeed_perf.analysis.job_facts import rank_attribute
+from mindspeed_perf.analysis.job_facts import host_numbers
 from mindspeed_perf.analysis.numbers import largest
 from mindspeed_perf.analysis.sources.rank_log import Array
 
@@ -44,7 +44,7 @@ def _factors(context: Context, view: GroupView) -> tuple[Array, Array]:
     collectives = view.details.collectives
     calls, groups = collectives.calls, collectives.groups
     # A link between hosts is slower than one inside a host by design.
-    host = np.unique(rank_attribute(context.run, "host"), return_inverse=True)[1]
+    host = host_numbers(context.run)
     host = host[view.details.rank_steps.column[collectives.rank_step]]
     first_host = by_group(np.minimum, collectives.call, host)
     crosses_hosts = by_group(np.maximum, collectives.call, host) > first_host

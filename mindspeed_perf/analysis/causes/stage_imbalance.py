@@ -13,7 +13,6 @@ from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.gains import Fix
 from mindspeed_perf.analysis.groups import group_ids, over_groups
-from mindspeed_perf.analysis.job_facts import rank_attribute
 from mindspeed_perf.analysis.noise import step_noise
 from mindspeed_perf.analysis.numbers import largest, mean, median, smallest
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
@@ -83,10 +82,7 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
     # The noise of single steps matters less, the more of them there are.
     noise *= max(_LEAST_NOISE_MULTIPLE, min(2, 8 / np.sqrt(np.isfinite(by_step[:, heavy]).sum())))
     columns = np.flatnonzero(context.stage_of == heavy)
-    if (
-        not np.log(factor) >= max(np.log(_LEAST_EXCESS), noise)
-        or (context.retried[:, columns].mean(axis=0) > 0.25).all()
-    ):
+    if not np.log(factor) >= max(np.log(_LEAST_EXCESS), noise) or context.retries_often(columns).all():
         return []
 
     even = context.finding(
@@ -125,11 +121,10 @@ def _work_ms(context: Context) -> Array:
     """By step and group. NaN while it has a slow device. Waits for links and experts cannot be moved."""
     work_ms = context.group_compute_ms * (1 - context.explained_share)
     work_ms[:, list(context.unexplained)] = np.nan
-    ranks = rank_attribute(context.run, "rank")
     for finding in context.findings:
         if isinstance(finding.evidence, SlowRank):
             steps = context.positions((finding.episode or context.throughout).rows)
-            work_ms[np.ix_(steps, np.unique(context.group_of[np.isin(ranks, finding.ranks)]))] = np.nan
+            work_ms[np.ix_(steps, np.unique(context.group_of[context.columns(finding.places)]))] = np.nan
     return np.asarray(work_ms)
 
 

@@ -16,6 +16,7 @@ from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.causes.stage_imbalance import StageImbalance
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.groups import by_group, group_ids
+from mindspeed_perf.analysis.job_facts import microbatch_counts
 from mindspeed_perf.analysis.levels import FEWEST_STEPS, lowest_so_far, noise_of, without_spikes
 from mindspeed_perf.analysis.numbers import largest, mean, median, smallest
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
@@ -120,7 +121,7 @@ def _compute(context: Context, is_named: Array, has_jitter: Array, data_noise: A
             np.where(np.any(is_named, axis=1, keepdims=True), np.nan, context.microbatch_ms),
         )
     relative = compute_ms / median(compute_ms, axis=0)
-    microbatches = np.nan_to_num(median(context.figure("microbatches"), axis=1), nan=1)
+    microbatches = microbatch_counts(context.run, context.rows)
     log_tokens = np.log(step_tokens(context.run, context.rows) / microbatches)
     # Uneven data moves the quick groups, and late groups move the mean. A slowdown of all moves both.
     typical = np.sort(relative, axis=1)[:, (compute_ms.shape[1] - 1) // 2]

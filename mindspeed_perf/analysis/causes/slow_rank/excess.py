@@ -9,7 +9,7 @@ import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.groups import by_group, group_ids, over_groups
-from mindspeed_perf.analysis.job_facts import rank_attribute
+from mindspeed_perf.analysis.job_facts import host_numbers, rank_attribute
 from mindspeed_perf.analysis.levels import lowest_so_far
 from mindspeed_perf.analysis.noise import step_noise
 from mindspeed_perf.analysis.numbers import median, smallest
@@ -28,7 +28,7 @@ class ComputeExcess:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        host = np.unique(rank_attribute(context.run, "host"), return_inverse=True)[1]
+        host = host_numbers(context.run)
         #: By group.
         self.host = group_ids(by_group(np.minimum, context.group_of, host))
         self._stage = group_ids(context.stage_of_group)

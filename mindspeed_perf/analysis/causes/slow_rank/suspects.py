@@ -7,7 +7,7 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.context import MUCH_RETRYING, Context
 from mindspeed_perf.analysis.causes.slow_rank.excess import ComputeExcess, beyond_others
 from mindspeed_perf.analysis.causes.slow_rank.members import SlowMembers
 from mindspeed_perf.analysis.episodes import Episode
@@ -25,7 +25,6 @@ _STANDARD_ERRORS, _SPIKE_DEVIATIONS = 5.5, 4
 _DEVIATIONS_ON_CPU = 3
 _ALARM_CHANCE = 0.001
 _SPIKE_SIZES = (1, 2, 4, 8)
-_OFTEN = 0.25
 _MOST_CANDIDATES = 1024
 
 
@@ -93,7 +92,7 @@ def _is_short_of_memory(context: Context, retries: Array, group: int, reference:
     """Whether its allocator retries far more often than its reference's, which explains slow compute."""
     shares = retries.mean(axis=0)
     peers = shares[context.stage_of_group == context.stage_of_group[group]]
-    return bool(shares[group] - (peers.min() if reference is Reference.STAGE_PEERS else 0) > _OFTEN)
+    return bool(shares[group] - (peers.min() if reference is Reference.STAGE_PEERS else 0) > MUCH_RETRYING)
 
 
 def _highest_mean(excess: Array, noise: Array) -> Array:
