@@ -99,7 +99,8 @@ class TimeAxis:
         """The bursts are indices into `cost` and `positions`."""
         active = np.concatenate(bursts)
         is_sample = 2 * len(positions) <= len(self._rows)
-        continues = not _has_ended(bursts, len(cost), FEWEST_STEPS - is_sample)
+        fewest_quiet = FEWEST_STEPS - 1 if is_sample else FEWEST_STEPS
+        continues = not _has_ended(bursts, len(cost), fewest_quiet)
         first, last = int(active[0]), len(cost) - 1 if continues else int(active[-1])
         if len(active) >= _LASTING_SHARE * (last - first + 1):
             # A lone quiet step at the start is noise.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -102,7 +103,8 @@ def _most_distinct(values: Array) -> tuple[int, int]:
         return int(starts[start]), int(stops[stop])
 
     # First among a few edges, and then each end exactly.
-    few_edges = np.append(every_edge[:: -(-len(every_edge) // _MOST_EDGES)], count)
+    stride = math.ceil(len(every_edge) / _MOST_EDGES)
+    few_edges = np.append(every_edge[::stride], count)
     _, stop = best(few_edges, few_edges)
     start, _ = best(every_edge, np.array([stop]))
     return best(np.array([start]), every_edge)

@@ -15,10 +15,10 @@ from mindspeed_perf.analysis.numbers import ratio
 from mindspeed_perf.analysis.sources.rank_log import Array
 
 
-def mean_parts_ms(context: Context, steps: Array, breakdown: Breakdown | None) -> Parts:
+def mean_parts_ms(context: Context, all_rows: Array, breakdown: Breakdown | None) -> Parts:
     """Of those rows. Each batch size has a replay of its own."""
     parts = []
-    for rows in by_batch_size(context.run, steps):
+    for rows in by_batch_size(context.run, all_rows):
         graph = context.graph
         if graph is not None and not np.isin(graph.rows, rows).all():
             graph = context.replays.graph_of_only(rows)

@@ -48,10 +48,8 @@ def find(context: Context) -> list[Finding[Checkpoint]]:
     # Cheap saves since, or none where one was due.
     continues = last_step - steps[last] <= 1.5 * max(interval, np.diff(steps[costly]).max(initial=0))
     is_from_the_start = first == 0 and steps[0] - first_step < interval
-    begin, end = (
-        first_step if is_from_the_start else int(steps[first]),
-        last_step if continues else steps[last],
-    )
+    begin = first_step if is_from_the_start else int(steps[first])
+    end = last_step if continues else int(steps[last])
     between = _rows_between(context, begin, end)
     count = max(end - begin + 1, interval)
     step_ms = float(mean(context.step_times_ms[context.positions(between)]))
@@ -70,8 +68,8 @@ def find(context: Context) -> list[Finding[Checkpoint]]:
     episode = Episode(
         between,
         between,
-        int(begin),
-        None if continues else int(end),
+        begin,
+        None if continues else end,
         Pattern.THROUGHOUT if is_from_the_start else pattern,
         step_share=len(costly) / count,
         period=interval if is_regular else None,

@@ -84,6 +84,7 @@ class Context:
         self.step_ms = float(mean(self.step_times_ms))
         self.axis = TimeAxis(run, rows, self.step_times_ms)
         self.episodes = self.axis.episodes
+        #: The episode of all analysed steps.
         self.throughout = self.axis.lasting()
         self.replays = Replays(run, graph)
         self.on_cpu = run.header.device_kind == "cpu"
@@ -186,7 +187,7 @@ class Context:
 
     @cached_property
     def microbatch_ms(self) -> Array:
-        """The same for one microbatch, which a change of batch size leaves as it is."""
+        """By step and group: the compute of one microbatch, which does not change with the batch size."""
         microbatches = microbatch_counts(self.run, self.rows)
         return np.asarray(self.group_compute_ms / np.maximum(microbatches, 1)[:, None])
 

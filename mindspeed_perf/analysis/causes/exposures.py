@@ -49,13 +49,14 @@ def measure_exposures(context: Context, least_share: float) -> Iterator[Exposure
             yield from _inside_groups(context, context.group_view, axis, least_share)
 
 
-def _earlier(context: Context) -> list[Finding[Evidence]]:
+def _transfer_findings(context: Context) -> list[Finding[Evidence]]:
+    """The earlier findings that can explain slow transfers."""
     return [each for each in context.findings if each.cause in ("slow_link", "job_slowdown")]
 
 
 def _left_ms(context: Context, graph: StepGraph) -> Array:
-    """The delays once those are fixed."""
-    fixes = context.fixes_of(_earlier(context))
+    """The delays once slow links and slowdowns of the whole job are fixed."""
+    fixes = context.fixes_of(_transfer_findings(context))
     return fixed_delays(graph, fixes) if fixes else graph.baseline
 
 
@@ -70,7 +71,7 @@ def _replayed(context: Context, graph: StepGraph, axis: str, removed: Fix, hidde
 
 def _from_sums(context: Context, axis: str, exposed_ms: Array) -> Exposure:
     share = exposed_ms / context.step_times_ms
-    for finding in _earlier(context):
+    for finding in _transfer_findings(context):
         episode = finding.episode or context.throughout
         share[context.positions(episode.rows)] -= max(
             finding.best_estimate / episode.time_share, finding.latest_gain
@@ -104,10 +105,8 @@ def _replicas(context: Context, least_share: float) -> Iterator[Exposure]:
             (SpanKind.GRAD_SYNC, sync_ms, most_sync_ms),
             (gather, gather_ms, most_gather_ms),
         ):
-            events, most_ms = (
-                graph.kind == kind,
-                np.minimum(np.nan_to_num(own_ms[steps]).T[group_of], most_ms),
-            )
+            events = graph.kind == kind
+            most_ms = np.minimum(np.nan_to_num(own_ms[steps]).T[group_of], most_ms)
             column, total_ms = graph.column[events], np.zeros(most_ms.shape)
             np.add.at(total_ms, column, left_ms[events])
             saved[events] = left_ms[events] * np.fmin(most_ms / total_ms, 1)[column]
@@ -159,7 +158,7 @@ def _pipeline(context: Context, least_share: float) -> Iterator[Exposure]:
 def _slowest_pairs(context: Context, graph: StepGraph) -> list[int]:
     """Such as the job's only pair, or its only one between hosts."""
     pairs = link_times.pipeline_pairs(context, graph)
-    if pairs is None or _earlier(context):
+    if pairs is None or _transfer_findings(context):
         return []
     usual_ms = pairs.time_ms.mean(axis=0)
     slowest = np.flatnonzero(LEAST_FACTOR * usual_ms >= usual_ms.max())
@@ -178,7 +177,7 @@ def _inside_groups(context: Context, view: GroupView, axis: str, least_share: fl
     if not largest(share) >= least_share:
         return
     # What a link or the whole job has lost since its best detail step, or to its peers, is theirs.
-    earlier = _earlier(context)
+    earlier = _transfer_findings(context)
     is_slow_link = any(isinstance(each.evidence, SlowLink) and each.evidence.axis == axis for each in earlier)
     if is_slow_link or any(each.cause == "job_slowdown" for each in earlier):
         usual = smallest(share, axis=None if is_slow_link else 0)

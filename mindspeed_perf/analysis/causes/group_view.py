@@ -72,10 +72,8 @@ class GroupView:
 
     def for_every_group(self, share: Array) -> Array:
         """A group that was not read is taken to be like the usual one of its stage."""
-        stage_of, share = (
-            by_group(np.minimum, self._group_of, rank_attribute(self._run, "stage")),
-            share.copy(),
-        )
+        stage_of = by_group(np.minimum, self._group_of, rank_attribute(self._run, "stage"))
+        share = share.copy()
         for of_step in share:
             usual = medians_by_group(stage_of, of_step, stage_of.max() + 1)
             np.copyto(of_step, usual[stage_of], where=np.isnan(of_step))

@@ -27,8 +27,8 @@ def _against_neighbouring_steps(context: Context, by_rank_ms: Array, active: Arr
     """Compares a step with the one before it, which another fault's onset or end rarely lies between."""
     active, worst_ms = active[active > 0], by_rank_ms.max(axis=1)
     rise_ms = worst_ms[active] - worst_ms[active - 1]
-    is_telling = rise_ms > by_rank_ms[active].max(initial=0, axis=1).sum() / max(len(active), 1) / 2
-    later, rise_ms = active[is_telling], rise_ms[is_telling]
+    is_large_rise = rise_ms > by_rank_ms[active].max(initial=0, axis=1).sum() / max(len(active), 1) / 2
+    later, rise_ms = active[is_large_rise], rise_ms[is_large_rise]
     # On the rank that paused, since after a pause between two steps the others wait in the next one.
     step_ms, column = context.figure("step_ms"), by_rank_ms[later].argmax(axis=1)
     exposures = (step_ms[later, column] - step_ms[later - 1, column]) / rise_ms

@@ -77,9 +77,7 @@ def costly_pauses(
         pauses = Pauses(
             episode, by_rank_ms[active], fix or remove_pauses, gain, latest_gain, replayed is not None
         )
-        if _is_more_than_a_hiccup(context, pauses) and context.matters(
-            pauses.finding(Evidence(), (), Remedy())
-        ):
+        if _costs_enough_steps(context, pauses) and context.matters(pauses.finding(Evidence(), (), Remedy())):
             found.append(pauses)
     return found
 
@@ -142,7 +140,7 @@ def _sampled(context: Context, graph: StepGraph, episode: Episode) -> Array:
     return context.positions(graph.rows[np.isin(graph.rows, episode.rows)])
 
 
-def _is_more_than_a_hiccup(context: Context, pauses: Pauses) -> bool:
+def _costs_enough_steps(context: Context, pauses: Pauses) -> bool:
     """A few short pauses that happen to lie close together are a large share of the time between them."""
     episode, steps = pauses.episode, len(context.rows)
     lost_steps = pauses.gain * np.nansum(context.step_times_ms[context.positions(episode.between)])

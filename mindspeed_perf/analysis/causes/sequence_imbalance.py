@@ -147,5 +147,9 @@ def _correlation(one: Array, other: Array) -> float:
     """With outliers cut back, since a few stalls would otherwise decide it."""
     if one.size < _FEWEST_PAIRS:
         return 0.0
-    cut = [np.clip(each.ravel(), -(limit := 3 * robust_std(each)), limit) for each in (one, other)]
-    return float(np.nan_to_num(np.corrcoef(np.stack(cut))[0, 1]))
+    return float(np.nan_to_num(np.corrcoef(np.stack([_clipped(one), _clipped(other)]))[0, 1]))
+
+
+def _clipped(values: Array) -> Array:
+    limit = 3 * robust_std(values)
+    return np.asarray(np.clip(values.ravel(), -limit, limit))

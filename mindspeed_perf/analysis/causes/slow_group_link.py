@@ -99,10 +99,8 @@ def _on_axis(
         factors = np.where(is_slow[:, slow], total_ms[:, slow] / normal_ms[:, slow], 0)
         step = int(np.flatnonzero(factors.any(axis=1))[-1])
         worst = slow[np.argmax(factors[step])]
-        slowest, places = (
-            np.unique(column[collectives.group == worst]),
-            context.places(np.unique(column[chosen])),
-        )
+        slowest = np.unique(column[collectives.group == worst])
+        places = context.places(np.unique(column[chosen]))
         for episode in episodes_of(context, view, shares, int(context.group_of[slowest[0]])):
             by_row = view.in_rows(when_slow, context.rows) * np.isin(context.rows, episode.rows)[:, None]
             evidence = SlowLink(

@@ -83,12 +83,12 @@ def _slow_links(context: Context, links: LinkTimes, least_over_peers: float) -> 
     time_ms = np.where(links.time_ms > 0, links.time_ms, np.nan)
     peers_ms = np.full(time_ms.shape, np.nan)
     for family in members_of(dense_ids(links.family)):
-        healthy_ms = _low(time_ms[:, family] / links.size[family], _HEALTHY_QUANTILE[links.axis])
+        healthy_ms = _low_quantile(time_ms[:, family] / links.size[family], _HEALTHY_QUANTILE[links.axis])
         peers_ms[:, family] = healthy_ms[:, None] * links.size[family]
     own_ms = _own_level(time_ms)
     if links.axis == "dp" or len(links.columns) > 1:
         # What happens to every link is a slowdown of the whole job.
-        own_ms = own_ms * np.fmax(_low(time_ms / own_ms, 0), 1)[:, None]
+        own_ms = own_ms * np.fmax(_low_quantile(time_ms / own_ms, 0), 1)[:, None]
     beyond_peers = time_ms > least_over_peers * peers_ms
     least = LEAST_FACTOR_ON_CPU if context.on_cpu else LEAST_FACTOR
     is_slow = beyond_peers | (time_ms > least * own_ms)
@@ -117,7 +117,7 @@ def _slow_links(context: Context, links: LinkTimes, least_over_peers: float) -> 
     ]
 
 
-def _low(values: Array, quantile: float) -> Array:
+def _low_quantile(values: Array, quantile: float) -> Array:
     """By step: that quantile of the measured links, rounded down to one of them."""
     place = (np.maximum(np.isfinite(values).sum(axis=1) - 1, 0) * quantile).astype(int)
     return np.asarray(np.sort(values, axis=1)[np.arange(len(values)), place])

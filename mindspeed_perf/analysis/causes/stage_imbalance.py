@@ -105,16 +105,20 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
     finding = _with_best_split(context, even, compute_ms)
     if finding.evidence.advised is not NoSplit.NONE_BETTER and context.matters(finding):
         return [finding]
+    loss = _extra_work_loss(context, even, compute_ms, heavy)
+    return [finding] if loss >= max(_MUCH_EXTRA_WORK, 3 * context.least_gain) else []
+
+
+def _extra_work_loss(context: Context, even: Finding[StageImbalance], compute_ms: Array, heavy: int) -> float:
+    """The share of the step that the heavy stage costs, where moving layers gains little."""
     # Whole layers always leave a remainder. Whoever has chosen a split has done what can be done about it.
     loss = even.best_estimate
     if context.layers is None or len(set(context.layers)) == 1:
         lightened_ms = np.minimum(compute_ms, np.delete(compute_ms, heavy).max())
-        fix, lost_ms = (
-            _scaling(context, lightened_ms / compute_ms),
-            compute_ms[heavy] - lightened_ms[heavy],
-        )
+        fix = _scaling(context, lightened_ms / compute_ms)
+        lost_ms = compute_ms[heavy] - lightened_ms[heavy]
         loss = max(loss, context.finding(even.evidence, [], fix=fix, lost_ms=lost_ms).best_estimate)
-    return [finding] if loss >= max(_MUCH_EXTRA_WORK, 3 * context.least_gain) else []
+    return loss
 
 
 def _work_ms(context: Context) -> Array:

@@ -39,7 +39,8 @@ def _exposed_communication(exposed: ExposedCommunication, finding: Finding[Any])
         limit = (
             "" if exposed.hidden_fraction is None else f", which saves at most {exposed.hidden_fraction:.0%}"
         )
-        advice = f"{change} to hide {how_much} behind compute{limit}.{_LAST_DIGITS * (axis != 'pp')} {advice}"
+        warning = "" if axis == "pp" else _LAST_DIGITS
+        advice = f"{change} to hide {how_much} behind compute{limit}.{warning} {advice}"
     elif axis == "pp" and not exposed.is_interleaved:
         advice += " Megatron overlaps them with compute only in the interleaved schedule."
     figures = {

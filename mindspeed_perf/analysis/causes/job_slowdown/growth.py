@@ -51,16 +51,17 @@ def growths(context: Context) -> list[Growth]:
         if isinstance(finding.evidence, Jitter) and finding.episode is not None:
             has_jitter |= np.isin(history.rows, finding.episode.between)
     every = [
-        _compute(history, _changed(context, history.rows), has_jitter, data_noise),
+        _compute(history, _explained_groups(context, history.rows), has_jitter, data_noise),
         *_other_parts(history),
         *_transfers(context),
         _step(history),
     ]
-    return [
-        growth._replace(rows=growth.rows[own], factor=growth.factor[own], added_ms=growth.added_ms[own])
-        for growth in every
-        for own in [growth.rows >= context.rows[0]]
-    ]
+    return [_since(growth, context.rows[0]) for growth in every]
+
+
+def _since(growth: Growth, first_row: int) -> Growth:
+    kept = growth.rows >= first_row
+    return growth._replace(rows=growth.rows[kept], factor=growth.factor[kept], added_ms=growth.added_ms[kept])
 
 
 def _other_parts(context: Context) -> Iterator[Growth]:
@@ -91,13 +92,13 @@ def _step(context: Context) -> Growth:
     batch_size = np.nan_to_num(step_samples(context.run, context.rows))
     log_ms = np.log(context.step_times_ms)
     log_tokens = np.log(step_tokens(context.run, context.rows))
-    rise = _rise_among_like_steps(log_ms, log_tokens, batch_size)
+    rise = _rise_among_similar_steps(log_ms, log_tokens, batch_size)
     # The hooks lengthen a detail step.
     rise[(context.figure("detail_step") > 0).any(axis=1)] = np.nan
     return Growth(None, context.rows, np.exp(rise), context.step_times_ms * (1 - np.exp(-rise)))
 
 
-def _changed(context: Context, rows: Array) -> Array:
+def _explained_groups(context: Context, rows: Array) -> Array:
     """By row and group: an earlier finding explains why its compute changed."""
     is_named = np.zeros((len(rows), len(context.stage_of_group)), dtype=bool)
     for finding in context.findings:
@@ -116,18 +117,16 @@ def _compute(context: Context, is_named: Array, has_jitter: Array, data_noise: A
     groups = np.asarray(~is_named.any(axis=0))
     compute_ms = context.microbatch_ms[:, groups]
     if not groups.any():
-        groups, compute_ms = (
-            ~groups,
-            np.where(np.any(is_named, axis=1, keepdims=True), np.nan, context.microbatch_ms),
-        )
+        groups = ~groups
+        compute_ms = np.where(np.any(is_named, axis=1, keepdims=True), np.nan, context.microbatch_ms)
     relative = compute_ms / median(compute_ms, axis=0)
     microbatches = microbatch_counts(context.run, context.rows)
     log_tokens = np.log(step_tokens(context.run, context.rows) / microbatches)
     # Uneven data moves the quick groups, and late groups move the mean. A slowdown of all moves both.
     typical = np.sort(relative, axis=1)[:, (compute_ms.shape[1] - 1) // 2]
     rise = np.minimum(
-        _rise_among_like_steps(np.log(mean(relative, axis=1)), log_tokens, has_jitter),
-        _rise_among_like_steps(np.log(typical), log_tokens, has_jitter),
+        _rise_among_similar_steps(np.log(mean(relative, axis=1)), log_tokens, has_jitter),
+        _rise_among_similar_steps(np.log(typical), log_tokens, has_jitter),
     )
     # Where a step has few microbatches in all, uneven ones make some whole steps long.
     is_spike = rise > without_spikes(rise)
@@ -146,7 +145,7 @@ def _of_kinds(graph: StepGraph, *kinds: SpanKind) -> Array:
     return np.flatnonzero(np.isin(graph.kind, kinds))
 
 
-def _rise_among_like_steps(log_ms: Array, log_tokens: Array, kind_of_step: Array) -> Array:
+def _rise_among_similar_steps(log_ms: Array, log_tokens: Array, kind_of_step: Array) -> Array:
     rise = np.zeros(len(log_ms))
     for kind in dict.fromkeys(kind_of_step.tolist()):
         alike = kind_of_step == kind

@@ -62,7 +62,7 @@ class ComputeExcess:
         least = _LEAST_FOR_A_STAGE_ON_CPU if context.on_cpu else _LEAST_FOR_A_STAGE
         quickest = _lowest_levels(healthy)
         slowed = healthy - quickest
-        slowed -= _low(slowed)[:, None]  # What all stages lost is no fault of one.
+        slowed -= _healthy_value(slowed)[:, None]  # What all stages lost is no fault of one.
         level, lowest = np.transpose([lowest_so_far(each, LEAST_EXCESS) for each in slowed.T], (1, 2, 0))
         slowed -= smallest(lowest, axis=0)
         has_slowed = np.maximum(level - smallest(lowest, axis=0), slowed) >= least
@@ -90,22 +90,23 @@ class ComputeExcess:
             return np.zeros(len(log_ms))
         per_layer = log_ms - np.log(np.array(context.layers))
         others = np.array([np.delete(per_layer, stage) for stage in range(len(per_layer))])
-        return np.asarray(np.nan_to_num(per_layer - _low(others)))
+        return np.asarray(np.nan_to_num(per_layer - _healthy_value(others)))
 
 
 def _over_peers(log_ms: Array, host: Array) -> tuple[Array, Array]:
     """For one stage's groups: their excess, and by step what a healthy one takes."""
     if log_ms.shape[1] == 1:
+        # Zero, and NaN where the step was not measured.
         return log_ms - log_ms, log_ms[:, 0]
     excess, hosts = beyond_others(log_ms), np.unique(host)
     if not 1 < len(hosts) <= _FEW_HOSTS:
-        return excess, _low(log_ms)
+        return excess, _healthy_value(log_ms)
     by_host = np.stack([median(log_ms[:, host == each], axis=1) for each in hosts], axis=1)
     for index, each in enumerate(hosts):
         own = host == each
         other_hosts = median(np.delete(by_host, index, axis=1), axis=1)
         excess[:, own] = np.fmax(excess[:, own], log_ms[:, own] - other_hosts[:, None])
-    return excess, _low(by_host)
+    return excess, _healthy_value(by_host)
 
 
 def beyond_others(values: Array) -> Array:
@@ -117,7 +118,7 @@ def beyond_others(values: Array) -> Array:
     return np.asarray(values - np.stack(medians, axis=1))
 
 
-def _low(values: Array) -> Array:
+def _healthy_value(values: Array) -> Array:
     """By row: a value that stays a healthy one even if most of the columns are slow."""
     return np.asarray(np.sort(values, axis=1)[:, (values.shape[1] - 1) // 3])
 

@@ -64,16 +64,16 @@ def find_suspects(context: Context) -> list[Suspect]:
     noise_by_step = np.maximum(noise, data_noise)
     spike = np.maximum(2 * excess.least, _SPIKE_DEVIATIONS * noise_by_step)
     spike_chance = np.quantile(mean(total >= spike, axis=0), 0.25)
-    telling_size = _telling_sizes(total / spike)
+    unusual_size = _unusual_spike_sizes(total / spike)
 
-    promise = np.where(np.isfinite(telling_size), np.inf, _highest_mean(total, noise) / excess.least)
-    candidates = np.argsort(-promise, kind="stable")[: min(np.sum(promise >= 0.8), _MOST_CANDIDATES)]
+    priority = np.where(np.isfinite(unusual_size), np.inf, _highest_mean(total, noise) / excess.least)
+    candidates = np.argsort(-priority, kind="stable")[: min(np.sum(priority >= 0.8), _MOST_CANDIDATES)]
     retries = by_group(np.logical_or, context.group_of, context.retried.T).T
     suspects = []
     for group in candidates.tolist():
         series, least = total[:, group], float(excess.least[group])
         slow_by = _lasting(context, series, least, noise_by_step[:, group], spike_chance)
-        is_spike = (series >= telling_size[group] * spike[:, group]) & (slow_by == 0)
+        is_spike = (series >= unusual_size[group] * spike[:, group]) & (slow_by == 0)
         slow_by = np.where(is_spike, series, slow_by)
         for episode in context.episodes(np.where(np.isfinite(series), slow_by, np.nan), least):
             active = context.positions(episode.rows)
@@ -106,10 +106,10 @@ def _highest_mean(excess: Array, noise: Array) -> Array:
     return highest
 
 
-def _telling_sizes(sizes: Array) -> Array:
+def _unusual_spike_sizes(sizes: Array) -> Array:
     """By group: the size from which it has far more spikes than the others. Infinite if there is none."""
     groups = sizes.shape[1]
-    telling = np.full(groups, np.inf)
+    unusual = np.full(groups, np.inf)
     for size in reversed(_SPIKE_SIZES):
         counts = (sizes >= size).sum(axis=0)
         # The others' mean, unless so many of them are slow that it says nothing.
@@ -119,9 +119,9 @@ def _telling_sizes(sizes: Array) -> Array:
         surprise = counts * np.log(np.maximum(counts / usual, 1)) - np.maximum(counts - usual, 0)
         stands_out = (counts >= FEWEST_STEPS) & (surprise >= np.log(groups / _ALARM_CHANCE))
         # Smaller spikes count too if they are not just what every group has.
-        adds_noise = np.isfinite(telling) & (usual > counts / 5)
-        telling = np.where(stands_out & ~adds_noise, size, telling)
-    return telling
+        adds_noise = np.isfinite(unusual) & (usual > counts / 5)
+        unusual = np.where(stands_out & ~adds_noise, size, unusual)
+    return unusual
 
 
 def _lasting(context: Context, series: Array, least: float, deviations: Array, spike_chance: float) -> Array:
