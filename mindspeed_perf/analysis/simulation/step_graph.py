@@ -79,14 +79,6 @@ class StepGraph:
         events = np.flatnonzero(np.isin(self.kind, SpanKind.having(Trait.COMPUTE)))
         return events, np.maximum(self.delays.take(events, axis=0) - self._paused_ms(events), 0)
 
-    def gain(self, events: Array | slice, saved_ms: Array, since_row: int = 0) -> float:
-        """The share of step time that is saved if those events take that much less."""
-        delays = self.baseline.copy()
-        delays[events] = np.maximum(delays[events] - saved_ms, 0)
-        counted = self.rows >= since_row
-        before_ms = self.baseline_ms[counted].sum()
-        return float(1 - self.step_ms(delays)[counted].sum() / before_ms) if before_ms > 0 else 0.0
-
     def slowdown(self) -> float:
         """Operations as recorded, over the same with compute at its mean and transfers at their median."""
         recorded = np.where((self.kind == GAP)[:, None], 0, self.delays)
