@@ -22,6 +22,8 @@ from tests.support.synthetic_job import (
     write_run,
 )
 
+pytestmark = pytest.mark.slow
+
 JOB = Job(stages=2, dp=4, microbatches=4, steps=120, ranks_per_host=4)
 
 

@@ -12,6 +12,8 @@ from tests.support.runs import load_run, report_json
 from tests.support.synthetic.long_runs import write_long_run
 from tests.support.synthetic_job import Job
 
+pytestmark = pytest.mark.slow
+
 JOB = Job(stages=1, dp=4, microbatches=4, steps=24)
 STEPS, SAMPLE = 4500, 96
 
