@@ -109,7 +109,7 @@ def test_findings_lead_the_report_by_gain_with_the_bubble_last(report_on):
     assert report["findings"][2]["gain_fraction"] > report["findings"][1]["gain_fraction"]
     text = report_text(report_on.folder)
     assert text.index("1. Slow compute: rank 3") < text.index("Step time")
-    assert "rank 3 (node-000, cuda:3)" in text and "from step 9" in text
+    assert "rank 3 (node-000, cuda:3)" in text and "began in step 9" in text
 
 
 def test_a_job_without_stragglers_has_no_slowdown(report_on):
