@@ -1,4 +1,4 @@
-"""Real `pretrain()` with a planted fault: on the simulated cluster, but for the collector's real pauses."""
+"""Real `pretrain()` with a planted fault: on the simulated cluster, and in CPU mode for real collections."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -100,6 +100,23 @@ def test_the_demos_plant_is_named_first(cluster, flags, expected):
     job = Job(2, f"--plant {expected[0]} {flags}", script=DEMO_PLANTS, hook=SLEEPING_IN_VIRTUAL_TIME)
     findings = report_json(cluster.run(job).run)["findings"]
     assert place_of(findings[0]) == expected, findings
+
+
+def test_collections_at_different_moments_cost_what_they_pause(cluster):
+    hook = """
+        import gc
+
+        def collect(place):
+            if (place.phase, place.microbatch, place.step % 2) == ("forward", 0, place.rank):
+                gc.collect(0)
+
+        rank.on_entering.append(collect)
+        gc.callbacks.append(lambda at, _: at == "stop" and rank.open_pass and rank.device.host_work(100))
+    """
+    paused = cluster.run(replace(PIPELINE, hook=hook))
+    first = report_json(paused.run)["findings"][0]
+    assert place_of(first) == ["gc_pause", [0, 1], None]
+    assert first["gain_fraction"] == pytest.approx(paused.cost_against(cluster.run(PIPELINE)), abs=0.03)
 
 
 def test_real_collections_are_named_first(tmp_path):
