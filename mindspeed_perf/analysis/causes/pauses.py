@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Sequence
+from typing import Sequence, TypeVar
 
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.pause_exposure import exposure_without_replay
 from mindspeed_perf.analysis.episodes import Episode, Pattern
-from mindspeed_perf.analysis.finding import Evidence, EvidenceT, Finding, Remedy
+from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.gains import Fix, fixed_delays
 from mindspeed_perf.analysis.numbers import largest, mean, percentile, ratio
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
@@ -25,6 +25,8 @@ _STEPS_OF_BURSTS = 40
 _ABOVE_THE_USUAL = 3
 _LATEST_STEPS = 8
 _LEAST_CHANCE = 0.02
+# A parameter cannot have the covariant type of `Finding`.
+_EvidenceT = TypeVar("_EvidenceT", bound=Evidence)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Pauses:
         """The steps of the episode that say who pauses. A rank that has recovered is no longer named."""
         return slice(-max(_LATEST_STEPS, len(self.by_rank_ms) // 4) if self.episode.continues else 0, None)
 
-    def finding(self, evidence: EvidenceT, places: Sequence[Rank], remedy: Remedy) -> Finding[EvidenceT]:
+    def finding(self, evidence: _EvidenceT, places: Sequence[Rank], remedy: Remedy) -> Finding[_EvidenceT]:
         gain, fix = (self.gain, self.fix) if self.is_replayed else (None, None)
         return Finding(evidence, places, gain, remedy, self.gain, self.episode, fix, self.latest_gain)
 
