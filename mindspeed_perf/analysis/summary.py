@@ -105,8 +105,8 @@ def summarize(job: StepTable, job_rows: Array, peak_tflops: float | None = None)
     totals = run.coverage.totals or Totals(
         len(rows),
         mean(step_ms),
-        _per_second(step_samples(run, rows), step_ms),
-        _per_second(step_tokens(run, rows), step_ms),
+        per_second(step_samples(run, rows), step_ms),
+        per_second(step_tokens(run, rows), step_ms),
     )
     spent = job_time(job, job_rows)
     return Summary(
@@ -188,7 +188,7 @@ def _analysed_steps(run: StepTable, rows: Array) -> AnalysedSteps:
     return AnalysedSteps(len(rows), int(run.steps[rows[0]]), int(run.steps[rows[-1]]), warm_up_left_out)
 
 
-def _per_second(amounts: Array, step_ms: Array) -> float | None:
+def per_second(amounts: Array, step_ms: Array) -> float | None:
     both = np.isfinite(amounts) & np.isfinite(step_ms)
     return float_or_none(ratio(amounts[both].sum() * 1e3, step_ms[both].sum()))
 
