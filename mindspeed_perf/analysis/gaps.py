@@ -9,10 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis.notes import Note, PlainNote
+from mindspeed_perf.analysis.numbers import median
 from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
 FEWEST_STEPS_FOR_A_VERDICT = 5
+_MOST_STEPS_BEHIND, _MOST_MS_BEHIND = 5, 10_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,14 @@ class MissingRanks(Note):
 class DroppedSteps(Note):
     ranks: list[int]
     most_on_a_rank: int
+
+
+@dataclass(frozen=True)
+class SilentRanks(Note):
+    """The others went on for many steps after these ranks' last record."""
+
+    ranks: list[int]
+    last_step: int
 
 
 class CannotTell(enum.Enum):
@@ -40,6 +50,8 @@ class CannotTell(enum.Enum):
     LONG_WAITS = enum.auto()
     UNEXPLAINED_SLOWDOWN = enum.auto()
     UNEXPLAINED_TIME = enum.auto()
+    TOO_RECENT = enum.auto()
+    SILENT_RANKS = enum.auto()
 
 
 def missing_records(run: StepTable) -> list[Note]:
@@ -65,6 +77,8 @@ def missing_measurements(run: StepTable, rows: Array) -> list[Note]:
         return []
     notes: list[Note] = []
     recorded, graphed, compute_ms = _coverage(run, rows)
+    if silent := _silent_ranks(run, rows):
+        notes.append(silent)
     if graphed.any():
         notes.append(PlainNote.GRAPHED_STEPS)
     untimed = recorded & ~graphed & np.isnan(compute_ms)
@@ -82,6 +96,8 @@ def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:
         return CannotTell.FEW_STEPS
     if run.missing_ranks:
         return CannotTell.MISSING_RANKS
+    if _silent_ranks(run, rows):
+        return CannotTell.SILENT_RANKS
     recorded, graphed, compute_ms = _coverage(run, rows)
     unmeasured = recorded & (graphed | ~(compute_ms > 0))
     hidden_ranks = unmeasured.any(axis=0) & (2 * unmeasured.sum(axis=0) >= recorded.sum(axis=0))
@@ -94,6 +110,18 @@ def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:
         CannotTell.NO_TIMERS: (unmeasured & ~graphed & (compute_ms == 0)).sum(),
     }
     return max(steps_lost_to, key=steps_lost_to.__getitem__)
+
+
+def _silent_ranks(run: StepTable, rows: Array) -> SilentRanks | None:
+    """In a running job, ranks are a little behind each other in writing."""
+    step_ms = run.table["step_ms"][rows]
+    last = len(rows) - 1 - np.argmax(np.isfinite(step_ms)[::-1], axis=0)
+    steps_behind = run.steps[rows[-1]] - run.steps[rows[last]]
+    is_silent = (steps_behind > _MOST_STEPS_BEHIND) & (steps_behind * median(step_ms[-1]) > _MOST_MS_BEHIND)
+    if not is_silent.any():
+        return None
+    ranks = [run.ranks[column].rank for column in np.flatnonzero(is_silent)]
+    return SilentRanks(ranks, int(run.steps[rows[last[is_silent].min()]]))
 
 
 def _coverage(run: StepTable, rows: Array) -> tuple[Array, Array, Array]:

@@ -47,12 +47,12 @@ def levels(series: Array, least: float) -> Array:
     return result
 
 
-def lowest_so_far(series: Array, least: float) -> tuple[Array, Array]:
-    """For each step: its level, and the lowest level that had lasted for a while by then."""
+def lowest_so_far(series: Array, least: float, steps: int = 2 * FEWEST_STEPS) -> tuple[Array, Array]:
+    """By step: its level, and the lowest so far that lasted `steps`, or as long as all before it."""
     level, lowest, so_far = np.full(len(series), np.nan), np.full(len(series), np.nan), np.inf
     for stretch in stretches(series, least):
         level[stretch] = value = plain_median(series[stretch])
-        if len(stretch) >= 2 * FEWEST_STEPS or so_far == np.inf:
+        if len(stretch) >= np.clip(stretch[0], 2 * FEWEST_STEPS, steps) or so_far == np.inf:
             so_far = min(so_far, value)
         lowest[stretch] = so_far
     return level, lowest

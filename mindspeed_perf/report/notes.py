@@ -54,6 +54,11 @@ def _missing_ranks(note: gaps.MissingRanks) -> str:
 
 
 @note_text.register
+def _silent_ranks(note: gaps.SilentRanks) -> str:
+    return f"The records of {ranks_text(note.ranks)} end at step {note.last_step}, though the others went on."
+
+
+@note_text.register
 def _dropped_steps(note: gaps.DroppedSteps) -> str:
     most = counted(note.most_on_a_rank, "step")
     return f"The disk failed or lagged for {ranks_text(note.ranks)}: up to {most} were dropped."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from mindspeed_perf.analysis.accounting.parts import Part
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.gaps import FEWEST_STEPS_FOR_A_VERDICT, CannotTell
@@ -14,6 +15,7 @@ from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.plural import counted, plural
 from mindspeed_perf.report.wording import ranks_text
 
+_NOTABLE_LOSS, _MOSTLY = 0.05, 0.5
 _WHY_CANNOT_TELL = {
     CannotTell.NO_STEPS: "no step has finished yet",
     CannotTell.FEW_STEPS: f"it takes {FEWEST_STEPS_FOR_A_VERDICT} steps after the warm-up "
@@ -24,6 +26,8 @@ _WHY_CANNOT_TELL = {
     CannotTell.NO_TIMERS: "the training loop calls no forward or backward timer, "
     "so compute times are not measured",
     CannotTell.MISSING_RANKS: "some ranks left no records",
+    CannotTell.SILENT_RANKS: "some ranks have no records of the latest steps",
+    CannotTell.TOO_RECENT: "its last steps were much slower, and it is too early to say whether that lasts",
     CannotTell.INSIDE_GROUPS: "the waits inside its TP, CP or EP groups are not measured, "
     "so a slow rank or a busy expert there would not show",
     CannotTell.LONG_TRANSFERS: "TP, CP or EP transfers take over a quarter of its compute, "
@@ -52,12 +56,26 @@ def verdict_text(summary: Summary, diagnosis: Diagnosis) -> VerdictText:
         )
     elif verdict.reason is not None:
         sentence = f"Cannot tell whether this run has a fault: {_WHY_CANNOT_TELL[verdict.reason]}."
-    elif diagnosis.faults:
-        ended = counted(len(diagnosis.faults), "earlier fault")
-        sentence = f"No fault stands out in the latest steps; {ended} ended."
     else:
-        sentence = "No fault stands out from this run's noise."
+        sentence = _healthy(summary, diagnosis)
     return VerdictText(verdict.state, sentence)
+
+
+def _healthy(summary: Summary, diagnosis: Diagnosis) -> str:
+    """With what costs much and is no fault of the latest steps."""
+    sentence = "No fault stands out from this run's noise"
+    if diagnosis.faults:
+        ended = counted(len(diagnosis.faults), "earlier fault")
+        sentence = f"No fault stands out in the latest steps; {ended} ended"
+    for change in summary.configuration_changes[-1:]:
+        rate = change.samples_per_second
+        if rate.exceeds_noise and (rate.change_fraction or 0.0) <= -_NOTABLE_LOSS:
+            fell = -(rate.change_fraction or 0.0)
+            return f"{sentence}, but throughput fell {fell:.0%} with the new settings in step {change.step}."
+    restarts_s = summary.job_time.outside_steps_s.get(Part.RESTARTS) or 0.0
+    if restarts_s > _MOSTLY * summary.job_time.total_s:
+        return f"{sentence}, but restarts took {restarts_s / summary.job_time.total_s:.0%} of the job's time."
+    return f"{sentence}."
 
 
 def _down(health: Health) -> str:

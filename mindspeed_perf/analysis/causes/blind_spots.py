@@ -1,4 +1,4 @@
-"""Where finding no cause inside a TP, CP and EP group proves nothing."""
+"""Where finding no cause proves nothing: in the very last steps, and inside a TP, CP and EP group."""
 
 from __future__ import annotations
 
@@ -14,9 +14,14 @@ from mindspeed_perf.analysis.details.breakdown import Breakdown, break_down
 from mindspeed_perf.analysis.gaps import CannotTell
 from mindspeed_perf.analysis.groups import by_group, sums
 from mindspeed_perf.analysis.job_facts import axes_inside_compute
+from mindspeed_perf.analysis.levels import FEWEST_STEPS
 from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.numbers import mean, median
+from mindspeed_perf.analysis.summary import step_samples
 from mindspeed_perf.schema.details import EXPERTS
 
+_RECENT_STEPS = 20
+_MUCH_SLOWER, _MUCH_SLOWER_ON_CPU = 1.2, 2.5
 _MOST_TRANSFER_SHARE = 0.25
 _MOST_WAIT_SHARE, _MOST_WAIT_SHARE_ON_CPU = 0.1, 0.2
 
@@ -50,6 +55,20 @@ def unexplained_slowdown(context: Context) -> UnexplainedSlowdown | None:
 
 
 def why_cannot_tell(context: Context, breakdown: Breakdown | None) -> CannotTell | None:
+    return CannotTell.TOO_RECENT if _just_slowed_down(context) else _inside_groups(context, breakdown)
+
+
+def _just_slowed_down(context: Context) -> bool:
+    """In fewer steps than a finding needs."""
+    samples = step_samples(context.run, context.rows)
+    is_alike = np.nan_to_num(samples) == np.nan_to_num(samples[-1])
+    is_plain = ~(context.figure("detail_step") > 0).any(axis=1)
+    step_ms = context.step_times_ms[is_alike & is_plain][-_RECENT_STEPS:]
+    latest_ms, usual_ms = mean(step_ms[1 - FEWEST_STEPS :]), median(step_ms)
+    return bool(latest_ms > usual_ms * (_MUCH_SLOWER_ON_CPU if context.on_cpu else _MUCH_SLOWER))
+
+
+def _inside_groups(context: Context, breakdown: Breakdown | None) -> CannotTell | None:
     """A slow member shows against other groups, but a router that is uneven in all of them does not."""
     run, view = context.run, context.group_view
     if context.is_bare_trace or not axes_inside_compute(run):

@@ -125,6 +125,8 @@ class Context:
         """Whether it is worth naming: as things are, or once the earlier findings and `after` are fixed."""
         gain, episode = finding.best_estimate, finding.episode or self.throughout
         if not episode.continues:
+            if episode.between[-1] == self.rows[-1]:  # Too brief to have lasted, and too new to have ended.
+                return False
             lost_ms = gain * np.nansum(self.step_times_ms[self.positions(episode.between)])
             least_ms = self.least_gain * self.step_ms * min(len(self.rows), _STEPS_OF_AN_ENDED_FAULT)
             return bool(gain >= self.least_gain and lost_ms >= least_ms)

@@ -61,7 +61,8 @@ def find(context: Context) -> list[Finding[SequenceImbalance]]:
 
     def fix(graph: StepGraph) -> tuple[Array, Array]:
         events, work_ms = graph.compute
-        return events, work_ms * (1 - 1 / _relative_costs(context, graph, earlier))
+        relative = _relative_costs(context, graph, earlier)
+        return events, work_ms * (1 - 1 / relative / _longest_over_mean(context, relative))
 
     by_replica = _replica_compute_ms(context)
     lost_ms = largest(by_replica, axis=1) - mean(by_replica, axis=1)
@@ -86,6 +87,16 @@ def _relative_costs(context: Context, graph: StepGraph, earlier: Fixes) -> Array
     events, work_ms = graph.compute[0], work_after(graph, earlier)
     kind, column, chunk = graph.kind[events], graph.column[events], graph.chunk[events]
     return np.asarray(work_ms / group_means(group_ids(context.stage_of[column], kind, chunk), work_ms))
+
+
+def _longest_over_mean(context: Context, relative: Array) -> Array:
+    """By step. An EP group's pass is as long as its longest member's, which raises the stage's mean too.
+
+    The largest of n normal values lies about 0.78 log2(n) - 0.1 of its own deviations above their mean.
+    """
+    layout = context.run.layout
+    replicas = len(context.columns_of(0)) / (layout.tp_size * layout.cp_size)
+    return np.asarray(np.exp(max(0.0, 0.78 * np.log2(replicas) - 0.1) * np.log(relative).std(axis=0)))
 
 
 def _pairs(context: Context) -> Iterator[_Pairs]:

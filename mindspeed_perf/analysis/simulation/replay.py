@@ -14,12 +14,17 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
 
+def has_every_rank(run: StepTable, rows: Array) -> Array:
+    """By row. In the others, the wait for a rank without a record would pass for a slow transfer."""
+    return np.asarray(np.isfinite(run.table["step_ms"][rows]).all(axis=1))
+
+
 def graph_of(run: StepTable, rows: Array) -> StepGraph:
     """Of a sample of the rows. Raises `Unreplayable`."""
     if run.trace is None or has_recorded_operations(run.trace):
-        operations = recorded_operations(run, rows)
+        whole = rows[has_every_rank(run, rows)]
+        operations = recorded_operations(run, whole if len(whole) else rows)
         has_steps = np.isfinite(run.table["step_ms"][operations.rows]).all(axis=0)
-        # The wait for such a rank would pass for a slow transfer.
         if (has_steps & (np.bincount(operations.column, minlength=len(run.ranks)) == 0)).any():
             raise Unreplayable(Obstacle.RANKS_WITHOUT_SPANS)
         return build_graph(operations)

@@ -177,3 +177,33 @@ def test_a_fault_whose_spans_are_long_gone_is_accounted_for_and_leaves_the_job_h
     verdict, (finding,) = faults_of(JOB.but(steps_with_spans=20, fault=SlowRank(5, 2, when=When(21, 80))))
     assert (verdict, finding["last_step"], finding["gain_fraction"]) == ("healthy", 80, None)
     assert report_json("run")["time_fractions"]["unexplained"] < 0.05
+
+
+@pytest.mark.parametrize("fault", [SlowRank(5, 5, from_step=119), SlowCompute(3, When(119))], ids=str)
+def test_a_slowdown_in_the_last_two_steps_has_neither_lasted_nor_ended(fault):
+    assert faults_of(JOB.but(fault=fault)) == ("inconclusive", [])
+
+
+def test_the_wait_for_a_rank_whose_records_end_is_not_blamed_on_the_network(tmp_path):
+    write_run("run", JOB.but(fault=SlowRank(5, 2, from_step=80)))
+    edit_lines(tmp_path / "run", "step", lambda line: line["step"] <= 70, rank=5)
+    text = report_text("run")
+    assert "The records of rank 5 end at step 70" in text and "HEALTHY" not in text and "network" not in text
+
+
+def test_three_slow_devices_of_four_are_no_heavy_stage():
+    job = JOB.but(fault=tuple(SlowRank(rank, 1.5) for rank in (4, 5, 6)))
+    _, (finding,) = faults_of(job)
+    assert (finding["cause"], finding["ranks"]) == ("slow_rank", [4, 5, 6])
+
+
+def test_the_end_of_a_short_quick_stretch_is_no_slowdown():
+    assert faults_of(JOB.but(fault=SlowCompute(0.7, When(20, 30)))) == ("healthy", [])
+
+
+def test_new_settings_that_slow_the_job_are_in_the_verdicts_sentence():
+    killed = JOB.but(steps=40, state="running")
+    write_run("run", killed)
+    upgraded = restarted(killed, resume_after=40, versions={"torch": "2.8.0"})
+    write_run("run", upgraded.but(fault=SlowCompute(1.5), state="finished"))
+    assert "but throughput fell 3" in report_json("run")["verdict_sentence"]

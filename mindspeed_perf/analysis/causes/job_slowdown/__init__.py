@@ -10,19 +10,26 @@ from mindspeed_perf.analysis.accounting.parts import Part
 from mindspeed_perf.analysis.accounting.step_time import step_parts_ms
 from mindspeed_perf.analysis.causes.checkpoint import Checkpoint
 from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.gc_pause import GcPause
 from mindspeed_perf.analysis.causes.host_work import HostWork
+from mindspeed_perf.analysis.causes.jitter import Jitter
 from mindspeed_perf.analysis.causes.job_slowdown.growth import Growth, growths
 from mindspeed_perf.analysis.causes.job_slowdown.speed_ups import largest_speed_up
+from mindspeed_perf.analysis.causes.memory_pressure import MemoryPressure
+from mindspeed_perf.analysis.causes.sequence_imbalance import SequenceImbalance
 from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.levels import FEWEST_STEPS
 from mindspeed_perf.analysis.numbers import largest, mean, median
+from mindspeed_perf.analysis.simulation.replay import has_every_rank
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 
 # A job's speed wanders by a few percent, and on CPUs with whatever else the machine does.
 _LEAST_LOSS, _LEAST_LOSS_ON_CPU = 0.05, 0.25
 _STEPS_COMPARED = 10
+_MOST_BURSTS = 0.8
+_VARY_BY_STEP = (GcPause, Jitter, MemoryPressure, SequenceImbalance)
 
 
 @dataclass(frozen=True)
@@ -119,7 +126,7 @@ def _remainder(
 ) -> Finding[JobSlowdown] | None:
     """None if the other findings explain most of it."""
     added_ms, step_ms = _by_analysed_step(context, growth, growth.added_ms), context.step_times_ms
-    explained_ms = np.zeros(len(added_ms))
+    explained_ms, is_uneven = np.zeros(len(added_ms)), np.zeros(len(added_ms), dtype=bool)
     for finding in (each for each in known if each.evidence.is_fault):
         if isinstance(finding.evidence, Checkpoint):
             continue  # Saves are no part of a step's time.
@@ -133,8 +140,11 @@ def _remainder(
         if isinstance(finding.evidence, HostWork) and not finding.evidence.on_all_ranks:
             # The other ranks may wait for it in the next step.
             active = np.union1d(active, np.minimum(active + 1, len(added_ms) - 1))
+        is_uneven[active] |= not during.is_lasting or isinstance(finding.evidence, _VARY_BY_STEP)
         explained_ms[active] += share * mean(step_ms[context.positions(during.rows)])
     active, latest = context.positions(episode.rows), _latest(context, episode)
+    if not episode.is_lasting and is_uneven[active].mean() >= _MOST_BURSTS:
+        return None  # These are the worst steps of a known cause.
     left_ms = np.maximum(added_ms - explained_ms, 0)
     if not mean(left_ms[latest]) >= max(mean(added_ms[latest]) / 2, least * mean(step_ms[latest])):
         return None
@@ -163,6 +173,8 @@ def _part_that_grew(context: Context, before: Array, after: Array) -> Part:
         step_parts_ms(context.run, rows, graph if can_replay else None, None)
         for rows, graph in zip(samples, graphs)
     )
+    if context.run.missing_ranks or not has_every_rank(context.run, samples[1]).any():
+        return Part.UNEXPLAINED
     grown_ms = {part: (later.get(part) or 0.0) - (earlier.get(part) or 0.0) for part in Part}
     return max(grown_ms, key=grown_ms.__getitem__)
 

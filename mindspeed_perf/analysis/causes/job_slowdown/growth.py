@@ -11,6 +11,7 @@ from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.expert_imbalance import ExpertImbalance
 from mindspeed_perf.analysis.causes.jitter import Jitter
 from mindspeed_perf.analysis.causes.memory_pressure import MemoryPressure
+from mindspeed_perf.analysis.causes.sequence_imbalance import SequenceImbalance
 from mindspeed_perf.analysis.causes.slow_link import SlowLink
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.causes.stage_imbalance import StageImbalance
@@ -19,6 +20,7 @@ from mindspeed_perf.analysis.groups import by_group, group_ids
 from mindspeed_perf.analysis.job_facts import microbatch_counts
 from mindspeed_perf.analysis.levels import FEWEST_STEPS, lowest_so_far, noise_of, without_spikes
 from mindspeed_perf.analysis.numbers import largest, mean, median, smallest
+from mindspeed_perf.analysis.simulation.replay import has_every_rank
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.summary import step_samples, step_tokens
@@ -26,6 +28,8 @@ from mindspeed_perf.schema.spans import SpanKind
 
 _FINEST_CHANGE = 0.02
 _SPIKE_DEVIATIONS, _LEAST_SPIKE = 5, 0.1
+# A shorter quick stretch is an exception, and its end no slowdown.
+_STEPS_OF_A_NEW_LOW = 24
 _SYNCS = (SpanKind.GRAD_SYNC, SpanKind.PARAM_GATHER)
 
 
@@ -46,14 +50,14 @@ def growths(context: Context) -> list[Growth]:
     if len(context.earlier_rows):
         history = Context(context.run, np.union1d(context.earlier_rows, context.rows), None, None)
     data_noise = np.interp(history.rows, context.rows, context.data_noise)
-    has_jitter = np.zeros(len(history.rows), dtype=bool)
+    is_uneven = np.zeros(len(history.rows), dtype=bool)
     for finding in context.findings:
-        if isinstance(finding.evidence, Jitter) and finding.episode is not None:
-            has_jitter |= np.isin(history.rows, finding.episode.between)
+        if isinstance(finding.evidence, (Jitter, SequenceImbalance)) and finding.episode is not None:
+            is_uneven |= np.isin(history.rows, finding.episode.between)
     every = [
-        _compute(history, _explained_groups(context, history.rows), has_jitter, data_noise),
-        *_other_parts(history),
-        *_transfers(context),
+        _compute(history, _explained_groups(context, history.rows), is_uneven, data_noise),
+        # The wait for a rank without records would pass for a transfer.
+        *([] if context.run.missing_ranks else [*_other_parts(history), *_transfers(context)]),
         _step(history),
     ]
     return [_since(growth, context.rows[0]) for growth in every]
@@ -71,6 +75,7 @@ def _other_parts(context: Context) -> Iterator[Growth]:
         sync_ms = context.figure("grad_sync_ms") + context.figure("param_gather_ms")
         # The last rank to come waits for no other.
         sync_ms = smallest(by_group(np.fmin, stage_of, sync_ms.T), axis=0)
+        sync_ms = np.where(has_every_rank(context.run, context.rows), sync_ms, np.nan)
         yield _of_time(Part.COMMUNICATION_DP, context.rows, sync_ms, lambda graph: _of_kinds(graph, *_SYNCS))
     optimizer_ms = smallest(context.figure("optimizer_ms"), axis=1)
     yield _of_time(
@@ -112,7 +117,7 @@ def _explained_groups(context: Context, rows: Array) -> Array:
     return is_named
 
 
-def _compute(context: Context, is_named: Array, has_jitter: Array, data_noise: Array) -> Growth:
+def _compute(context: Context, is_named: Array, is_uneven: Array, data_noise: Array) -> Growth:
     """Of the groups that were never named. If there are none, of the steps in which none was."""
     groups = np.asarray(~is_named.any(axis=0))
     compute_ms = context.microbatch_ms[:, groups]
@@ -125,8 +130,8 @@ def _compute(context: Context, is_named: Array, has_jitter: Array, data_noise: A
     # Uneven data moves the quick groups, and late groups move the mean. A slowdown of all moves both.
     typical = np.sort(relative, axis=1)[:, (compute_ms.shape[1] - 1) // 2]
     rise = np.minimum(
-        _rise_among_similar_steps(np.log(mean(relative, axis=1)), log_tokens, has_jitter),
-        _rise_among_similar_steps(np.log(typical), log_tokens, has_jitter),
+        _rise_among_similar_steps(np.log(mean(relative, axis=1)), log_tokens, is_uneven),
+        _rise_among_similar_steps(np.log(typical), log_tokens, is_uneven),
     )
     # Where a step has few microbatches in all, uneven ones make some whole steps long.
     is_spike = rise > without_spikes(rise)
@@ -166,6 +171,6 @@ def _rise_for_the_same_work(log_ms: Array, log_tokens: Array) -> Array:
 
 def _rise(log_values: Array) -> Array:
     """By step: its level over the lowest earlier one, or its own value if that is far from its level."""
-    level, lowest = lowest_so_far(log_values, _FINEST_CHANGE)
+    level, lowest = lowest_so_far(log_values, _FINEST_CHANGE, _STEPS_OF_A_NEW_LOW)
     far = max(_LEAST_SPIKE, _SPIKE_DEVIATIONS * noise_of(log_values).deviation)
     return np.asarray(np.maximum(np.where(np.abs(log_values - level) >= far, log_values, level) - lowest, 0))

@@ -11,7 +11,7 @@ from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.groups import by_group, group_ids, over_groups
 from mindspeed_perf.analysis.job_facts import host_numbers, rank_attribute
 from mindspeed_perf.analysis.levels import lowest_so_far
-from mindspeed_perf.analysis.noise import step_noise
+from mindspeed_perf.analysis.noise import step_noise, step_noises
 from mindspeed_perf.analysis.numbers import median, smallest
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks import layer_splits
@@ -21,6 +21,7 @@ _LEAST_FOR_A_STAGE, _LEAST_FOR_A_STAGE_ON_CPU = np.log(1.08), np.log(1.15)
 # Among more, one group or one host does not move the median.
 _FEW_GROUPS, _FEW_HOSTS = 8, 4
 _FEWEST_FOR_SCATTER = 6
+_FAR_QUICKER, _LATEST_STEPS = 0.12, 9
 
 
 class ComputeExcess:
@@ -99,6 +100,9 @@ def _over_peers(log_ms: Array, host: Array) -> tuple[Array, Array]:
         # Zero, and NaN where the step was not measured.
         return log_ms - log_ms, log_ms[:, 0]
     excess, hosts = beyond_others(log_ms), np.unique(host)
+    if (is_quick := _quick_few(excess)).any():
+        healthy = median(log_ms[:, is_quick], axis=1)
+        return np.where(is_quick, excess, np.fmax(excess, log_ms - healthy[:, None])), healthy
     if not 1 < len(hosts) <= _FEW_HOSTS:
         return excess, _healthy_value(log_ms)
     by_host = np.stack([median(log_ms[:, host == each], axis=1) for each in hosts], axis=1)
@@ -107,6 +111,14 @@ def _over_peers(log_ms: Array, host: Array) -> tuple[Array, Array]:
         other_hosts = median(np.delete(by_host, index, axis=1), axis=1)
         excess[:, own] = np.fmax(excess[:, own], log_ms[:, own] - other_hosts[:, None])
     return excess, _healthy_value(by_host)
+
+
+def _quick_few(excess: Array) -> Array:
+    """By group: it is far quicker than the median, always or lately. Then most of the stage is slow."""
+    groups = excess.shape[1]
+    usual = np.fmin(median(excess, axis=0), median(excess[-_LATEST_STEPS:], axis=0))
+    is_quick = usual < -max(_FAR_QUICKER, 3 * float(median(step_noises(excess))))
+    return np.asarray(is_quick & (groups > 2) & (groups <= _FEW_GROUPS * is_quick.sum()))
 
 
 def beyond_others(values: Array) -> Array:
