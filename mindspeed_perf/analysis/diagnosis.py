@@ -25,7 +25,7 @@ from mindspeed_perf.analysis.simulation.replay import graph_of
 from mindspeed_perf.analysis.sources.configurations import speed_changes
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
-from mindspeed_perf.analysis.step_parts import mean_parts_ms, unexplained_share, weighted_mean, with_findings
+from mindspeed_perf.analysis.step_parts import mean_parts_ms, weighted_mean, with_findings
 from mindspeed_perf.analysis.unsampled import with_slow_steps
 
 MOST_REPLAY_ERROR = 0.05
@@ -48,8 +48,8 @@ class Diagnosis:
     breakdown: Breakdown | None = None
     #: The mean of the steps that were looked into.
     step_parts_ms: Parts = field(default_factory=dict)
-    #: The unexplained share of the steps since the last fault or configuration ended, if one did.
-    latest_unexplained: float | None = None
+    #: The same for the steps since the last fault or configuration ended, if one did.
+    latest_parts_ms: Parts | None = None
     #: Adds to the summary's reasons.
     cannot_tell: CannotTell | None = None
     notes: list[Note] = field(default_factory=list)
@@ -76,9 +76,12 @@ def diagnose(run: StepTable, rows: Array) -> Diagnosis:
         ended += [_as_ended(run, each) for each in before if not _goes_on(each, diagnosis)]
         parts.append((diagnosis.step_parts_ms, int(np.ptp(run.steps[own])) + 1))
         earlier_rows = np.concatenate((earlier_rows, own))
-    if len(parts) > 1 and diagnosis.latest_unexplained is None:
-        diagnosis.latest_unexplained = unexplained_share(diagnosis.step_parts_ms)
-    diagnosis.findings = with_death(run, sorted([*diagnosis.findings, *ended], key=sort_key))
+    if len(parts) > 1 and diagnosis.latest_parts_ms is None:
+        diagnosis.latest_parts_ms = diagnosis.step_parts_ms
+    findings = sorted([*diagnosis.findings, *ended], key=sort_key)
+    diagnosis.findings = with_death(run, findings)
+    if findings and diagnosis.findings[0] is not findings[0]:  # What hid them is no longer the first.
+        diagnosis.findings = [replace(each, gain_after_first=None) for each in diagnosis.findings]
     diagnosis.step_parts_ms = weighted_mean(parts)
     return diagnosis
 
@@ -112,7 +115,7 @@ def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) ->
     context.findings = with_slow_steps(context)
     since = context.rows_since_faults_ended()
     if FEWEST_STEPS_FOR_A_VERDICT <= len(since) < len(rows):
-        diagnosis.latest_unexplained = unexplained_share(mean_parts_ms(context, since, diagnosis.breakdown))
+        diagnosis.latest_parts_ms = mean_parts_ms(context, since, diagnosis.breakdown)
     diagnosis.findings = in_order(context)
     # With a single step of our own there is no noise to measure against. A trace's steps are chosen ones.
     if len(rows) < _FEWEST_STEPS and not context.is_bare_trace:
@@ -141,4 +144,4 @@ def _as_ended(run: StepTable, finding: Finding[Evidence]) -> Finding[Evidence]:
     if episode is None or not episode.continues:
         return finding
     ended = replace(episode, last_step=int(run.steps[episode.between[-1]]))
-    return replace(finding, episode=ended, later_gain=None)
+    return replace(finding, episode=ended, gain_after_first=None)

@@ -114,19 +114,29 @@ class TimeAxis:
 
         onsets = self._steps[positions[[burst[0] for burst in bursts]]]
         period = None if is_sample else _period(onsets, self._steps[positions[first : last + 1]])
-        step_ms = self._step_ms[positions]
+        step_share, time_share = self._shares(positions[first : last + 1], positions[active])
         return Episode(
             self._rows[positions[active]],
             self._rows[positions[first] : None if continues else positions[last] + 1],
             int(onsets[0]),
             None if continues else int(self._steps[positions[last]]),
             Pattern.PERIODIC if period else Pattern.BURSTS,
-            step_share=len(active) / (last - first + 1),
-            time_share=float(step_ms[active].sum() / max(step_ms[first : last + 1].sum(), 1e-9)),
+            step_share=step_share,
+            time_share=time_share,
             period=period,
             coincides_with=coinciding(self._run, onsets.tolist()),
             is_sampled=len(positions) < _LASTING_SHARE * len(self._rows),
         )
+
+    def _shares(self, measured: Array, active: Array) -> tuple[float, float]:
+        """Of the steps and of their time. Where bursts clearly lengthen steps, unmeasured steps count too."""
+        step_ms, quiet = self._step_ms[measured], np.setdiff1d(measured, active)
+        is_active = np.isin(measured, active)
+        shortest_ms, longest_quiet_ms = self._step_ms[active].min(), self._step_ms[quiet].max(initial=0)
+        if shortest_ms > longest_quiet_ms > 0:
+            step_ms = self._step_ms[measured[0] : measured[-1] + 1]
+            is_active = step_ms > (shortest_ms + longest_quiet_ms) / 2
+        return float(is_active.mean()), float(step_ms[is_active].sum() / max(step_ms.sum(), 1e-9))
 
     def _edge(self, around: Array, rising: bool) -> int:
         """The first position after a change. Between two that were measured, the step time shows where."""

@@ -49,13 +49,20 @@ class Finding(Generic[EvidenceT]):
     #: The gain in its latest steps.
     latest_gain: float = 0.0
     #: The gain once the first finding is fixed, if that hides much of it.
-    later_gain: float | None = None
+    gain_after_first: float | None = None
     #: It has ended the job or soon will, so it comes before any gain.
     is_urgent: bool = False
 
     @property
     def best_estimate(self) -> float:
         return self.rough_gain if self.gain_fraction is None else self.gain_fraction
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether its latest steps lose clearly more, or less, than its episode does on average."""
+        low, high = sorted((self.best_estimate, self.latest_gain))
+        is_lasting = self.episode is not None and self.episode.is_lasting
+        return self.continues and is_lasting and low > 0 and high >= 1.3 * low + 0.02
 
     @property
     def continues(self) -> bool:

@@ -49,7 +49,7 @@ class CannotTell(enum.Enum):
     LONG_TRANSFERS = enum.auto()
     LONG_WAITS = enum.auto()
     UNEXPLAINED_SLOWDOWN = enum.auto()
-    UNEXPLAINED_TIME = enum.auto()
+    LARGE_PART = enum.auto()
     TOO_RECENT = enum.auto()
     SILENT_RANKS = enum.auto()
 
@@ -115,7 +115,7 @@ def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:
 def _silent_ranks(run: StepTable, rows: Array) -> SilentRanks | None:
     """In a running job, ranks are a little behind each other in writing."""
     step_ms = run.table["step_ms"][rows]
-    last = len(rows) - 1 - np.argmax(np.isfinite(step_ms)[::-1], axis=0)
+    last = np.where(np.isfinite(step_ms), np.arange(len(rows))[:, None], 0).max(axis=0)
     steps_behind = run.steps[rows[-1]] - run.steps[rows[last]]
     is_silent = (steps_behind > _MOST_STEPS_BEHIND) & (steps_behind * median(step_ms[-1]) > _MOST_MS_BEHIND)
     if not is_silent.any():

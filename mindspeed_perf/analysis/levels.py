@@ -16,6 +16,7 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 FEWEST_STEPS = 3
 _STANDARD_ERRORS = 4.5
 _MOST_EDGES, _MOST_STRETCHES = 96, 32
+_LEAST_GAP, _GAP_DEVIATIONS, _FEWEST_CHANGES = 0.08, 3, 7
 _LONGEST_LAG, _MOST_WANDER = 8, 3
 
 
@@ -29,8 +30,23 @@ class Noise(NamedTuple):
         return float(self.deviation / np.sqrt(max(1, steps / self.steps_alike)))
 
 
+def without_frequent_bursts(series: Array) -> Array:
+    """NaN for the slow steps of a series that keeps changing between two speeds, as if by noise."""
+    ranked = np.sort(series[np.isfinite(series)])
+    fewest = max(2 * FEWEST_STEPS, len(ranked) // 10)
+    if len(ranked) <= 2 * fewest:
+        return series
+    quick = ranked[: fewest + np.argmax(np.diff(ranked[fewest - 1 : 1 - fewest]))]
+    gap = ranked[len(quick)] - quick[-1]
+    if gap < max(_LEAST_GAP, _GAP_DEVIATIONS * robust_std(quick)):
+        return series
+    is_slow = series > quick[-1]
+    changes = np.count_nonzero(np.diff(is_slow[np.isfinite(series)]))
+    return np.where(is_slow, np.nan, series) if changes >= _FEWEST_CHANGES else series
+
+
 def noise_of(series: Array) -> Noise:
-    values = series[np.isfinite(series)]
+    values = series[np.isfinite(without_frequent_bursts(series))]
     lag, quick = min(_LONGEST_LAG, len(values) // 8), step_noise(values)
     if lag < 2 or not quick > 0:
         return Noise(quick, 1)
@@ -50,11 +66,15 @@ def levels(series: Array, least: float) -> Array:
 def lowest_so_far(series: Array, least: float, steps: int = 2 * FEWEST_STEPS) -> tuple[Array, Array]:
     """By step: its level, and the lowest so far that lasted `steps`, or as long as all before it."""
     level, lowest, so_far = np.full(len(series), np.nan), np.full(len(series), np.nan), np.inf
-    for stretch in stretches(series, least):
+    for stretch in stretches(without_frequent_bursts(series), least):
         level[stretch] = value = plain_median(series[stretch])
         if len(stretch) >= np.clip(stretch[0], 2 * FEWEST_STEPS, steps) or so_far == np.inf:
             so_far = min(so_far, value)
         lowest[stretch] = so_far
+    measured = np.flatnonzero(np.isfinite(level))
+    if len(measured):  # A burst has the level of the steps before it.
+        before = measured[np.maximum(np.searchsorted(measured, np.arange(len(series)), "right") - 1, 0)]
+        level, lowest = (np.where(np.isfinite(series), each[before], np.nan) for each in (level, lowest))
     return level, lowest
 
 

@@ -19,9 +19,10 @@ def in_order(context: Context) -> list[Finding[Evidence]]:
     first = findings[:1]
     for index, finding in enumerate(findings[1:], 1):
         if finding.continues and finding.evidence.is_fault and finding.gain_fraction is not None:
-            later_gain = context.gain_after(finding, first) or 0.0
-            if later_gain >= _MUCH_MORE * finding.gain_fraction + context.least_gain:
-                findings[index] = replace(finding, later_gain=later_gain)
+            gain_after_first = context.gain_after(finding, first) or 0.0
+            gain_after_first *= share_in_steps(context.run, (finding.episode or context.throughout).between)
+            if gain_after_first >= _MUCH_MORE * finding.gain_fraction + context.least_gain:
+                findings[index] = replace(finding, gain_after_first=gain_after_first)
     return findings
 
 

@@ -11,7 +11,6 @@ from mindspeed_perf.analysis.causes.job_slowdown import JobSlowdown
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.details.breakdown import Breakdown
 from mindspeed_perf.analysis.gains import by_batch_size
-from mindspeed_perf.analysis.numbers import ratio
 from mindspeed_perf.analysis.sources.rank_log import Array
 
 
@@ -53,7 +52,3 @@ def with_findings(parts: Parts, context: Context) -> Parts:
                 parts[Part.UNEXPLAINED] = (parts[Part.UNEXPLAINED] or 0.0) - moved_ms
                 parts[part] = (parts.get(part) or 0.0) + moved_ms
     return parts
-
-
-def unexplained_share(parts: Parts) -> float:
-    return ratio(parts.get(Part.UNEXPLAINED) or 0.0, sum(ms or 0.0 for ms in parts.values()))

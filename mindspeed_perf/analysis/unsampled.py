@@ -85,5 +85,5 @@ def _for_all(slow: SlowSteps, finding: Finding[Evidence], seen: Episode, run: St
         gain_fraction=None if finding.gain_fraction is None else finding.gain_fraction * scale,
         rough_gain=finding.rough_gain * scale,
         latest_gain=finding.latest_gain * scale,
-        later_gain=None,
+        gain_after_first=None,
     )

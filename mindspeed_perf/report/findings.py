@@ -41,8 +41,8 @@ def finding_texts(diagnosis: Diagnosis) -> list[FindingText]:
         gain = "fix this first" if finding.is_urgent else "no estimated gain"
         if finding.gain_fraction is not None:
             gain = f"about {finding.gain_fraction:.0%} to gain"
-            # What is lost by design comes from a formula, not from the replay.
-            if finding.evidence.is_fault and not diagnosis.estimates_reliable:
+            # A gain without a fix comes from a formula or from the step times, not from the replay.
+            if finding.fix is not None and not diagnosis.estimates_reliable:
                 gain += " (unreliable)"
         if finding.episode is not None and not finding.continues:
             cost = "" if finding.gain_fraction is None else f", cost about {finding.gain_fraction:.0%} then"
@@ -58,10 +58,12 @@ def _words(finding: Finding[Evidence]) -> Description:
     sentences = [words.evidence]
     if finding.episode is not None and len(finding.episode.rows) and finding.evidence.is_fault:
         sentences += _when(finding.episode)
-    if finding.continues and finding.latest_gain >= 1.3 * finding.best_estimate + 0.02:
+    if finding.has_changed:
         sentences.append(f"In the latest steps it costs {finding.latest_gain:.0%}.")
-    if finding.later_gain is not None:
-        sentences.append(f"Once the first finding is fixed, this one is worth {finding.later_gain:.0%}.")
+    if finding.gain_after_first is not None:
+        sentences.append(
+            f"Once the first finding is fixed, this one is worth {finding.gain_after_first:.0%}."
+        )
     advice = words.advice if finding.continues else f"If it comes back: {words.advice}"
     return words._replace(evidence=" ".join(sentences), advice=advice)
 
@@ -111,7 +113,7 @@ def _finding_json(finding: Finding[Evidence]) -> Json:
         "period_steps": episode.period,
         "coincides_with": [occasion.value for occasion in episode.coincides_with],
         "gain_fraction": float_or_none(finding.gain_fraction, 4),
-        "later_gain_fraction": float_or_none(finding.later_gain, 4),
+        "gain_after_first_fraction": float_or_none(finding.gain_after_first, 4),
         "evidence": words.evidence,
         "figures": words.figures,
         "advice": words.advice,

@@ -55,7 +55,7 @@ def _missing_ranks(note: gaps.MissingRanks) -> str:
 
 @note_text.register
 def _silent_ranks(note: gaps.SilentRanks) -> str:
-    return f"The records of {ranks_text(note.ranks)} end at step {note.last_step}, though the others went on."
+    return f"The records of {ranks_text(note.ranks)} end by step {note.last_step}, though the others went on."
 
 
 @note_text.register

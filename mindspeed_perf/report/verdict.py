@@ -10,12 +10,20 @@ from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.gaps import FEWEST_STEPS_FOR_A_VERDICT, CannotTell
 from mindspeed_perf.analysis.health import Health
 from mindspeed_perf.analysis.summary import Summary
-from mindspeed_perf.analysis.verdict import State, judge, unexplained_fraction
+from mindspeed_perf.analysis.verdict import State, judge
 from mindspeed_perf.report.findings import finding_texts
 from mindspeed_perf.report.plural import counted, plural
 from mindspeed_perf.report.wording import ranks_text
 
 _NOTABLE_LOSS, _MOSTLY = 0.05, 0.5
+_LARGE_PARTS = {
+    Part.UNEXPLAINED: "is unexplained",
+    Part.STRAGGLER_WAIT: "goes to waiting for stragglers",
+    Part.HOST_WORK: "goes to host work",
+    Part.DATA_WAIT: "goes to waiting for data",
+    Part.COMMUNICATION_PP: "goes to pipeline transfers",
+    Part.COMMUNICATION_DP: "goes to the gradient sync",
+}
 _WHY_CANNOT_TELL = {
     CannotTell.NO_STEPS: "no step has finished yet",
     CannotTell.FEW_STEPS: f"it takes {FEWEST_STEPS_FOR_A_VERDICT} steps after the warm-up "
@@ -49,11 +57,9 @@ def verdict_text(summary: Summary, diagnosis: Diagnosis) -> VerdictText:
         sentence = _down(summary.health)
     elif verdict.state is State.DEGRADED:
         sentence = _degraded(diagnosis)
-    elif verdict.reason is CannotTell.UNEXPLAINED_TIME:
-        share = unexplained_fraction(summary, diagnosis)
-        sentence = (
-            f"Cannot tell whether this run has a fault: {share:.0%} of its training time is unexplained."
-        )
+    elif verdict.part is not None:
+        share = f"{verdict.share:.0%} of its training time {_LARGE_PARTS[verdict.part]}"
+        sentence = f"Cannot tell whether this run has a fault: {share}, and no known cause accounts for that."
     elif verdict.reason is not None:
         sentence = f"Cannot tell whether this run has a fault: {_WHY_CANNOT_TELL[verdict.reason]}."
     else:
@@ -95,7 +101,8 @@ def _degraded(diagnosis: Diagnosis) -> str:
     if first.episode is not None and first.episode.pattern is not Pattern.THROUGHOUT:
         sentence += f", since step {first.episode.first_step}"
     if first.gain_fraction is not None:
-        sentence += f", costs about {first.gain_fraction:.0%} of the time"
+        gain, when = (first.latest_gain, "now ") if first.has_changed else (first.gain_fraction, "")
+        sentence += f", {when}costs about {gain:.0%} of the time"
     if others := len(diagnosis.continuing_faults) - 1:
         sentence += f"; {counted(others, 'more fault')} below"
     return f"{sentence}."

@@ -63,7 +63,7 @@ def test_behind_uneven_data_it_says_what_the_split_is_worth_once_that_is_fixed(t
     (found,) = heavy_stages(tmp_path, job)
     assert found["gain_fraction"] == pytest.approx(gain_of_split(job, found), abs=0.01)
     later = gain_of_split(job.but(fault=JOB.fault), found)
-    assert found["later_gain_fraction"] == pytest.approx(later, abs=0.015)
+    assert found["gain_after_first_fraction"] == pytest.approx(later, abs=0.015)
 
 
 @pytest.mark.parametrize(

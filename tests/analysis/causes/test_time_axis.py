@@ -90,7 +90,9 @@ def test_two_slow_ranks_keep_their_own_onsets_and_the_hidden_one_says_what_it_is
     _, (always, late) = faults_of(job)
     assert (always["ranks"], always["first_step"], late["ranks"], late["first_step"]) == ([1], 4, [3], 111)
     alone = true_cost(job.but(fault=job.fault[1]), first_step=111)
-    assert late["gain_fraction"] < 0.02 and late["later_gain_fraction"] == pytest.approx(alone, abs=0.03)
+    assert late["gain_fraction"] < 0.02 and late["gain_after_first_fraction"] == pytest.approx(
+        alone, abs=0.03
+    )
 
 
 @pytest.mark.parametrize(
@@ -188,7 +190,7 @@ def test_the_wait_for_a_rank_whose_records_end_is_not_blamed_on_the_network(tmp_
     write_run("run", JOB.but(fault=SlowRank(5, 2, from_step=80)))
     edit_lines(tmp_path / "run", "step", lambda line: line["step"] <= 70, rank=5)
     text = report_text("run")
-    assert "The records of rank 5 end at step 70" in text and "HEALTHY" not in text and "network" not in text
+    assert "The records of rank 5 end by step 70" in text and "HEALTHY" not in text and "network" not in text
 
 
 def test_three_slow_devices_of_four_are_no_heavy_stage():
@@ -207,3 +209,30 @@ def test_new_settings_that_slow_the_job_are_in_the_verdicts_sentence():
     upgraded = restarted(killed, resume_after=40, versions={"torch": "2.8.0"})
     write_run("run", upgraded.but(fault=SlowCompute(1.5), state="finished"))
     assert "but throughput fell 3" in report_json("run")["verdict_sentence"]
+
+
+@pytest.mark.parametrize("when", [When(1, every=2), When(share=0.5), When(1, every=10, on=7)], ids=str)
+@pytest.mark.parametrize("fault", [SlowCompute(2), SlowRank(5, 2)], ids=["job", "rank"])
+def test_slow_steps_that_are_very_frequent_are_no_noise(fault, when):
+    job = JOB.but(steps=60, fault=fault.but(when=when))
+    _, (finding,) = faults_of(job)
+    assert finding["cause"] == fault.cause
+    assert_true_gain(finding, job, job.fault)
+
+
+def test_most_hosts_can_be_slow():
+    job = JOB.but(stages=1, dp=8, steps=30, ranks_per_host=2, fault=tuple(map(SlowHost, range(3))))
+    _, (finding,) = faults_of(job)
+    assert finding["ranks"] == list(range(6))
+    assert finding["gain_fraction"] == pytest.approx(true_cost(job), abs=0.03)
+
+
+def test_a_fault_that_has_eased_says_what_it_costs_now():
+    write_run("run", JOB.but(fault=(SlowCompute(1.2, When(30)), SlowCompute(2, When(30, 60)))))
+    assert "now costs about 16%" in report_json("run")["verdict_sentence"]
+
+
+def test_much_waiting_without_a_cause_is_no_all_clear(monkeypatch):
+    monkeypatch.setattr("mindspeed_perf.analysis.diagnosis.CAUSES", ())
+    write_run("run", JOB.but(steps=20, fault=SlowRank(5, 1.5)))
+    assert "goes to waiting for stragglers" in report_json("run")["verdict_sentence"]

@@ -85,9 +85,10 @@ def _episodes(context: Context, growth: Growth, least: float) -> list[Episode]:
 
 
 def _latest(context: Context, episode: Episode) -> Array:
-    """The positions of the steps that show how bad it got."""
+    """The positions of the steps that show how bad it is, or got."""
     active = context.positions(episode.rows)
-    return active[-max(FEWEST_STEPS, len(active) // 8) :] if episode.pattern is Pattern.DRIFT else active
+    is_current = episode.pattern is Pattern.DRIFT or (episode.continues and episode.is_lasting)
+    return active[-max(FEWEST_STEPS, len(active) // 8) :] if is_current else active
 
 
 def _by_analysed_step(context: Context, growth: Growth, values: Array) -> Array:
@@ -115,7 +116,7 @@ def _in_a_part(context: Context, growth: Growth, episode: Episode) -> Finding[Jo
         _is_one_group(context),
     )
     finding = context.finding(evidence, [], episode, fix=fix, lost_ms=added_ms)
-    share = finding.latest_gain if episode.pattern is Pattern.DRIFT else finding.best_estimate
+    share = finding.latest_gain if len(latest) < len(episode.rows) else finding.best_estimate
     return replace(
         finding, evidence=replace(evidence, earlier_step_ms=step_ms * (1 - share / episode.time_share))
     )
@@ -176,7 +177,7 @@ def _part_that_grew(context: Context, before: Array, after: Array) -> Part:
     if context.run.missing_ranks or not has_every_rank(context.run, samples[1]).any():
         return Part.UNEXPLAINED
     grown_ms = {part: (later.get(part) or 0.0) - (earlier.get(part) or 0.0) for part in Part}
-    return max(grown_ms, key=grown_ms.__getitem__)
+    return max(grown_ms, key=grown_ms.__getitem__) if max(grown_ms.values()) > 0 else Part.UNEXPLAINED
 
 
 def _is_one_group(context: Context) -> bool:

@@ -85,7 +85,9 @@ def _other_parts(context: Context) -> Iterator[Growth]:
 
 def _transfers(context: Context) -> Iterator[Growth]:
     if (graph := context.graph) is not None and len(graph.links.event):
-        seen_ms = np.where(graph.links.seen, graph.delays[graph.links.event], np.nan)
+        named = context.is_named(SlowLink)
+        is_usable = graph.links.seen & ~(named[graph.links.sender] & named[graph.links.receiver])[:, None]
+        seen_ms = np.where(is_usable, graph.delays[graph.links.event], np.nan)
         # At most, every transfer of a rank holds up the step.
         per_step = len(graph.links.event) / len(context.run.ranks)
         transfer_ms = median(seen_ms[:: 1 + len(seen_ms) // 1024], axis=0) * per_step

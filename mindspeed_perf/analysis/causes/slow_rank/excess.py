@@ -14,6 +14,7 @@ from mindspeed_perf.analysis.levels import lowest_so_far
 from mindspeed_perf.analysis.noise import step_noise, step_noises
 from mindspeed_perf.analysis.numbers import median, smallest
 from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.schema.spans import SpanKind
 from mindspeed_perf.stacks import layer_splits
 
 LEAST_EXCESS = float(np.log(1.04))
@@ -33,7 +34,7 @@ class ComputeExcess:
         #: By group.
         self.host = group_ids(by_group(np.minimum, context.group_of, host))
         self._stage = group_ids(context.stage_of_group)
-        log_ms = np.log(context.microbatch_ms)
+        log_ms = np.log(context.microbatch_ms * (1 + _own_loss_ms(context) / context.group_compute_ms))
         log_tokens = np.log(np.maximum(_group_tokens(context), 1))
 
         self.over_peers = np.zeros(log_ms.shape)
@@ -137,6 +138,13 @@ def _healthy_value(values: Array) -> Array:
 
 def _lowest_levels(by_step: Array) -> Array:
     return np.array([smallest(lowest_so_far(series, LEAST_EXCESS)[1]) for series in by_step.T])
+
+
+def _own_loss_ms(context: Context) -> Array | float:
+    """The loss function is work like any other, unless the replicas wait for each other in it."""
+    if context.graph is None or (context.graph.kind == SpanKind.LOSS).any():
+        return 0.0
+    return np.nan_to_num(by_group(np.fmin, context.group_of, context.figure("loss_function_ms").T).T)
 
 
 def _group_tokens(context: Context) -> Array:

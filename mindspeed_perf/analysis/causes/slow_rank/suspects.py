@@ -12,8 +12,8 @@ from mindspeed_perf.analysis.causes.slow_rank.excess import ComputeExcess, beyon
 from mindspeed_perf.analysis.causes.slow_rank.members import SlowMembers
 from mindspeed_perf.analysis.episodes import Episode
 from mindspeed_perf.analysis.groups import by_group
-from mindspeed_perf.analysis.levels import FEWEST_STEPS, noise_of, stretches
-from mindspeed_perf.analysis.noise import step_noises
+from mindspeed_perf.analysis.levels import FEWEST_STEPS, noise_of, stretches, without_frequent_bursts
+from mindspeed_perf.analysis.noise import step_noise, step_noises
 from mindspeed_perf.analysis.numbers import mean, median, plain_median
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.timeline import rows_with_spans, timer_ms
@@ -56,6 +56,8 @@ class Suspect(NamedTuple):
 def find_suspects(context: Context) -> list[Suspect]:
     excess = ComputeExcess(context)
     total, noise = excess.total, step_noises(excess.total)
+    for group in np.flatnonzero(noise > excess.least)[:_MOST_CANDIDATES]:
+        noise[group] = step_noise(without_frequent_bursts(total[:, group]))
     # A short run measures each group's own noise badly.
     noise = np.maximum(noise, median(noise))
     # The reference has data of its own, unless it is the median of many.
@@ -115,6 +117,9 @@ def _unusual_spike_sizes(sizes: Array) -> Array:
         # The others' mean, unless so many of them are slow that it says nothing.
         few = np.quantile(counts, 0.25)
         usual = np.clip((counts.sum() - counts) / max(groups - 1, 1), 0.5 / groups, few + np.sqrt(few) + 1)
+        elsewhere = groups - np.bincount(host)[host]
+        on_other_hosts = (counts.sum() - np.bincount(host, counts)[host] + 0.5) / np.maximum(elsewhere, 1)
+        usual = np.where(elsewhere >= groups / 4, np.minimum(usual, on_other_hosts), usual)
         # Chernoff's bound for a Poisson count.
         surprise = counts * np.log(np.maximum(counts / usual, 1)) - np.maximum(counts - usual, 0)
         stands_out = (counts >= FEWEST_STEPS) & (surprise >= np.log(groups / _ALARM_CHANCE))
