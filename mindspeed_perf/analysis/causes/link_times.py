@@ -12,6 +12,7 @@ from mindspeed_perf.analysis.job_facts import host_numbers, rank_attribute
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.schema.spans import SpanKind
 
 FEWEST_TRANSFERS = 4
 
@@ -73,7 +74,21 @@ def least_in_group(context: Context, figure: Figure) -> Array:
     group_of, layout = replica_group_of(context), context.run.layout
     members = np.bincount(group_of)
     is_whole = members >= max(2, layout.dp_size * layout.cp_size if context.run.missing_ranks else 2)
-    return np.where(is_whole, by_group(np.minimum, group_of, context.figure(figure).T).T, np.nan)
+    time_ms, graph = context.figure(figure), context.graph
+    if (
+        figure == "grad_sync_ms"
+        and graph is not None
+        and context.run.trace is not None
+        and layout.tp_size > 1
+    ):
+        # An export's sums are those of one rank of each TP group, but its graph has the slowest rank's syncs.
+        syncs = np.flatnonzero(graph.kind == SpanKind.GRAD_SYNC)
+        columns, sync_of = np.unique(graph.column[syncs], return_inverse=True)
+        time_ms = np.full(time_ms.shape, np.nan)
+        time_ms[np.ix_(context.positions(graph.rows), columns)] = by_group(
+            np.add, sync_of, graph.delays[syncs]
+        ).T
+    return np.where(is_whole, by_group(np.minimum, group_of, time_ms.T).T, np.nan)
 
 
 def _parameters(context: Context, stage: Array) -> Array:

@@ -17,6 +17,7 @@ from mindspeed_perf.analysis.causes.job_slowdown.growth import Growth, growths
 from mindspeed_perf.analysis.causes.job_slowdown.speed_ups import largest_speed_up
 from mindspeed_perf.analysis.causes.memory_pressure import MemoryPressure
 from mindspeed_perf.analysis.causes.sequence_imbalance import SequenceImbalance
+from mindspeed_perf.analysis.causes.slow_link import SlowLink
 from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.levels import FEWEST_STEPS
@@ -29,7 +30,7 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 _LEAST_LOSS, _LEAST_LOSS_ON_CPU = 0.05, 0.25
 _STEPS_COMPARED = 10
 _MOST_BURSTS = 0.8
-_VARY_BY_STEP = (GcPause, Jitter, MemoryPressure, SequenceImbalance)
+_VARY_BY_STEP = (GcPause, Jitter, MemoryPressure, SequenceImbalance, SlowLink)
 
 
 @dataclass(frozen=True)

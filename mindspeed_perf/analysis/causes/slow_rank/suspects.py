@@ -21,8 +21,8 @@ from mindspeed_perf.stacks.timer_names import OPTIMIZER_UPDATE
 
 _LEAST_EXCESS_IN_UPDATE = np.log(1.2)
 _STANDARD_ERRORS, _SPIKE_DEVIATIONS = 5.5, 4
-# A core is often slow for some steps in a row, so there a longer run proves no more than a short one.
-_DEVIATIONS_ON_CPU = 3
+# A core is often slow for some steps in a row, so there a long run proves little more than a short one.
+_DEVIATIONS_ON_CPU = 2.25
 _ALARM_CHANCE = 0.001
 _SPIKE_SIZES = (1, 2, 4, 8)
 _MOST_CANDIDATES = 1024
@@ -66,7 +66,7 @@ def find_suspects(context: Context) -> list[Suspect]:
     noise_by_step = np.maximum(noise, data_noise)
     spike = np.maximum(2 * excess.least, _SPIKE_DEVIATIONS * noise_by_step)
     spike_chance = np.quantile(mean(total >= spike, axis=0), 0.25)
-    unusual_size = _unusual_spike_sizes(total / spike)
+    unusual_size = _unusual_spike_sizes(total / spike, excess.host)
 
     priority = np.where(np.isfinite(unusual_size), np.inf, _highest_mean(total, noise) / excess.least)
     candidates = np.argsort(-priority, kind="stable")[: min(np.sum(priority >= 0.8), _MOST_CANDIDATES)]
@@ -108,7 +108,7 @@ def _highest_mean(excess: Array, noise: Array) -> Array:
     return highest
 
 
-def _unusual_spike_sizes(sizes: Array) -> Array:
+def _unusual_spike_sizes(sizes: Array, host: Array) -> Array:
     """By group: the size from which it has far more spikes than the others. Infinite if there is none."""
     groups = sizes.shape[1]
     unusual = np.full(groups, np.inf)
@@ -137,7 +137,7 @@ def _lasting(context: Context, series: Array, least: float, deviations: Array, s
         level, steps = plain_median(series[stretch]), len(stretch)
         deviation = float(deviations[stretch].mean())
         doubt = _STANDARD_ERRORS * max(own.error_of_mean(steps), deviation / np.sqrt(steps))
-        doubt = _DEVIATIONS_ON_CPU * deviation if context.on_cpu else doubt
+        doubt = max(doubt, _DEVIATIONS_ON_CPU * deviation * context.on_cpu)
         # Where all groups have spikes, some come in a row.
         by_chance = (2 * spike_chance) ** (steps / 2) * series.size * len(context.stage_of_group)
         may_be_spikes = by_chance > _ALARM_CHANCE and steps < len(series) / 4
