@@ -11,7 +11,7 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.stacks.launch_options import LaunchOptions
 
-_MOST_OTHER_PAUSES = 0.1
+_LONG_PAUSE_SHARE = 0.1
 
 
 def schedule_of(run: StepTable) -> Schedule | None:
@@ -67,11 +67,16 @@ def group_compute_ms(run: StepTable, rows: Array) -> Array:
     own_ms = table["forward_ms"][rows] + table["backward_ms"][rows]
     own_ms = np.where(own_ms > 0, own_ms, np.nan)
     pause_ms = np.nan_to_num(table["host_gc_ms"][rows])
-    # A host pause that a backlog hid took nothing from the span, hence the floor.
-    net_ms = np.maximum(own_ms - np.nan_to_num(table["loss_function_ms"][rows]) - pause_ms, 0.05 * own_ms)
+    own_ms = np.maximum(own_ms - np.nan_to_num(table["loss_function_ms"][rows]), 0.05 * own_ms)
+    # A pause that the device's backlog hid took nothing from the span, so it cannot make a step quick.
+    microbatches = np.maximum(microbatch_counts(run, rows), 1)[:, None]
+    is_calm = pause_ms < _LONG_PAUSE_SHARE * own_ms
+    usual_ms = median(np.where(is_calm, own_ms / microbatches, np.nan), axis=0) * microbatches
+    floor_ms = np.where(is_calm | np.isnan(usual_ms), 0.05 * own_ms, np.minimum(own_ms, usual_ms))
+    net_ms = np.maximum(own_ms - pause_ms, floor_ms)
     least_ms = by_group(np.fmin, group_of, net_ms.T)
     other_pauses_ms = by_group(np.add, group_of, pause_ms.T) - by_group(np.maximum, group_of, pause_ms.T)
-    return np.where(other_pauses_ms > _MOST_OTHER_PAUSES * least_ms, np.nan, least_ms).T
+    return np.where(other_pauses_ms > _LONG_PAUSE_SHARE * least_ms, np.nan, least_ms).T
 
 
 def compute_group_size(run: StepTable) -> int:
