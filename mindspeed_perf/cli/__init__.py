@@ -14,6 +14,7 @@ from mindspeed_perf.schema.errors import UserError
 _COMMANDS = {
     "run": "run an unedited training script with the patches on",
     "report": "show where a run's time went",
+    "watch": "follow a running job, with alerts and Prometheus metrics",
     "trace": "write a window of steps as a Perfetto trace",
     "compare": "show what changed between two runs",
     "export": "write a run as a Parquet data set, for DuckDB, Spark or ClickHouse",

@@ -61,6 +61,22 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_peak(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--peak-tflops",
+        metavar="N",
+        type=_peak,
+        help="what MFU is divided by (default: the device's bf16 peak)",
+    )
+
+
+def _peak(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of TFLOPS above 0, such as 989")
+
+
 def _window(text: str) -> tuple[float, float]:
     match = re.fullmatch(r" *([0-9]{0,18}) *(?:(:) *([0-9]{0,18}) *)?", text)
     if match is None or not (match[1] or match[2]):

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
-import math
 
 from mindspeed_perf.cli import reading
 
@@ -16,21 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     reading.add_window(parser)
     reading.add_launch(parser)
-    parser.add_argument(
-        "--peak-tflops",
-        metavar="N",
-        type=_peak,
-        help="what MFU is divided by (default: the device's bf16 peak)",
-    )
+    reading.add_peak(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--html", metavar="FILE", help="also write a page that needs no network")
-
-
-def _peak(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of TFLOPS above 0, such as 989")
 
 
 @reading.without_collections()

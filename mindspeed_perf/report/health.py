@@ -63,7 +63,7 @@ _GROUP_NAMES = {
 }
 
 
-def trouble(health: Health) -> list[str]:
+def trouble(health: Health, with_stacks: bool = True) -> list[str]:
     """An entry of several lines is a stack."""
     lines = []
     if health.groups:
@@ -74,7 +74,7 @@ def trouble(health: Health) -> list[str]:
     shown: dict[tuple[str, ...], int] = {}
     for group in groups[:_MOST_GROUPS]:
         lines.append(_group_text(group))
-        if frames := _last_frames(group.position.stack):
+        if with_stacks and (frames := _last_frames(group.position.stack)):
             if frames in shown:
                 lines[-1] += f" The stack ends as that of rank {shown[frames]}."
             else:

@@ -18,17 +18,20 @@ STAGE_COLUMNS = ("Stage", "Compute", "Data wait", "Optimizer", "Transfers and wa
 STAGE_CAPTION = "Means per step."
 
 
-def headline(summary: Summary) -> str:
+def job_shape(summary: Summary) -> list[str]:
+    """A part that does not apply is empty."""
     layout = summary.layout
-    parts = [
+    return [
         counted(summary.ranks, "rank") + (f" on {summary.device}" if summary.device else ""),
         ", ".join(f"{axis.upper()} {size}" for axis, size in layout.parallel_sizes.items() if size > 1),
         counted(layout.chunks, "chunk") if layout.chunks > 1 else "",
         counted(summary.microbatches, "microbatch") if summary.microbatches else "",
-        counted(summary.steps, "step"),
-        "" if summary.health.state == "unknown" else summary.health.state,
     ]
-    return " | ".join(filter(None, parts))
+
+
+def headline(summary: Summary) -> str:
+    state = "" if summary.health.state == "unknown" else summary.health.state
+    return " | ".join(filter(None, [*job_shape(summary), counted(summary.steps, "step"), state]))
 
 
 def figures(summary: Summary, diagnosis: Diagnosis) -> list[tuple[str, str]]:

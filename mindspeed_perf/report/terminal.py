@@ -42,12 +42,15 @@ def console() -> Console:
     return screen
 
 
+def verdict_line(state: State, sentence: str) -> Text:
+    # The word says it all, for a log or a terminal without colour.
+    word = (f"{state.name}:", f"bold reverse {_VERDICT_COLOURS[state]}")
+    return Text.assemble(word, " ", (printable(sentence), "bold"))
+
+
 def show(summary: Summary, diagnosis: Diagnosis) -> None:
     screen = console()
-    verdict = verdict_text(summary, diagnosis)
-    # The word says it all, for a log or a terminal without colour.
-    word = (f"{verdict.state.name}:", f"bold reverse {_VERDICT_COLOURS[verdict.state]}")
-    _show_prose(screen, Text.assemble(word, " ", (printable(verdict.sentence), "bold")))
+    _show_prose(screen, verdict_line(*verdict_text(summary, diagnosis)))
     screen.print()
     screen.print(printable(summary.title), style="bold", soft_wrap=True)
     screen.print(printable(headline(summary)), end="\n\n")

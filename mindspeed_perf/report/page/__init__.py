@@ -5,7 +5,9 @@ from __future__ import annotations
 import base64
 import hashlib
 import os
+from datetime import datetime, timezone
 from pathlib import Path
+from typing import Sequence
 
 import jinja2
 from markupsafe import Markup
@@ -28,26 +30,38 @@ from mindspeed_perf.report.page.heat_map import heat_map
 from mindspeed_perf.report.page.history import history
 from mindspeed_perf.report.page.timeline import suspect_ranks, timeline
 from mindspeed_perf.report.summary import STAGE_CAPTION, STAGE_COLUMNS, figures, headline, stage_rows
-from mindspeed_perf.report.verdict import verdict_text
+from mindspeed_perf.report.verdict import VerdictText, verdict_text
 
 _HERE = Path(__file__).parent
 _SCRIPTS = ("plot.js", "timeline.js", "charts.js")
 
 
 def write(
-    path: str | os.PathLike[str], run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis
+    path: str | os.PathLike[str],
+    run: StepTable,
+    rows: Array,
+    summary: Summary,
+    diagnosis: Diagnosis,
+    is_live: bool = False,
 ) -> None:
+    """A live page reloads itself, and says how old it is."""
     with replacing(path) as file:
-        file.write(_render(run, rows, summary, diagnosis).encode())
+        file.write(_render(_SCRIPTS, is_live, _contents(run, rows, summary, diagnosis)).encode())
 
 
-def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis) -> str:
+def write_without_run(path: str | os.PathLike[str], title: str, verdict: VerdictText) -> None:
+    """A live page for a run that has not started or cannot be read."""
+    empty = dict.fromkeys(("headline", "trouble", "findings", "changes", "notes", "has_steps", "data"), "")
+    with replacing(path) as file:
+        file.write(_render((), True, {**empty, "title": title, "verdict": verdict}).encode())
+
+
+def _render(scripts: Sequence[str], is_live: bool, contents: dict[str, object]) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_visible, trim_blocks=True
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    style, script = _source("page.css"), "".join(map(_source, _SCRIPTS))
-    suspects = suspect_ranks(summary, diagnosis)
+    style, script = _source("page.css"), "".join(map(_source, ["age.js", *scripts] if is_live else scripts))
     return environment.from_string(_source("page.html")).render(
         # Only our own script and style may run, and nothing may be fetched.
         policy=f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'; "
@@ -55,32 +69,40 @@ def _render(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis)
         style=Markup(style),
         script=Markup(script),
         version=__version__,
-        title=run.title,
-        headline=headline(summary),
-        verdict=verdict_text(summary, diagnosis),
-        findings=finding_texts(diagnosis),
-        changes=change_figures(summary.configuration_changes),
-        trouble=trouble(summary.health),
-        notes=[note_text(note) for note in (*summary.notes, *diagnosis.notes)],
-        has_steps=summary.analysed_steps.count > 0,
-        figures=figures(summary, diagnosis),
-        stage_columns=STAGE_COLUMNS,
-        stage_rows=stage_rows(summary, diagnosis),
-        stage_caption=STAGE_CAPTION,
-        efficiency=efficiency_figures(summary),
-        time_bar=time_bar(summary, diagnosis),
-        detail_tables=[*detail_tables(diagnosis.breakdown), *timer_tables(summary)],
-        memory=memory_bars(summary),
-        compute=compute_bars(diagnosis.breakdown),
-        experts=expert_bars(diagnosis.breakdown),
-        data={
+        written=datetime.now(timezone.utc).isoformat(timespec="seconds") if is_live else None,
+        **contents,
+    )
+
+
+def _contents(run: StepTable, rows: Array, summary: Summary, diagnosis: Diagnosis) -> dict[str, object]:
+    suspects = suspect_ranks(summary, diagnosis)
+    return {
+        "title": run.title,
+        "headline": headline(summary),
+        "verdict": verdict_text(summary, diagnosis),
+        "findings": finding_texts(diagnosis),
+        "changes": change_figures(summary.configuration_changes),
+        "trouble": trouble(summary.health),
+        "notes": [note_text(note) for note in (*summary.notes, *diagnosis.notes)],
+        "has_steps": summary.analysed_steps.count > 0,
+        "figures": figures(summary, diagnosis),
+        "stage_columns": STAGE_COLUMNS,
+        "stage_rows": stage_rows(summary, diagnosis),
+        "stage_caption": STAGE_CAPTION,
+        "efficiency": efficiency_figures(summary),
+        "time_bar": time_bar(summary, diagnosis),
+        "detail_tables": [*detail_tables(diagnosis.breakdown), *timer_tables(summary)],
+        "memory": memory_bars(summary),
+        "compute": compute_bars(diagnosis.breakdown),
+        "experts": expert_bars(diagnosis.breakdown),
+        "data": {
             "suspect_ranks": suspects,
             "hosts_since_step": _hosts_since_step(run),
             "timeline": timeline(run, run.with_outliers(rows), diagnosis, suspects),
             "history": history(run, run.with_outliers(rows), diagnosis),
             "heat": heat_map(run, rows, suspects),
         },
-    )
+    }
 
 
 def _hosts_since_step(run: StepTable) -> int:

@@ -1,0 +1,124 @@
+"""`watch`: follow a running job from outside."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import select
+import signal
+import sys
+import time
+from typing import TYPE_CHECKING, Callable, Iterator
+
+from mindspeed_perf.cli import reading, watch_outputs
+
+if TYPE_CHECKING:
+    from mindspeed_perf.analysis.live.snapshot import Snapshot
+
+_DEFAULT_INTERVAL_S = 2.0
+_LONGEST_INTERVAL_S = 24 * 3600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="+", metavar="RUN", help="a run directory or its parts; it need not exist yet"
+    )
+    parser.add_argument("--once", action="store_true", help="make one pass, and exit")
+    parser.add_argument(
+        "--interval",
+        metavar="SECONDS",
+        type=_interval,
+        default=_DEFAULT_INTERVAL_S,
+        help="the time from one refresh to the next (default: %(default)g)",
+    )
+    reading.add_launch(parser)
+    reading.add_peak(parser)
+    parser.add_argument("--html", metavar="FILE", help="keep the report's page fresh in this file")
+    watch_outputs.add_arguments(parser)
+
+
+def _interval(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= _LONGEST_INTERVAL_S:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to a day")
+
+
+def execute(options: argparse.Namespace) -> int:
+    with contextlib.suppress(KeyboardInterrupt), _interrupted_by_signals():
+        follow(options, _sleep)
+    return 0
+
+
+def follow(options: argparse.Namespace, wait: Callable[[float], bool]) -> None:
+    """`wait(seconds)` passes the time between two refreshes, and returns True to end the watch."""
+    reading.require_report_extra()
+    from mindspeed_perf.analysis.live.watcher import Watcher
+
+    watcher = Watcher(options.paths, options.launch, options.peak_tflops)
+    with contextlib.ExitStack() as stack:
+        updates = _open_outputs(options, stack)
+        while True:
+            began_s = time.monotonic()
+            snapshot = watcher.refresh()
+            for update in updates:
+                update(snapshot)
+            # Even after a slow refresh there is a pause, since the job may share this host.
+            pause_s = max(began_s + options.interval - time.monotonic(), options.interval / 4)
+            if options.once or wait(pause_s):
+                return
+
+
+def _open_outputs(
+    options: argparse.Namespace, stack: contextlib.ExitStack
+) -> list[Callable[[Snapshot], None]]:
+    from mindspeed_perf.report import terminal
+    from mindspeed_perf.report.watch.lines import PlainLines
+    from mindspeed_perf.report.watch.messages import Messages
+    from mindspeed_perf.report.watch.screen import StillScreen, live_screen
+
+    # Names come from the run, and a container's locale may be plain ASCII.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    messages = Messages()
+    # Alerts and metrics come first, so that a closed pipe cannot cost them.
+    outputs = stack.enter_context(watch_outputs.open_outputs(options, options.paths, messages.tell))
+    updates: list[Callable[[Snapshot], None]] = [output.update for output in outputs]
+    console = terminal.console()
+    # rich takes FORCE_COLOR for a terminal, and a log must not fill with redrawn screens.
+    if not sys.stdout.isatty() or console.is_dumb_terminal:
+        updates.append(PlainLines().update)
+    elif options.once:
+        updates.append(StillScreen(console).update)
+    else:
+        updates.append(stack.enter_context(live_screen(console, messages)).update)
+    if options.html:
+        from mindspeed_perf.report.watch.fresh_page import FreshPage
+
+        page = FreshPage(options.html, ", ".join(options.paths), messages.tell)
+        updates.append(stack.enter_context(contextlib.closing(page)).update)
+    return updates
+
+
+@contextlib.contextmanager
+def _interrupted_by_signals() -> Iterator[None]:
+    """SIGTERM and SIGHUP act as Ctrl-C does, so that the terminal is restored and no draft is left."""
+    previous = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) is not signal.SIG_IGN  # As under nohup.
+    }
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _sleep(seconds: float) -> bool:
+    """True once the reader of our pipe has gone. A quiet job gives us no line to fail on."""
+    reader_gone = select.poll()
+    with contextlib.suppress(io.UnsupportedOperation):
+        reader_gone.register(sys.stdout, 0)  # Errors and hang-ups are always reported.
+    return bool(reader_gone.poll(seconds * 1e3))

@@ -1,0 +1,1 @@
+"""What `watch` shows: a live screen, plain lines for a log, and a page that is kept fresh."""
