@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import math
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,8 +16,9 @@ from mindspeed_perf.analysis.changed_settings import (
     has_every_argument,
 )
 from mindspeed_perf.analysis.difference import BETWEEN_LAUNCHES, FEWEST_STEPS, Difference, difference, rate
+from mindspeed_perf.analysis.noise import margin
 from mindspeed_perf.analysis.notes import Note, PlainNote
-from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, median, ratio
+from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, ratio
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import (
@@ -32,6 +35,38 @@ from mindspeed_perf.analysis.summary import (
 _FALSE_ALARMS = 0.05
 # Short phases are bound by the host, and differ between launches by more than their share.
 _LEAST_SHARE_OF_STEP = 0.005
+# Of both tails, so 5% in the one that a gate looks at.
+_WRONG_BOUNDS = 0.1
+_SAME_WORK = 0.001
+
+
+class Unit(enum.Enum):
+    TOKENS = "tokens"
+    SAMPLES = "samples"
+
+
+@dataclass(frozen=True)
+class Throughput:
+    """In the unit that is fair to both runs."""
+
+    unit: Unit
+    figure: Difference
+    #: What a mean step of B holds, over what one of A does.
+    work_ratio: float
+    #: The error of `loss` on one side, at 95%, from the noise within the runs. NaN with too few steps.
+    margin: float
+
+    @property
+    def loss(self) -> float:
+        return -(self.figure.change_fraction or 0.0)
+
+    @property
+    def largest_loss(self) -> float:
+        return self.loss + self.margin
+
+    @property
+    def is_same_work(self) -> bool:
+        return _is_same(1, self.work_ratio)
 
 
 @dataclass(frozen=True)
@@ -55,6 +90,12 @@ class Comparison:
     step_ms: Difference
     samples_per_second: Difference
     tokens_per_second: Difference
+    #: None if the runs have no fair unit in common.
+    throughput: Throughput | None
+    sequence_lengths_differ: bool
+    #: Only if the numbers of devices are known to differ.
+    throughput_per_device: Difference | None
+    latest_launch_of_b_trained: bool
     all_stages: StageComparison
     stages: list[StageComparison]
     notes: list[Note]
@@ -77,6 +118,19 @@ class IncompleteArguments(Note):
     is_trace: bool
 
 
+@dataclass(frozen=True)
+class IsDown(Note):
+    state: str
+    #: None before the first step.
+    step: int | None
+
+
+@dataclass(frozen=True)
+class SharedSteps(Note):
+    first: int
+    last: int
+
+
 class _Side:
     """One run's figures, step by step."""
 
@@ -85,11 +139,16 @@ class _Side:
         run, rows = run.latest_configuration(rows)
         self.run = run
         self.step_ms = step_times_ms(run, rows)
-        if run.coverage.totals is not None:
+        self.rates = {
+            Unit.TOKENS: rate(step_tokens(run, rows), self.step_ms),
+            Unit.SAMPLES: rate(step_samples(run, rows), self.step_ms),
+        }
+        if (totals := run.coverage.totals) is not None:
             # A sample misses rare stalls. It gives the noise, and the roll-ups give the mean.
-            self.step_ms = self.step_ms * ratio(run.coverage.totals.mean_step_ms, mean(self.step_ms))
-        self.samples = step_samples(run, rows)
-        self.tokens = step_tokens(run, rows)
+            self.step_ms = _with_mean(self.step_ms, totals.mean_step_ms)
+            self.rates[Unit.TOKENS] = _with_mean(self.rates[Unit.TOKENS], totals.tokens_per_second)
+            self.rates[Unit.SAMPLES] = _with_mean(self.rates[Unit.SAMPLES], totals.samples_per_second)
+        self.batch_size = mean(step_samples(run, rows))
         self._phases = phases(run, rows)
         self._stage_of = np.array([place.stage for place in run.ranks])
 
@@ -102,6 +161,10 @@ class _Side:
         return float_or_none(largest([entry.peak_memory_bytes or math.nan for entry in stages]))
 
 
+def _with_mean(series: Array, wanted: float | None) -> Array:
+    return np.asarray(series * ratio(wanted or math.nan, mean(series)))
+
+
 def compare(run_a: StepTable, rows_a: Array, run_b: StepTable, rows_b: Array) -> Comparison:
     a, b = _Side(run_a, rows_a), _Side(run_b, rows_b)
     run_a, run_b = a.run, b.run
@@ -112,19 +175,68 @@ def compare(run_a: StepTable, rows_a: Array, run_b: StepTable, rows_b: Array) ->
     step_chance = _FALSE_ALARMS / 2
     phase_chance = _FALSE_ALARMS / 2 / (len(PHASES) * (len(stages) + 1))
     microbatches = a.summary.microbatches, b.summary.microbatches
+    rates = {unit: difference(a.rates[unit], b.rates[unit], step_chance) for unit in Unit}
+    throughput = _throughput(a, b, rates)
+    step_ms = difference(a.step_ms, b.step_ms, step_chance)
+    if _is_same(a.batch_size, b.batch_size):
+        step_ms = _in_agreement(step_ms, rates[Unit.SAMPLES])
+    elif throughput is not None and throughput.is_same_work:
+        step_ms = _in_agreement(step_ms, throughput.figure)
     return Comparison(
         a=a.summary,
         b=b.summary,
         settings=changed_settings(run_a.header, run_b.header, microbatches),
         has_every_argument=has_every_argument(run_a.header) and has_every_argument(run_b.header),
         arguments_not_compared=arguments_not_compared(run_a.header, run_b.header),
-        step_ms=difference(a.step_ms, b.step_ms, step_chance),
-        samples_per_second=difference(rate(a.samples, a.step_ms), rate(b.samples, b.step_ms), step_chance),
-        tokens_per_second=difference(rate(a.tokens, a.step_ms), rate(b.tokens, b.step_ms), step_chance),
+        step_ms=step_ms,
+        samples_per_second=rates[Unit.SAMPLES],
+        tokens_per_second=rates[Unit.TOKENS],
+        throughput=throughput,
+        sequence_lengths_differ=_sequence_lengths_differ(a, b),
+        throughput_per_device=None if throughput is None else _per_device(a, b, throughput.unit, step_chance),
+        latest_launch_of_b_trained=len(run_b.launches[-1].steps) > 0,
         all_stages=_compare_stage(a, b, None, phase_chance),
         stages=[_compare_stage(a, b, stage, phase_chance) for stage in stages],
         notes=_notes(a, b),
     )
+
+
+def _sequence_lengths_differ(a: _Side, b: _Side) -> bool:
+    before, after = (side.run.header.arguments.get("seq_length") for side in (a, b))
+    return None not in (before, after) and before != after
+
+
+def _throughput(a: _Side, b: _Side, rates: dict[Unit, Difference]) -> Throughput | None:
+    """Tokens where they were counted, since samples can differ in length."""
+    fair = [Unit.TOKENS] if _sequence_lengths_differ(a, b) else [Unit.TOKENS, Unit.SAMPLES]
+    measured = [unit for unit in fair if rates[unit].a and rates[unit].b]
+    if not measured:
+        return None
+    unit = next((unit for unit in measured if rates[unit].noise is not None), measured[0])
+    before, after = a.rates[unit], b.rates[unit]
+    error = math.nan if rates[unit].noise is None else margin(before, after, _WRONG_BOUNDS)
+    work_ratio = ratio(mean(after) * mean(b.step_ms), mean(before) * mean(a.step_ms))
+    return Throughput(unit, rates[unit], work_ratio, ratio(error, mean(before)))
+
+
+def _per_device(a: _Side, b: _Side, unit: Unit, alarm_chance: float) -> Difference | None:
+    devices = a.run.layout.world_size, b.run.layout.world_size
+    # A trace may leave ranks out.
+    if devices[0] == devices[1] or a.run.trace is not None or b.run.trace is not None:
+        return None
+    return difference(a.rates[unit] / devices[0], b.rates[unit] / devices[1], alarm_chance)
+
+
+def _in_agreement(step_ms: Difference, per_second: Difference) -> Difference:
+    """With the same work in a step, the two are one measurement. Two tests of it could disagree."""
+    if per_second.noise is None or not per_second.a or step_ms.b is None:
+        return step_ms
+    noise = float_or_none(per_second.noise / per_second.a * step_ms.b)
+    return replace(step_ms, noise=noise, exceeds_noise=per_second.exceeds_noise)
+
+
+def _is_same(a: float, b: float) -> bool:
+    return abs(ratio(b, a) - 1) < _SAME_WORK
 
 
 def _compare_stage(a: _Side, b: _Side, stage: int | None, alarm_chance: float) -> StageComparison:
@@ -142,6 +254,8 @@ def _notes(a: _Side, b: _Side) -> list[Note]:
     notes: list[Note] = []
     for label, side in (("A", a), ("B", b)):
         own = list(side.summary.notes)
+        if groups := side.summary.health.groups:
+            own.append(IsDown(side.summary.health.state, groups[0].position.step))
         if side.summary.analysed_steps.count < FEWEST_STEPS:
             own.append(TooFewSteps(side.summary.analysed_steps.count))
         if not has_every_argument(side.run.header):
@@ -149,6 +263,14 @@ def _notes(a: _Side, b: _Side) -> list[Note]:
         notes += [NoteOnRun(label, note) for note in own]
     if a.run.layout.stages != b.run.layout.stages:
         notes.append(PlainNote.STAGE_COUNTS_DIFFER)
-    if abs(median(a.samples) - median(b.samples)) > 0:
+    if abs(ratio(b.batch_size, a.batch_size) - 1) >= _SAME_WORK:
         notes.append(PlainNote.BATCH_SIZES_DIFFER)
-    return notes
+    return notes + _shared_steps(a.summary, b.summary)
+
+
+def _shared_steps(a: Summary, b: Summary) -> list[Note]:
+    if os.path.realpath(a.title) != os.path.realpath(b.title):
+        return []
+    first = max(side.analysed_steps.first or 0 for side in (a, b))
+    last = min(side.analysed_steps.last or 0 for side in (a, b))
+    return [SharedSteps(first, last)] if first < last else []

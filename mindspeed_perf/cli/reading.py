@@ -47,7 +47,7 @@ def add_window(parser: argparse.ArgumentParser, default: str = "all") -> None:
     parser.add_argument(
         "--steps",
         metavar="A:B",
-        type=_window,
+        type=window,
         default=EVERY_STEP,
         help=f"steps A to B, both included; either may be left out (default: {default})",
     )
@@ -77,15 +77,25 @@ def _peak(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of TFLOPS above 0, such as 989")
 
 
-def _window(text: str) -> tuple[float, float]:
+def window(text: str) -> tuple[float, float]:
     match = re.fullmatch(r" *([0-9]{0,18}) *(?:(:) *([0-9]{0,18}) *)?", text)
     if match is None or not (match[1] or match[2]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a window of steps such as 100:200, 100: or 150")
     last = match[3] if match[2] else match[1]
-    window = (int(match[1]) if match[1] else -math.inf, int(last) if last else math.inf)
-    if window[0] > window[1]:
+    ends = (int(match[1]) if match[1] else -math.inf, int(last) if last else math.inf)
+    if ends[0] > ends[1]:
         raise argparse.ArgumentTypeError(f"the window {text!r} is reversed")
-    return window
+    return ends
+
+
+@contextlib.contextmanager
+def ignoring_a_closed_pipe() -> Iterator[None]:
+    """Around the output of a command whose exit status is its answer, which `| head` must not change."""
+    try:
+        yield
+        print(end="", flush=True)
+    except (BrokenPipeError, SystemExit):  # Rich turns the first into the second.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextlib.contextmanager

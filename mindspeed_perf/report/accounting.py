@@ -37,6 +37,7 @@ _TITLES_AND_COLOURS = {
     Part.RESTARTS: ("Restarts", "#a3195b"),
     Part.UNEXPLAINED: ("Unexplained", "#98a2b3"),
 }
+PART_TITLES = {part: title for part, (title, _) in _TITLES_AND_COLOURS.items()}
 _LEAST_SHOWN = 0.0005
 _MOST_TIMERS_SHOWN = 10
 

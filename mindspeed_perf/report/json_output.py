@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from dataclasses import asdict
 
+from mindspeed_perf.analysis.accounting.parts import Parts
+from mindspeed_perf.analysis.compared_parts import ComparedParts
 from mindspeed_perf.analysis.comparison import Comparison, StageComparison
 from mindspeed_perf.analysis.diagnosis import Diagnosis
+from mindspeed_perf.analysis.gate import Gate
 from mindspeed_perf.analysis.health import Health, OutOfMemory, RankGroup
+from mindspeed_perf.analysis.numbers import float_or_none
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.analysis.summary import StageSummary, Summary
 from mindspeed_perf.report.accounting import accounting_json
+from mindspeed_perf.report.comparison.sentences import gate_sentence, headline
 from mindspeed_perf.report.details import details_json, stage_json
 from mindspeed_perf.report.findings import diagnosis_json
 from mindspeed_perf.report.health import STACK_FRAMES, position_text, spans_text
@@ -113,8 +118,10 @@ def _out_of_memory(event: OutOfMemory) -> Json:
     }
 
 
-def comparison_json(comparison: Comparison) -> Json:
+def comparison_json(comparison: Comparison, parts: ComparedParts, gate: Gate | None) -> Json:
     return {
+        "sentence": headline(comparison),
+        "gate": None if gate is None else _gate(comparison, gate),
         "runs": {
             label: {"title": summary.title, "analysed_steps": asdict(summary.analysed_steps)}
             for label, summary in (("a", comparison.a), ("b", comparison.b))
@@ -124,10 +131,33 @@ def comparison_json(comparison: Comparison) -> Json:
         "step_ms": asdict(comparison.step_ms),
         "samples_per_second": asdict(comparison.samples_per_second),
         "tokens_per_second": asdict(comparison.tokens_per_second),
+        "step_parts_ms": _compared_parts(*parts.step_ms),
+        "time_fractions": _compared_parts(*parts.fractions),
         "all_stages": _compared_stage(comparison.all_stages),
         "stages": [{"stage": stage.stage, **_compared_stage(stage)} for stage in comparison.stages],
         "notes": [note_text(note) for note in comparison.notes],
     }
+
+
+def _gate(comparison: Comparison, gate: Gate) -> Json:
+    return {
+        "result": gate.result.value,
+        "limit_fraction": gate.limit_fraction,
+        "sentence": gate_sentence(comparison, gate),
+    }
+
+
+def _compared_parts(a: Parts, b: Parts) -> Json:
+    compared: Json = {}
+    for part, before in a.items():
+        after = b[part]
+        change = None if before is None or after is None else after - before
+        compared[part.value] = {
+            "a": float_or_none(before),
+            "b": float_or_none(after),
+            "difference": float_or_none(change),
+        }
+    return compared
 
 
 def _compared_stage(stage: StageComparison) -> Json:

@@ -81,6 +81,20 @@ def _note_on_run(note: comparison.NoteOnRun) -> str:
 
 
 @note_text.register
+def _is_down(note: comparison.IsDown) -> str:
+    where = "its set-up" if note.step is None else f"step {note.step}"
+    return f"The job {note.state} in {where}. Its report says more."
+
+
+@note_text.register
+def _shared_steps(note: comparison.SharedSteps) -> str:
+    return (
+        f"A and B both hold steps {note.first} to {note.last} of one run, which hides a change. "
+        "Use --steps-a and --steps-b to set them apart."
+    )
+
+
+@note_text.register
 def _too_few_steps(note: comparison.TooFewSteps) -> str:
     return (
         f"There are too few steps to tell a change from noise: {note.analysed} analysed, "

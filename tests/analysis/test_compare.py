@@ -7,7 +7,6 @@ import pytest
 from mindspeed_perf.analysis.comparison import compare
 from mindspeed_perf.analysis.noise import student_quantile
 from mindspeed_perf.cli import main
-from mindspeed_perf.report.json_output import comparison_json
 from tests.support.run_edits import edit_lines
 from tests.support.runs import load_run
 from tests.support.synthetic_job import DataWait, Job, StageImbalance, write_run
@@ -43,7 +42,12 @@ def recorded(job, folder):
 
 
 def alarms_between(one, other):
-    return beyond_noise(comparison_json(compare(*one, *other)))
+    comparison = compare(*one, *other)
+    names = ("step_ms", "samples_per_second", "tokens_per_second")
+    figures = {(None, name): getattr(comparison, name) for name in names}
+    for stage in (comparison.all_stages, *comparison.stages):
+        figures.update({(stage.stage, phase): figure for phase, figure in stage.phase_ms.items()})
+    return {place for place, figure in figures.items() if figure.exceeds_noise}
 
 
 def test_a_heavier_stage_shows_in_its_compute_and_in_the_others_waiting(command):
@@ -167,7 +171,7 @@ def test_hundreds_of_new_arguments_are_all_listed_and_bury_no_change(command, tm
     text = command()
     assert text.index("kv_channels") < text.index("300 arguments set only in B")
     assert all(f"{name}={value}" in text for name, value in added.items())
-    assert len(text.splitlines()) < 80
+    assert len(text.splitlines()) < 100
 
 
 def test_other_pipelines_and_batches_are_compared_as_wholes(command):

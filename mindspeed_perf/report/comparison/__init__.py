@@ -1,0 +1,1 @@
+"""A comparison of two runs: its sentences and tables, for a terminal and as Markdown."""
