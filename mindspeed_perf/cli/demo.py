@@ -26,7 +26,6 @@ from mindspeed_perf.verify import processes
 
 _DEFAULT_STEPS = 100
 _FEWEST_WATCHED_STEPS = 40
-_WATCH_INTERVAL_S = 1
 _GET_MEGATRON = (
     "run `pip install --no-deps --ignore-requires-python --only-binary=:all: --target DIR "
     "megatron-core==0.17.1` and put DIR first on PYTHONPATH"
@@ -71,7 +70,7 @@ def _train(words: list[str], description: str, is_watched: bool) -> int:
     descriptor, log = tempfile.mkstemp(prefix="mindspeed-perf-demo-", suffix=".log")
     os.close(descriptor)
     print(f"Training a byte-level GPT on {description}.\nFull log: {log}", flush=True)
-    progress, environment = Progress(is_quiet=is_watched), command.environment()
+    progress, environment = Progress(shows_steps=not is_watched), command.environment()
     with _watching(environment) if is_watched else contextlib.nullcontext():
         status = processes.run(words, environment, Path(log), progress.show)
     if status:
@@ -92,7 +91,7 @@ def _watching(environment: dict[str, str]) -> Iterator[None]:
         environment["MINDSPEED_PERF_DIR"] = os.path.abspath(os.path.join("mindspeed_perf_runs", name))
     parser = argparse.ArgumentParser()
     watch.add_arguments(parser)
-    options = parser.parse_args([f"--interval={_WATCH_INTERVAL_S}", "--", environment["MINDSPEED_PERF_DIR"]])
+    options = parser.parse_args(["--", os.path.expanduser(environment["MINDSPEED_PERF_DIR"])])
     job_ended = threading.Event()
     saw_the_end = False
 
@@ -101,7 +100,6 @@ def _watching(environment: dict[str, str]) -> Iterator[None]:
         was_last_pass, saw_the_end = saw_the_end, job_ended.wait(seconds)
         return was_last_pass
 
-    print(flush=True)
     # Signals go to the main thread, which must be free to end the job.
     with ThreadPoolExecutor(1) as thread:
         following = thread.submit(watch.follow, options, wait)

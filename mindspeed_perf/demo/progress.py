@@ -10,8 +10,8 @@ _OUR_PREFIX = "[mindspeed_perf]"
 
 
 class Progress:
-    def __init__(self, is_quiet: bool = False) -> None:
-        self._is_quiet = is_quiet
+    def __init__(self, shows_steps: bool = True) -> None:
+        self._shows_steps = shows_steps
         self.log = TrainingLog(_TAIL_LINES)
         self.run_directory: str | None = None
 
@@ -20,15 +20,11 @@ class Progress:
         step = self.log.read(line)
         if _OUR_PREFIX in line:
             self.run_directory = line.partition("| run directory ")[2] or self.run_directory
-            self._print(line[line.index(_OUR_PREFIX) :].rstrip())
-        elif step and step.lm_loss is not None:
+            print(line[line.index(_OUR_PREFIX) :].rstrip(), flush=True)
+        elif self._shows_steps and step and step.lm_loss is not None:
             count = f"{step.number:>{len(str(step.total))}}/{step.total}"
             bar = ("#" * (_BAR_WIDTH * step.number // step.total)).ljust(_BAR_WIDTH, ".")
-            self._print(f"step {count} [{bar}] loss {step.lm_loss:.3f} {step.step_ms:7.1f} ms/step")
-
-    def _print(self, line: str) -> None:
-        if not self._is_quiet:
-            print(line, flush=True)
+            print(f"step {count} [{bar}] loss {step.lm_loss:.3f} {step.step_ms:7.1f} ms/step", flush=True)
 
     def summary(self) -> list[str]:
         lines = []

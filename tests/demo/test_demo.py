@@ -35,9 +35,10 @@ def test_it_shows_a_falling_loss_and_the_timers_and_keeps_the_rest_in_a_file(tmp
 
 
 @pytest.mark.slow
-def test_a_fault_is_planted_in_the_job_and_the_report_is_shown(tmp_path):
+def test_a_fault_is_planted_in_the_job_that_is_watched_and_the_report_is_shown(tmp_path):
     """What the report finds is checked in virtual time, by test_planted_faults.py. Real time varies."""
-    output = demo(tmp_path, "--plant", "stage_imbalance", "--steps", 10).check().output
+    output = demo(tmp_path, "--plant", "stage_imbalance", "--steps", 10, "--watch").check().output
+    assert "Waiting for the run to start" in output and "| finished | step 10 of 10 |" in output
     assert "Planted: the last stage has a heavy output layer" in output
     (run,) = tmp_path.glob("mindspeed_perf_runs/*")
     assert lines(run, "run")[-1]["arguments"]["plant_layer_ms"] == 5 and "steps 4 to 10" in output

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Callable
 
-from mindspeed_perf.analysis.live.snapshot import Snapshot
+from mindspeed_perf.analysis.live.snapshot import Snapshot, Step
 from mindspeed_perf.report import page
 from mindspeed_perf.report.verdict import VerdictText
 from mindspeed_perf.report.watch.texts import verdict_sentence
@@ -19,6 +19,8 @@ from mindspeed_perf.schema.errors import UserError
 
 # So that the page takes at most a fifth of a core. A new verdict does not wait.
 _PAUSE_IN_WRITE_TIMES = 5
+# Without a new step, only the page's age and that of a stall move.
+_IDLE_PAUSE_S = 10.0
 _LONGEST_WRITE_S = 120.0
 
 
@@ -28,6 +30,7 @@ class FreshPage:
         self._path, self._title, self._tell = path, title, tell
         self._child: tuple[BaseProcess, Connection] | None = None
         self._written: object = None
+        self._last_step: Step | None = None
         self._began_s, self._write_s = -math.inf, 0.0
         self._error: str | None = None
 
@@ -35,9 +38,13 @@ class FreshPage:
         if not self._is_idle():
             return
         state, now_s = (snapshot.verdict, snapshot.phase), time.monotonic()
-        if state == self._written and now_s - self._began_s < _PAUSE_IN_WRITE_TIMES * self._write_s:
+        pause_s = _PAUSE_IN_WRITE_TIMES * self._write_s
+        if snapshot.last_step == self._last_step:
+            pause_s = max(pause_s, _IDLE_PAUSE_S)
+        if state == self._written and now_s - self._began_s < pause_s:
             return
-        is_first, self._written, self._began_s = self._written is None, state, now_s
+        is_first = self._written is None
+        self._written, self._last_step, self._began_s = state, snapshot.last_step, now_s
         if is_first:  # Here, so that a wrong path ends the command.
             self._write(snapshot)
             self._write_s = time.monotonic() - now_s

@@ -34,7 +34,12 @@ class PlainLines:
             self._progress, self._printed_s = progress, now_s
             lines.append(_progress_line(snapshot))
         stamp = texts.now_text()
-        print("".join(f"{stamp} {texts.one_line(line)}\n" for line in lines), end="", flush=True)
+        try:
+            print("".join(f"{stamp} {texts.one_line(line)}\n" for line in lines), end="", flush=True)
+        except BrokenPipeError:
+            raise
+        except OSError:  # The log's disk is full or away. That is when alerts are needed.
+            pass
 
 
 def _state_of(snapshot: Snapshot) -> Hashable:
@@ -75,4 +80,4 @@ def _progress_line(snapshot: Snapshot) -> str:
         ("slowest", ", ".join(texts.slowest_rank_texts(snapshot)[:_SLOWEST_RANKS]) or MISSING),
     ]
     known = [f"{label} {text}" for label, text in figures if text != MISSING]
-    return " | ".join([snapshot.verdict.state.value, texts.PHASE_NAMES[snapshot.phase], *known])
+    return " | ".join([snapshot.verdict.state.value, texts.phase_text(snapshot), *known])

@@ -14,7 +14,6 @@ from rich.text import Text
 from mindspeed_perf.analysis.live.snapshot import Phase, Snapshot
 from mindspeed_perf.analysis.verdict import State
 from mindspeed_perf.report.findings import FindingText
-from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.terminal import verdict_line
 from mindspeed_perf.report.watch import texts
 from mindspeed_perf.report.watch.messages import Messages
@@ -101,12 +100,10 @@ def _figures(snapshot: Snapshot, console: Console) -> list[tuple[str, str]]:
 
 
 def _phase(snapshot: Snapshot) -> str:
-    name = texts.PHASE_NAMES[snapshot.phase]
-    if snapshot.summary is not None and snapshot.verdict.state is State.DOWN:
-        return f"{snapshot.summary.health.state} in {name}"
-    if snapshot.phase in (Phase.TRAINING, Phase.ENDED) or snapshot.phase_s < 1:
-        return name
-    return f"{name}, for {duration(snapshot.phase_s)}"
+    text = texts.phase_text(snapshot)
+    if snapshot.verdict.state is State.DOWN or snapshot.phase in (Phase.TRAINING, Phase.ENDED):
+        return text
+    return f"{text}, for {duration(snapshot.phase_s)}"
 
 
 def _step(snapshot: Snapshot) -> str:
@@ -136,18 +133,21 @@ def _as_many_as_fit(items: list[str], console: Console) -> str:
 def _problems(snapshot: Snapshot, console: Console, height: int) -> list[Text]:
     """Of a job that is down, the suspects come first."""
     findings = texts.current_findings(snapshot)
-    trouble = [part for line in texts.trouble_lines(snapshot) for part in _wrapped(line, "red", console)]
+    trouble = [_wrapped(line, "red", console) for line in texts.trouble_lines(snapshot)]
     if not trouble and not findings:
         return []
     for detailed in reversed(range(len(findings) + 1)):
-        lines = [Text(), *trouble]
-        for number, finding in enumerate(findings, 1):
-            lines += _finding(number, finding, number <= detailed, console)
-        if len(lines) <= height:
-            return lines
-    kept = lines[: max(height - 1, 0)]
-    more = counted(len(lines) - len(kept), "more line")
-    return [*kept, Text(f"{more}: see `mindspeed-perf report`.", "dim")]
+        paragraphs = [[Text()], *trouble]
+        paragraphs += [
+            _finding(place, one, place <= detailed, console) for place, one in enumerate(findings, 1)
+        ]
+        if sum(map(len, paragraphs)) <= height:
+            break
+    else:
+        while paragraphs and sum(map(len, paragraphs)) >= height:
+            paragraphs.pop()
+        paragraphs.append([Text("There is more in `mindspeed-perf report`.", "dim")])
+    return [line for paragraph in paragraphs for line in paragraph]
 
 
 def _finding(number: int, finding: FindingText, is_detailed: bool, console: Console) -> list[Text]:

@@ -14,7 +14,7 @@ from mindspeed_perf.report.summary import job_shape
 from mindspeed_perf.report.verdict import verdict_text
 from mindspeed_perf.report.wording import MISSING, duration, gibibytes, number, percent, printable
 
-PHASE_NAMES = {
+_PHASE_NAMES = {
     Phase.WAITING: "waiting",
     Phase.STARTUP: "start-up",
     Phase.TRAINING: "training",
@@ -60,6 +60,13 @@ def trouble_lines(snapshot: Snapshot) -> list[str]:
     return trouble(snapshot.summary.health, with_stacks=False)
 
 
+def phase_text(snapshot: Snapshot) -> str:
+    name = _PHASE_NAMES[snapshot.phase]
+    if snapshot.summary is not None and snapshot.verdict.state is State.DOWN:
+        return f"{snapshot.summary.health.state} in {name}"
+    return name
+
+
 def step_text(snapshot: Snapshot) -> str:
     if snapshot.last_step is None:
         return MISSING
@@ -74,6 +81,8 @@ def loss_text(loss: float | None) -> str:
 def throughput_text(snapshot: Snapshot) -> str:
     rates = [(snapshot.samples_per_second, 1, "samples/s"), (snapshot.tokens_per_second, 0, "tokens/s")]
     known = [f"{number(rate, digits)} {unit}" for rate, digits, unit in rates if rate is not None]
+    if known and snapshot.verdict.state is State.DOWN:
+        known.append("before it went down")
     return ", ".join(known) or MISSING
 
 
@@ -92,6 +101,6 @@ def headroom_text(snapshot: Snapshot) -> str:
 
 def slowest_rank_texts(snapshot: Snapshot) -> list[str]:
     return [
-        f"rank {pace.place.rank} ({pace.place.host}) {pace.excess_fraction:+.0%}"
+        f"rank {pace.place.rank} ({pace.place.host}) {round(100 * pace.excess_fraction):+}%"
         for pace in snapshot.slowest_ranks
     ]

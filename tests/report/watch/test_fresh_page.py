@@ -26,14 +26,14 @@ def update_until(keeper, snapshot, condition):
 
 
 @pytest.mark.slow
-def test_the_page_follows_the_verdict_and_outlives_a_failed_write(waiting, degraded):
+def test_the_page_follows_the_verdict_and_outlives_a_failed_write(waiting, healthy, degraded):
     path, told = Path("site/page.html"), []
     path.parent.mkdir()
     with fresh_page(str(path), "<b>absent", told.append) as keeper:
         keeper.update(waiting)
         assert "<title>INCONCLUSIVE: &lt;b&gt;absent" in path.read_text()
         shutil.rmtree("site")
-        update_until(keeper, waiting, lambda: "cannot write site/page.html" in "".join(told))
+        update_until(keeper, healthy, lambda: "cannot write site/page.html" in "".join(told))
         path.parent.mkdir()
         update_until(keeper, degraded, lambda: path.exists() and "<title>DEGRADED" in path.read_text())
     assert os.listdir("site") == ["page.html"] and 'http-equiv="refresh"' in path.read_text()

@@ -1,3 +1,5 @@
+import contextlib
+import io
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -39,3 +41,11 @@ def test_progress_thins_out_to_a_line_a_minute_and_a_change_never_waits(show, he
     counts = [len(show(second, at_step(healthy, second))) for second in range(0, 3600, 2)]
     assert all(counts[:10]) and sum(counts[-300:]) == 10
     assert show(3600, degraded)[0].startswith("DEGRADED: ")
+
+
+def test_a_full_disk_under_the_log_does_not_end_the_watch(waiting, healthy, capsys):
+    log = lines.PlainLines()
+    with io.TextIOWrapper(io.FileIO("/dev/full", "w")) as full, contextlib.redirect_stdout(full):
+        log.update(waiting)
+    log.update(healthy)
+    assert "HEALTHY: " in capsys.readouterr().out
