@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,8 +65,10 @@ class TimeAxis:
     def __init__(self, run: StepTable, rows: Array, step_ms: Array) -> None:
         self._run, self._rows, self._step_ms = run, rows, np.nan_to_num(step_ms)
         self._steps = run.steps[rows]
+        # The ranks of a slow host all ask for the same one, which can take reading.
+        self.lasting = functools.lru_cache(maxsize=None)(self._lasting)
 
-    def lasting(self, first: int = 0, last: int | None = None, pattern: Pattern | None = None) -> Episode:
+    def _lasting(self, first: int = 0, last: int | None = None, pattern: Pattern | None = None) -> Episode:
         """In every step from one position to another, or to the end."""
         rows = self._rows[first : None if last is None else last + 1]
         first_step = self._shift_before(first, rising=True) or int(self._steps[first])

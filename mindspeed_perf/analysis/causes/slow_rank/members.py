@@ -26,6 +26,7 @@ _LEAST_BRIEF_EXCESS_ON_CPU, _FEWEST_STEPS_ON_CPU = np.log(1.25), 3
 _ALARM_CHANCE, _FEWEST_DEGREES_OF_FREEDOM, _DAMPING = 0.001, 6, 1.3
 _FEWEST_MICROBATCHES = 3
 _MANY_MEMBERS = 6
+_JITTER_CHANCE = 0.02
 
 
 class SlowMembers(NamedTuple):
@@ -64,6 +65,12 @@ def slow_members(view: GroupView) -> list[SlowMembers]:
         is_steady = np.sort(checks)[len(checks) // 5] >= usual_excess / 3
         is_brief = len(of_column) < _FEWEST_STEPS_ON_CPU
         if view.on_cpu and is_brief and usual_excess < _LEAST_BRIEF_EXCESS_ON_CPU:
+            continue
+        # With jitter, every member is this slow in some steps.
+        is_as_slow = (median_excess >= usual_excess / 2)[~is_latest]
+        columns = dense_ids(rank_steps.column[~is_latest])
+        chance = np.sort(np.bincount(columns, is_as_slow) / np.bincount(columns))
+        if len(chance) and chance[(len(chance) - 1) // 2] ** len(of_column) * len(chance) > _JITTER_CHANCE:
             continue
         if is_steady and usual_excess >= max(least, _excess_by_chance(view, of_column, len(samples))):
             found[column] = float(np.exp(usual_excess)), int(rank_steps.step[of_column[0]])

@@ -26,6 +26,7 @@ _DEVIATIONS_ON_CPU = 2.25
 _ALARM_CHANCE = 0.001
 _SPIKE_SIZES = (1, 2, 4, 8)
 _MOST_CANDIDATES = 1024
+_NEARBY_STEPS = 10
 
 
 class Reference(enum.Enum):
@@ -81,7 +82,7 @@ def find_suspects(context: Context) -> list[Suspect]:
             active = context.positions(episode.rows)
             reference = _reference(excess, active, group)
             if len(active) >= FEWEST_STEPS and not _is_short_of_memory(
-                context, retries[active], group, reference
+                context, retries, active, group, reference
             ):
                 latest = active[-FEWEST_STEPS:] if episode.is_lasting else active
                 factor = float(np.exp(median(slow_by[latest][slow_by[latest] > 0])))
@@ -90,11 +91,17 @@ def find_suspects(context: Context) -> list[Suspect]:
     return suspects
 
 
-def _is_short_of_memory(context: Context, retries: Array, group: int, reference: Reference) -> bool:
+def _is_short_of_memory(
+    context: Context, retries: Array, active: Array, group: int, reference: Reference
+) -> bool:
     """Whether its allocator retries far more often than its reference's, which explains slow compute."""
-    shares = retries.mean(axis=0)
-    peers = shares[context.stage_of_group == context.stage_of_group[group]]
-    return bool(shares[group] - (peers.min() if reference is Reference.STAGE_PEERS else 0) > MUCH_RETRYING)
+    shares, usual = retries[active].mean(axis=0), 0.0
+    if reference is Reference.STAGE_PEERS:
+        usual = shares[context.stage_of_group == context.stage_of_group[group]].min()
+    elif reference is Reference.OWN_PAST:
+        nearby = retries[max(0, active[0] - _NEARBY_STEPS) : active[-1] + 1 + _NEARBY_STEPS, group]
+        usual = (nearby.sum() - retries[active, group].sum()) / max(1, len(nearby) - len(active))
+    return bool(shares[group] - usual > MUCH_RETRYING)
 
 
 def _highest_mean(excess: Array, noise: Array) -> Array:
