@@ -8,7 +8,7 @@ from typing import Callable, NamedTuple, Sequence, Tuple, Union
 import numpy as np
 
 from mindspeed_perf.analysis.episodes import Episode
-from mindspeed_perf.analysis.numbers import largest, mean, median, ratio, sample_evenly
+from mindspeed_perf.analysis.numbers import largest, mean, median, ratio
 from mindspeed_perf.analysis.simulation.engine import Unreplayable
 from mindspeed_perf.analysis.simulation.replay import graph_of
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
@@ -58,7 +58,7 @@ class Replays:
             replayable = rows if self._run.trace is not None else rows_with_spans(self._run, rows)
             self._by_rows[key] = None
             with suppress(Unreplayable):
-                self._by_rows[key] = graph_of(self._run, sample_evenly(replayable, _ENOUGH_STEPS))
+                self._by_rows[key] = graph_of(self._run, replayable, _ENOUGH_STEPS)
         return self._by_rows.get(key)
 
     def gain(self, fix: Fix, episode: Episode, after: Fixes = ()) -> Gain | None:

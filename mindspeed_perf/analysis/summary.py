@@ -94,7 +94,9 @@ class Summary:
     notes: list[Note]
 
 
-def summarize(job: StepTable, job_rows: Array, peak_tflops: float | None = None) -> Summary:
+def summarize(
+    job: StepTable, job_rows: Array, peak_tflops: float | None = None, health: Health | None = None
+) -> Summary:
     """The figures of steps describe the latest configuration, since a mix of several describes none."""
     run, rows = job.latest_configuration(job_rows)
     step_ms = step_times_ms(run, rows)
@@ -131,7 +133,7 @@ def summarize(job: StepTable, job_rows: Array, peak_tflops: float | None = None)
         job_time=spent,
         efficiency=efficiency(run, totals.samples_per_second, peak_tflops),
         timers=user_timers(run, rows),
-        health=check_health(run),
+        health=health or check_health(run.launches),
         reaches_the_end=job.reaches_the_end,
         cannot_tell=gaps.why_cannot_tell(run, rows),
         notes=[

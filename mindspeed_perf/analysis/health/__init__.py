@@ -12,7 +12,7 @@ from mindspeed_perf.analysis.health.out_of_memory import OutOfMemory as OutOfMem
 from mindspeed_perf.analysis.health.out_of_memory import out_of_memory_in
 from mindspeed_perf.analysis.health.positions import Position, RankStatus, rank_status
 from mindspeed_perf.analysis.health.suspects import Reason, Suspects
-from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 
 _TROUBLE = ("failed", "stalled", "stopped")
 _STATES_WORST_FIRST = (*_TROUBLE, "running", "finished", "unknown")
@@ -51,8 +51,8 @@ class Health:
     out_of_memory: list[OutOfMemory]
 
 
-def check_health(run: StepTable) -> Health:
-    launch = run.launches[-1]
+def check_health(launches: list[RecordedLaunch]) -> Health:
+    launch = launches[-1]
     signs = life_signs(launch.logs)
     statuses = {rank: rank_status(log, signs[rank]) for rank, log in sorted(launch.logs.items())}
     state = min((one.position.state for one in statuses.values()), key=_STATES_WORST_FIRST.index)
@@ -70,7 +70,7 @@ def check_health(run: StepTable) -> Health:
         last_progress_s=max(progress_s, default=None),
         hung=any(one.stuck for one in statuses.values()),
         unrecorded_ranks=max(0, launch.first.place.world_size - len(statuses)),
-        out_of_memory=[event for each in run.launches for event in out_of_memory_in(each)],
+        out_of_memory=[event for each in launches for event in out_of_memory_in(each)],
     )
 
 

@@ -17,6 +17,8 @@ BEAT_GAP_S = 5.0
 _LONGEST_WAIT_S, _POLL_S = BEAT_GAP_S, 0.2
 # Many heartbeats: a long collection or a slow disk holds up a few.
 _SILENT_S = 60
+# For a rank that was seen to beat, and whose last beat is old by the clocks too.
+_SILENT_AND_OLD_S = 15
 
 
 @dataclass
@@ -29,7 +31,7 @@ class LifeSigns:
 
 
 def life_signs(logs: dict[int, RankLog]) -> dict[int, LifeSigns]:
-    """Ranks in doubt share one wait, which ends once each has beaten again."""
+    """Ranks in doubt share one wait, which ends once each has beaten again. Followed ranks need none."""
     signs = {rank: _first_look(log) for rank, log in logs.items()}
     some_failed = any(one.beat.state == "failed" for one in signs.values())
     troubled = some_failed or any(one.beat.stack or any(one.dumps) for one in signs.values())
@@ -40,6 +42,7 @@ def life_signs(logs: dict[int, RankLog]) -> dict[int, LifeSigns]:
         # Beside ranks in trouble, one that seems well may have died some seconds ago, and be the cause.
         oldest_s = BEAT_GAP_S if troubled and not one.beat.stack else _SILENT_S
         exists, recent = _process_exists(logs[rank]), _is_recent(one.beat, oldest_s)
+        silent_s = logs[rank].silent_s
         if one.dumps.held_lock is not None:
             one.alive = bool(exists)
         elif exists is False and (some_failed or not recent):
@@ -47,6 +50,8 @@ def life_signs(logs: dict[int, RankLog]) -> dict[int, LifeSigns]:
         # A recent beat without a process may come from a container that shares this host's name.
         elif recent and exists is not False:
             one.alive = True
+        elif silent_s is not None:
+            one.alive = silent_s <= (BEAT_GAP_S if exists is False else min(oldest_s, _SILENT_AND_OLD_S))
         else:
             in_doubt.append(rank)
     _wait_for_beats(in_doubt, logs, signs)

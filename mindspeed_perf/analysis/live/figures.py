@@ -12,7 +12,7 @@ from mindspeed_perf.analysis.accounting.efficiency import efficiency
 from mindspeed_perf.analysis.accounting.job_time import JobTime
 from mindspeed_perf.analysis.accounting.parts import Part
 from mindspeed_perf.analysis.job_facts import launch_options, rank_attribute
-from mindspeed_perf.analysis.live.snapshot import MemoryHeadroom, Phase, RankPace, Snapshot, Step
+from mindspeed_perf.analysis.live.snapshot import MemoryHeadroom, RankPace, Snapshot, Step
 from mindspeed_perf.analysis.numbers import float_or_none, int_or_none, largest, mean, median, ratio
 from mindspeed_perf.analysis.restarts import step_ends_s
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -50,28 +50,30 @@ def with_figures(snapshot: Snapshot, peak_tflops: float | None) -> Snapshot:
     samples_per_second = per_second(step_samples(run, rows), step_ms)
     steps_left = math.nan if planned_steps is None else planned_steps - int(run.steps[-1])
     time_left_s = steps_left * mean(step_ms) / 1e3 * _with_pauses(summary.job_time)
-    is_on_its_way = steps_left >= 0 and snapshot.phase is not Phase.ENDED and not summary.health.groups
     return replace(
         snapshot,
         samples_per_second=samples_per_second,
         tokens_per_second=per_second(step_tokens(run, rows), step_ms),
         mfu_fraction=efficiency(run, samples_per_second, peak_tflops).mfu_fraction,
-        time_left_s=float_or_none(time_left_s) if is_on_its_way else None,
+        time_left_s=float_or_none(time_left_s) if steps_left >= 0 else None,
         memory=_headroom(run, rows),
         slowest_ranks=_slowest_ranks(run, rows),
     )
 
 
-def latest_steps(run: StepTable) -> list[Step]:
-    """Those that follow each other at the end of the table."""
-    gaps = np.flatnonzero(np.diff(run.steps) > 1)
-    rows = np.arange(gaps[-1] + 1 if len(gaps) else 0, len(run.steps))[-HISTORY_STEPS:]
+def extended_history(history: list[Step], run: StepTable, analysed: Array) -> list[Step]:
+    """Up to the last analysed row. Steps that a restart has abandoned leave it."""
+    if not len(analysed):
+        return []
+    gaps = np.flatnonzero(np.diff(run.steps[: analysed[-1] + 1]) > 1)
+    rows = np.arange(gaps[-1] + 1 if len(gaps) else 0, analysed[-1] + 1)[-HISTORY_STEPS:]
     ends_s = median(step_ends_s(lambda name: run.table[name][rows]), axis=1)
     columns = (run.steps[rows], step_times_ms(run, rows), mean(run.table["loss"][rows], axis=1), ends_s)
-    return [
+    latest = [
         Step(int(step), float_or_none(step_ms), float_or_none(loss), float_or_none(end_s))
         for step, step_ms, loss, end_s in zip(*columns)
     ]
+    return [*(step for step in history if step.number < latest[0].number), *latest][-HISTORY_STEPS:]
 
 
 def _with_pauses(job: JobTime) -> float:

@@ -31,7 +31,7 @@ from mindspeed_perf.schema.spans import FUSED, SpanKind, Trait
 _SPAN_BUDGET = 4_000_000
 #: In a smaller step, threads would mostly wait for each other.
 _MANY_SPANS = 50_000
-_FEWEST_STEPS, _MOST_STEPS = 4, 64
+_FEWEST_STEPS, MOST_STEPS = 4, 64
 _MOST_EARLY_ENDS = 0.03
 _MOST_UNWAITED_LEAD = 0.1
 # The ranks that a collective spans, by the attributes in which they agree.
@@ -41,10 +41,8 @@ _MODEL_COPY = ("dp_rank", "cp_rank")
 _PIPELINE = ("dp_rank", "tp_rank", "cp_rank")
 
 
-def recorded_operations(run: StepTable, rows: Array) -> Operations:
-    if schedule_of(run) is None:
-        raise Unreplayable(Obstacle.UNKNOWN_SCHEDULE, run.schedule)
-    sample = _sample(run, rows)
+def recorded_operations(run: StepTable, by_row: dict[int, RecordedStep | None]) -> Operations:
+    sample = _of_one_shape(by_row)
     rows, steps = np.array(list(sample)), list(sample.values())
     spans, column = steps[0].spans, steps[0].column
     if (spans["flags"] & FUSED).any():
@@ -93,17 +91,37 @@ def _measured_ms(run: StepTable, rows: Array) -> Array:
     return np.asarray(since_the_last_end_ms - carried_ms.max(axis=1) + after_ms.max(axis=1))
 
 
-def _sample(run: StepTable, rows: Array) -> dict[int, RecordedStep]:
-    """By row: steps that all have the same operations."""
+def sampled_steps(run: StepTable, rows: Array) -> dict[int, RecordedStep | None]:
+    """By row."""
+    rows = replayable_rows(run, rows)
+    count = np.clip(_SPAN_BUDGET / spans_in_step(run, rows[-1]), _FEWEST_STEPS, MOST_STEPS)
+    return load_steps(run, sample_evenly(rows, int(count)).tolist())
+
+
+def replayable_rows(run: StepTable, rows: Array) -> Array:
+    """At least one, or it raises `Unreplayable`."""
+    if schedule_of(run) is None:
+        raise Unreplayable(Obstacle.UNKNOWN_SCHEDULE, run.schedule)
     plain = rows[~((run.table["evaluate_ms"][rows] + run.table["checkpoint_ms"][rows]) > 0).any(axis=1)]
     rows = rows_with_spans(run, plain if len(plain) else rows)
     if not len(rows):
         raise Unreplayable(Obstacle.NO_SPANS)
-    spans_per_step = max(1.0, float(np.nansum(run.table["span_count"][rows[-1]])))
-    rows = sample_evenly(rows, int(np.clip(_SPAN_BUDGET / spans_per_step, _FEWEST_STEPS, _MOST_STEPS)))
+    return rows
+
+
+def spans_in_step(run: StepTable, row: int) -> float:
+    return max(1.0, float(np.nansum(run.table["span_count"][row])))
+
+
+def load_steps(run: StepTable, rows: list[int]) -> dict[int, RecordedStep | None]:
+    steps = _steps(run, rows, is_much=spans_in_step(run, rows[-1]) >= _MANY_SPANS)
+    return {row: step for step, row in zip(steps, tracked(rows, Work.LOADING_STEPS))}
+
+
+def _of_one_shape(steps: dict[int, RecordedStep | None]) -> dict[int, RecordedStep]:
+    """By row: steps that all have the same operations."""
     by_shape: dict[bytes, dict[int, RecordedStep]] = {}
-    steps = _steps(run, rows.tolist(), is_much=spans_per_step >= _MANY_SPANS)
-    for step, row in zip(steps, tracked(rows.tolist(), Work.LOADING_STEPS)):
+    for row, step in steps.items():
         if step is not None:
             by_shape.setdefault(step.shape, {})[row] = step
     if not by_shape:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -48,6 +48,17 @@ class StepGraph:
     #: The parts of `delays` that went to each kind of pause.
     pauses: dict[SpanKind, Array]
     links: Links
+
+    def of_steps(self, chosen: Array) -> StepGraph:
+        """With only some of its steps, chosen by a mask."""
+        return replace(
+            self,
+            rows=self.rows[chosen],
+            measured_ms=self.measured_ms[chosen],
+            delays=self.delays.compress(chosen, axis=1),
+            pauses={kind: ms.compress(chosen, axis=1) for kind, ms in self.pauses.items()},
+            links=replace(self.links, seen=self.links.seen[:, chosen]),
+        )
 
     def step_ms(self, delays: Array) -> Array:
         return np.asarray(self.events.end(delays), dtype=float)

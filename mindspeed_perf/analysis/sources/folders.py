@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +34,7 @@ _RUN_SUFFIXES = (
     STACKS_SUFFIX,
     METRICS_SUFFIX,
 )
+_COARSEST_CLOCK_S = 2
 _NOT_STRAY = (*_RUN_SUFFIXES, ".tmp", ".html")
 # What macOS, Windows, editors and file servers leave beside a user's files.
 _CLUTTER = re.compile(
@@ -96,8 +98,10 @@ class _Search:
     unreachable: list[tuple[Path, str]] = field(default_factory=list)
     visited: set[str] = field(default_factory=set)
     has_run_files: bool = False
+    #: With their real paths.
+    folders: list[tuple[Path, str]] = field(default_factory=list)
 
-    def walk(self, top: Path) -> None:
+    def walk(self, top: Path, known: KnownFolders | None) -> None:
         pending = [(top, os.path.realpath(top))]
         while pending:
             folder, real = pending.pop()
@@ -105,17 +109,20 @@ class _Search:
                 continue
             self.visited.add(real)
             try:
-                with os.scandir(folder) as entries:
-                    pending += reversed(
-                        self._sort(folder, real, sorted(entries, key=lambda entry: entry.name))
-                    )
+                own = _list(folder, real) if known is None else known.listed(folder, real)
             except OSError as error:
                 self.unreachable.append((folder, error.strerror or str(error)))
+                continue
+            self.found += own.found
+            self.strays += own.strays
+            self.packed += own.packed
+            self.unreachable += own.unreachable
+            self.has_run_files |= own.has_run_files
+            pending += reversed(own.folders)
 
-    def _sort(self, folder: Path, real: str, entries: list[os.DirEntry[str]]) -> list[tuple[Path, str]]:
-        """Files go into the lists, and folders are returned with their real paths."""
+    def sort(self, folder: Path, real: str, entries: list[os.DirEntry[str]]) -> None:
+        """Puts each entry into its list."""
         listing: Listing = {}
-        folders = []
         for entry in entries:
             name = original_name(entry.name)
             if is_clutter(name):
@@ -129,7 +136,7 @@ class _Search:
                 target = os.path.realpath(entry.path) if is_link else os.path.join(real, entry.name)
                 # A link to a folder above leads out of the run, to its neighbours or the whole disk.
                 if not (is_link and Path(target) in Path(real).parents):
-                    folders.append((folder / entry.name, target))
+                    self.folders.append((folder / entry.name, target))
             elif entry.is_file() and name.endswith(_NOT_STRAY):
                 listing.setdefault(name, []).append(entry.path)
                 self.has_run_files = True
@@ -139,10 +146,41 @@ class _Search:
                 self.packed.append(folder / entry.name)
             else:
                 self.strays.append(folder / entry.name)
-        return folders
 
 
-def find_step_files(folders: Sequence[str | os.PathLike[str]]) -> tuple[list[FoundStepFile], list[Note]]:
+def _list(folder: Path, real: str) -> _Search:
+    own = _Search()
+    with os.scandir(folder) as entries:
+        own.sort(folder, real, sorted(entries, key=lambda entry: entry.name))
+    return own
+
+
+class KnownFolders:
+    """Spares a repeated search the listing of folders that have not changed."""
+
+    def __init__(self) -> None:
+        self._known: dict[Path, tuple[tuple[int, ...], _Search | None]] = {}
+
+    def listed(self, folder: Path, real: str) -> _Search:
+        # Opening it makes a network file system ask its server.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        stamp = (status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+        earlier_stamp, own = self._known.get(folder, ((), None))
+        if own is None or stamp != earlier_stamp:
+            own = _list(folder, real)
+            # A file system's clock is coarse: a change soon after another may leave the same stamp.
+            has_settled = stamp == earlier_stamp and abs(time.time() - status.st_ctime) > _COARSEST_CLOCK_S
+            self._known[folder] = stamp, own if has_settled and not own.unreachable else None
+        return own
+
+
+def find_step_files(
+    folders: Sequence[str | os.PathLike[str]], known: KnownFolders | None = None
+) -> tuple[list[FoundStepFile], list[Note]]:
     search = _Search()
     notes: list[Note] = []
     for folder in map(Path, folders):
@@ -150,7 +188,7 @@ def find_step_files(folders: Sequence[str | os.PathLike[str]]) -> tuple[list[Fou
         if os.path.realpath(folder) in search.visited:
             continue
         before = len(search.found)
-        search.walk(folder)
+        search.walk(folder, known)
         _refuse_several_runs(folder, search.found[before:])
         if len(search.found) == before:
             notes.append(EmptyFolder(folder))

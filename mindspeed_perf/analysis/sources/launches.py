@@ -34,7 +34,8 @@ class RecordedLaunch:
     def steps(self) -> Array:
         """Those that any rank recorded, sorted."""
         steps = latest = np.empty(0, dtype=np.int64)
-        for log in self.logs.values():
+        different = {(log.file and log.file.numbering) or rank: log for rank, log in self.logs.items()}
+        for log in different.values():
             own = log.step_numbers()
             if not np.array_equal(own, latest):
                 steps, latest = np.union1d(steps, own), own

@@ -56,14 +56,14 @@ def step_rollups(counted: CountedSteps) -> Array:
     return np.concatenate(parts)
 
 
-def totals(counted: CountedSteps, rollups: Array) -> Totals:
+def totals(counted: CountedSteps, rollups: Array, tokens_per_step: float) -> Totals:
     seconds, timed_steps = rollups["step_ms"].sum() / 1e3, rollups["timed_steps"].sum()
     batched = np.isfinite(rollups["samples"])
     return Totals(
         sum(len(steps) for _, steps in counted),
         ratio(seconds * 1e3, timed_steps),
         float_or_none(ratio(rollups["samples"][batched].sum(), rollups["step_ms"][batched].sum() / 1e3)),
-        float_or_none(ratio(_tokens_per_step(counted) * timed_steps, seconds)),
+        float_or_none(ratio(tokens_per_step * timed_steps, seconds)),
     )
 
 
@@ -105,7 +105,7 @@ def rollups_of(file: StepFile, steps: Array) -> Array:
     return np.array(rollups, _ROLLUP)
 
 
-def _tokens_per_step(counted: CountedSteps) -> float:
+def mean_tokens(counted: CountedSteps) -> float:
     """The ranks of a replica read the same batch. A block that counts in part adds that share of its sum."""
     tokens = steps_with_tokens = 0.0
     for launch, steps in counted:

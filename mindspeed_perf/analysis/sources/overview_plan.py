@@ -38,7 +38,7 @@ def plan_overview(launches: list[RecordedLaunch], job: JobSteps, window: Window,
     inside = is_inside(job.steps, window)
     if not inside.any():
         return OverviewPlan(job.steps[inside])
-    launch, steps = _by_launch(launches, job, inside)[-1]
+    launch, steps = by_launch(launches, job, inside)[-1]
     if (inside & ~job.warm_up).sum() <= most:
         # It may lie before the window, which is then judged by it.
         return OverviewPlan(
@@ -46,7 +46,7 @@ def plan_overview(launches: list[RecordedLaunch], job: JobSteps, window: Window,
         )
     numbers = np.array(configuration_numbers(launches))[job.launch_of]
     plan = _sample(launches, job, inside & ~job.warm_up, numbers, max(FEWEST_STEPS, most // 2))
-    latest = _by_launch(launches, job, inside & (numbers == numbers[inside].max()))
+    latest = by_launch(launches, job, inside & (numbers == numbers[inside].max()))
     plan.extra += overview.peak_memory_steps(latest) + some_detail_steps(launch, steps)
     return plan
 
@@ -62,11 +62,11 @@ def _sample(
     every_rollup: list[Array] = []
     slow: list[SlowSteps] = []
     for (number, own), sample in zip(members.items(), samples):
-        counted = _by_launch(launches, job, own)
+        counted = by_launch(launches, job, own)
         rollups = overview.step_rollups(counted)
         every_rollup.append(rollups)
         if 0 < len(sample) < own.sum():
-            plan.totals[number] = overview.totals(counted, rollups)
+            plan.totals[number] = overview.totals(counted, rollups, overview.mean_tokens(counted))
             slow += slow_steps(counted, rollups, sample)
     if max(members) in plan.totals:
         plan.notes += overview.rare_stalls(every_rollup[-1])
@@ -78,7 +78,7 @@ def _sample(
     return plan
 
 
-def _by_launch(launches: list[RecordedLaunch], job: JobSteps, chosen: Array) -> overview.CountedSteps:
+def by_launch(launches: list[RecordedLaunch], job: JobSteps, chosen: Array) -> overview.CountedSteps:
     return [
         (launches[index], job.steps[chosen & (job.launch_of == index)])
         for index in np.unique(job.launch_of[chosen])

@@ -79,6 +79,8 @@ class RankLog:
     homes: list[FoundStepFile] = field(default_factory=list)
     damaged_lines: int = 0
     notes: list[Note] = field(default_factory=list)
+    #: For how long a reader that follows the rank has seen no beat and no new line. None at a first look.
+    silent_s: float | None = None
 
     @property
     def place(self) -> Rank:
@@ -172,38 +174,59 @@ def _open_step_file(found: FoundStepFile, check_every_block: bool) -> tuple[Step
         return indexed, indexed.other_lines()
 
 
-def read_rank_log(found: FoundStepFile, check_every_block: bool, neighbour: Header | None) -> RankLog:
-    file, other_lines = _open_step_file(found, check_every_block)
-    header_line: Json | None = None
-    names: list[str] = []
-    groups: list[Group] = []
-    events, damaged = [], 0
-    for text in other_lines:
+@dataclass
+class OtherLines:
+    """Gathers what the lines that are no step say."""
+
+    names: list[str]
+    groups: list[Group]
+    events: list[Event]
+    header: Json | None = None
+    damaged: int = 0
+
+    def add(self, text: bytes) -> None:
         line = parse(text)
         try:
             if line["type"] == "run":
-                header_line = _checked(line)
+                self.header = _checked(line)
             elif line["type"] == "names":
-                _number_from(line["first"], names, [str(name) for name in line["names"]], "?")
+                _number_from(line["first"], self.names, [str(name) for name in line["names"]], "?")
             elif line["type"] == "groups":
-                _number_from(
-                    line["first"], groups, [parse_group(group) for group in line["groups"]], parse_group({})
-                )
+                groups = [parse_group(group) for group in line["groups"]]
+                _number_from(line["first"], self.groups, groups, parse_group({}))
             elif line["type"] == "step":
-                damaged += 1  # The index found no number or no start in it.
+                self.damaged += 1  # The index found no number or no start in it.
             else:
-                events.append(parse_event(line))
+                self.events.append(parse_event(line))
         except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
-            damaged += bool(text.strip())
-    if header_line is None:
+            self.damaged += bool(text.strip())
+
+
+def read_rank_log(found: FoundStepFile, check_every_block: bool, neighbour: Header | None) -> RankLog:
+    file, other_lines = _open_step_file(found, check_every_block)
+    lines = OtherLines([], [], [])
+    for text in other_lines:
+        lines.add(text)
+    if lines.header is None:
         too_long = (
             f", in lines of up to {LONGEST_LINE_BYTES >> 20} MiB" if file.stopped_at is not None else ""
         )
         raise UnreadableLog(f"it has no readable header{too_long}")
 
     figures = file.figures(np.array(sorted(file.end_steps()), dtype=np.int64)).rows
-    header = parse_header(header_line, neighbour)
-    log = RankLog(found.path, header, names, figures, events, None, file, groups, [found], damaged)
+    header = parse_header(lines.header, neighbour)
+    log = RankLog(
+        found.path,
+        header,
+        lines.names,
+        figures,
+        lines.events,
+        None,
+        file,
+        lines.groups,
+        [found],
+        lines.damaged,
+    )
     if file.stopped_at is not None:
         log.notes.append(FileCutOff(found.path, file.stopped_at))
     log.heartbeat = read_heartbeat(log)
@@ -226,12 +249,12 @@ def _number_from(first: Any, numbered: list[Any], new: list[Any], unknown: Any) 
     numbered[first:] = [unknown] * (first - len(numbered)) + new
 
 
-def read_heartbeat(log: RankLog) -> Heartbeat | None:
+def read_heartbeat(log: RankLog, reads: int = _HEARTBEAT_READS) -> Heartbeat | None:
     beats = []
     for path in log.files_named(HEARTBEAT_SUFFIX):
         try:
             if os.path.getsize(path) <= LARGEST_HEARTBEAT_BYTES:
-                beats.append(_read_whole_beat(path))
+                beats.append(_read_whole_beat(path, reads))
             elif OversizedHeartbeat(Path(path)) not in log.notes:
                 log.notes.append(OversizedHeartbeat(Path(path)))
         except OSError:
@@ -251,13 +274,13 @@ def latest_heartbeat(beats: list[Heartbeat | None]) -> Heartbeat | None:
     return max(filter(None, beats), key=lambda beat: beat.time_s or 0.0, default=None)
 
 
-def _read_whole_beat(path: str) -> Heartbeat | None:
+def _read_whole_beat(path: str, reads: int) -> Heartbeat | None:
     """The recorder overwrites it in place, so a read can see parts of two."""
-    for _ in range(_HEARTBEAT_READS):
+    for left in reversed(range(reads)):
         with open(path, "rb", buffering=0) as file:
             beat, written_s = parse(file.readall()), os.fstat(file.fileno()).st_mtime
         if isinstance(beat, dict) and beat.get("beat") == beat.get("beat_end"):
             return parse_heartbeat(beat, written_s)
-        if time.time() - written_s < _LIVE_HEARTBEAT_S:
+        if left and time.time() - written_s < _LIVE_HEARTBEAT_S:
             time.sleep(_HEARTBEAT_RETRY_S)
     return None

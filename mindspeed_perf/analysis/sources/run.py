@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
-from typing import Callable, Dict, NamedTuple, Sequence, Tuple, TypeVar
+from typing import Callable, Iterator, NamedTuple, Sequence, TypeVar
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from mindspeed_perf.analysis.sources.launches import (
     group_into_launches,
     launches_of_one_model,
 )
-from mindspeed_perf.analysis.sources.overview_plan import FEWEST_STEPS, plan_overview
+from mindspeed_perf.analysis.sources.overview_plan import FEWEST_STEPS, OverviewPlan, plan_overview
 from mindspeed_perf.analysis.sources.rank_log import (
     Array,
     RankLog,
@@ -46,8 +46,6 @@ _MOST_FILE_NOTES = 6
 _MOST_TIMERS = 64
 #: With fewer, starting other processes would gain little.
 _MANY_FILES, _MANY_LINES = 128, 20_000
-#: How many steps have been seen, by launch and rank. Start with an empty one.
-Cursor = Dict[Tuple[str, int], int]
 Result = TypeVar("Result")
 
 
@@ -82,22 +80,6 @@ class Run:
         """A table of bounded size to analyse: a small run whole, or the window, or a sample of it."""
         return self.checked(lambda: self._overview(window))
 
-    def since(self, cursor: Cursor) -> tuple[StepTable, Cursor]:
-        """Looks at the folders again. A step comes once more when a rank that was late adds its line."""
-
-        def read() -> tuple[StepTable, Cursor]:
-            self._open()
-            new, moved = np.empty(0, dtype=np.int64), {}
-            for launch in self.launches:
-                for rank, log in launch.logs.items():
-                    seen = cursor.get((launch.name, rank), 0)
-                    # A step file that shrank was deleted and begun again.
-                    new = np.union1d(new, log.step_numbers()[seen if seen <= log.step_count else 0 :])
-                    moved[launch.name, rank] = log.step_count
-            return self._table(self._job, np.intersect1d(new, self.steps)), moved
-
-        return self.checked(read, reopen=False)
-
     @property
     def most_steps(self) -> int:
         return _most_steps(self._job)
@@ -126,16 +108,21 @@ class Run:
 
     def _read_logs(self) -> list[RankLog]:
         files, self._notes = find_step_files(self._folders)
-        logs: list[RankLog] = []
-        self._left_out = []
+        return self._usable(self._read_files(files))
+
+    def _read_files(self, files: list[FoundStepFile]) -> list[RankLog | run_notes.FileLeftOut]:
         read = functools.partial(_read_ranks, check_every_block=self._check_every_block)
-        results = in_processes(read, files, is_much=len(files) >= _MANY_FILES)
-        for result, file in zip(results, tracked(files, Work.OPENING_RANKS)):
+        results = []
+        reads = in_processes(read, files, is_much=len(files) >= _MANY_FILES)
+        for result, file in zip(reads, tracked(files, Work.OPENING_RANKS)):
             if isinstance(result, RankLog):
                 result.homes = [file]
-                logs.append(result)
-            else:
-                self._left_out.append(result)
+            results.append(result)
+        return results
+
+    def _usable(self, results: list[RankLog | run_notes.FileLeftOut]) -> list[RankLog]:
+        logs = [result for result in results if isinstance(result, RankLog)]
+        self._left_out = [result for result in results if not isinstance(result, RankLog)]
         if not logs:
             raise UserError(f"{self._left_out[0].path} cannot be read: {self._left_out[0].cause}")
         self._notes += drop_files_of_unknown_rank(logs)
@@ -155,7 +142,9 @@ class Run:
 
     def _overview(self, window: Window) -> StepTable:
         job = steps_to_analyse(self.launches, window)
-        plan = plan_overview(self.launches, job, window, _most_steps(job))
+        return self._planned_table(job, plan_overview(self.launches, job, window, _most_steps(job)), window)
+
+    def _planned_table(self, job: JobSteps, plan: OverviewPlan, window: Window) -> StepTable:
         table = self._table(job, plan.representative, plan.extra)
         table.window = window
         table.notes += plan.notes
@@ -180,8 +169,7 @@ class Run:
             for index, own in own_steps.items()
             if (log := self.launches[index].logs.get(place.rank)) is not None and log.file is not None
         ]
-        lines = sum(len(read.steps) for read in reads if not read.file.holds_figures)
-        results = in_processes(_read_figures, reads, is_much=lines >= _MANY_LINES)
+        results = figures_of_ranks([(read.file, read.steps) for read in reads])
         for figures, read in zip(results, tracked(reads, Work.READING_RANKS)):
             rows = np.searchsorted(steps, figures.column("step").astype(np.int64))
             rows = np.minimum(rows, len(steps) - 1)
@@ -215,8 +203,14 @@ class _Read(NamedTuple):
     steps: Array
 
 
-def _read_figures(reads: Sequence[_Read]) -> list[Figures]:
-    return [read.file.figures(read.steps) for read in reads]
+def figures_of_ranks(reads: Sequence[tuple[StepFile, Array]]) -> Iterator[Figures]:
+    """Of each file's steps."""
+    lines = sum(len(steps) for file, steps in reads if not file.holds_figures)
+    return in_processes(_read_figures, reads, is_much=lines >= _MANY_LINES)
+
+
+def _read_figures(reads: Sequence[tuple[StepFile, Array]]) -> list[Figures]:
+    return [file.figures(steps) for file, steps in reads]
 
 
 def _read_ranks(

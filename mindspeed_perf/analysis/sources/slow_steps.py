@@ -19,10 +19,10 @@ MOST_KEPT = 3
 # A job's speed wanders by a few percent.
 _LEAST_EXCESS, _DEVIATIONS = 0.08, 5
 _LEAST_LOST_STEPS = 10
-_STALL_FACTOR = 2
-_FEWEST_STALLS, _LEAST_SHARE = 4, 0.8
+STALL_FACTOR = 2
+FEWEST_STALLS, _LEAST_SHARE = 4, 0.8
 #: Of a stretch, and on each side of it; and on each side of a stall.
-_STEPS_SHOWN, _NEIGHBOURS = 16, 5
+_STEPS_SHOWN, NEIGHBOURS = 16, 5
 
 
 @dataclass(frozen=True)
@@ -116,17 +116,17 @@ def _stretch(steps: Array, step_ms: Array, usual_ms: float, slow_ms: float) -> S
 
 
 def _periodic(counted: CountedSteps, steps: Array, blocks: Array, level_ms: Array) -> SlowSteps | None:
-    stalled = blocks["highest_step_ms"] > _STALL_FACTOR * level_ms
-    if stalled.sum() < _FEWEST_STALLS:
+    stalled = blocks["highest_step_ms"] > STALL_FACTOR * level_ms
+    if stalled.sum() < FEWEST_STALLS:
         return None
     stalls, usual_ms = blocks["step_of_step_ms"][stalled], float(median(level_ms[stalled]))
-    least_ms = _STALL_FACTOR * usual_ms
+    least_ms = STALL_FACTOR * usual_ms
     # A roll-up keeps one stall of its block, so a short period shows only in the lines.
     known = stalls
     if median(np.diff(stalls)) < 2 * BLOCK_STEPS:
         latest = steps[steps <= stalls[len(stalls) // 2 + 1]][-8 * BLOCK_STEPS :]
         known = latest[read_step_ms(counted, latest) > least_ms]
-    if len(known) < _FEWEST_STALLS:
+    if len(known) < FEWEST_STALLS:
         return None
     period = _commonest(np.diff(known))
     # The sample holds enough of those that come more often.
@@ -134,21 +134,21 @@ def _periodic(counted: CountedSteps, steps: Array, blocks: Array, level_ms: Arra
         return None
     phase = _commonest(known % period)
     stalls = stalls[stalls % period == phase]
-    if len(stalls) < _FEWEST_STALLS:
+    if len(stalls) < FEWEST_STALLS:
         return None
     near = steps[(steps > stalls[0] - BLOCK_STEPS) & (steps < stalls[-1] + BLOCK_STEPS)]
     due = near[near % period == phase]
     read = np.unique(np.r_[due[:STRETCH_STEPS], sample_evenly(due, BLOCK_STEPS), due[-STRETCH_STEPS:]])
     step_ms = read_step_ms(counted, read)
     hits = read[step_ms > least_ms]
-    if len(hits) < _FEWEST_STALLS:
+    if len(hits) < FEWEST_STALLS:
         return None
     step_ms = step_ms[(read >= hits[0]) & (read <= hits[-1])]
     if len(hits) < _LEAST_SHARE * np.isfinite(step_ms).sum():
         return None
     # One that is due may be missing, as after a restart.
     continues = bool(hits[-1] + 2 * period > steps[-1])
-    shown = np.intersect1d(hits[-_FEWEST_STALLS:, None] + np.arange(-_NEIGHBOURS, _NEIGHBOURS + 1), steps)
+    shown = np.intersect1d(hits[-FEWEST_STALLS:, None] + np.arange(-NEIGHBOURS, NEIGHBOURS + 1), steps)
     return SlowSteps(
         int(hits[0]), int(hits[-1]), period, continues, float(mean(step_ms)), usual_ms, tuple(shown.tolist())
     )

@@ -20,7 +20,7 @@ SMALL_FILE_BYTES = 2**16
 class SmallStepFile(StepFile):
     def __init__(self, path: Path, content: bytes, other_lines: list[bytes]) -> None:
         """Adds the lines that are no step to `other_lines`."""
-        self.path, self._size = path, len(content)
+        self.path, self.size = path, len(content)
         lines, offset = [], 0
         self._offsets: list[int] = []
         for text, line in self._scan(io.BytesIO(content), decode_step):
@@ -41,7 +41,7 @@ class SmallStepFile(StepFile):
     def blocks(self) -> NDArray[Any]:
         """Only the overview of a long run needs them."""
         with open(self.path, "rb") as file:
-            entries = index_entries(self._extended(io.BytesIO(file.read(self._size)), b""))
+            entries = index_entries(self._extended(io.BytesIO(file.read(self.size)), b""))
         return np.asarray(entries[entries["steps"] > 0])
 
     @property

@@ -9,7 +9,7 @@ import stat
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Callable, Iterator, TypeVar
+from typing import Any, BinaryIO, Callable, Hashable, Iterator, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,10 @@ class StepFile(abc.ABC):
     """The step lines of one rank and launch."""
 
     path: Path
+    #: How much of the file was there when it was opened.
+    size: int
+    #: If set, it is equal for files that have the same step numbers.
+    numbering: Hashable = None
     #: Where reading ended early, at a line that is too long or after too many that are no step.
     stopped_at: int | None = None
     #: Whether `figures` answers from memory.
@@ -102,8 +106,8 @@ class StepFile(abc.ABC):
             yield text, line
 
     def _extended(self, file: BinaryIO, index: bytes) -> bytes:
-        builder, extended = IndexBuilder(index, _end(index)), bytearray(index)
-        file.seek(_end(index))
+        builder, extended = IndexBuilder(index, index_end(index)), bytearray(index)
+        file.seek(index_end(index))
         for text, line in self._scan(file, parse_step):
             extended += builder.add(text, line)
         return bytes(extended + builder.finish())
@@ -113,15 +117,16 @@ class IndexedStepFile(StepFile):
     def __init__(self, path: Path, file: BinaryIO, index_path: Path, check_every_block: bool) -> None:
         self.path = path
         entries = index_entries(self._current_index(file, index_path, check_every_block))
+        self.size = int(entries["length"].sum())
         self._blocks = entries.compress(entries["steps"] > 0)
         self._others = _ranges(entries, entries["steps"] == 0)
 
     def _current_index(self, file: BinaryIO, index_path: Path, check_every_block: bool) -> bytes:
         size = os.fstat(file.fileno()).st_size
         stored = _stored_index(file, index_path, check_every_block)
-        if _end(stored) == size:
+        if index_end(stored) == size:
             return stored
-        index = self._extended(file, _without_open_entries(stored))
+        index = self._extended(file, without_open_entries(stored))
         # A running job's index is always up to a block behind, and is the recorder's to write.
         if not stored or _step_count(index) > _step_count(stored) + 2 * BLOCK_STEPS:
             with suppress(OSError), replacing(index_path) as draft:
@@ -237,12 +242,12 @@ def _ranges(entries: NDArray[Any], chosen: NDArray[Any]) -> list[tuple[int, int]
     return list(zip(entries["offset"][chosen].tolist(), entries["length"][chosen].tolist()))
 
 
-def _end(index: bytes) -> int:
+def index_end(index: bytes) -> int:
     """The offset in the step file up to which the index reaches."""
     return int(index_entries(index)["length"].sum())
 
 
-def _without_open_entries(index: bytes) -> bytes:
+def without_open_entries(index: bytes) -> bytes:
     """The file has grown since: its last line may have been half written, and so have ended a block early."""
     for _ in range(2):
         if index and index_entries(index)[-1]["steps"] < BLOCK_STEPS:
@@ -267,7 +272,7 @@ def _stored_index(file: BinaryIO, path: Path, check_every_block: bool) -> bytes:
 
     # An edit that moves any line shows in the last block. One that moves none shows in the file's time.
     entries = index_entries(index)
-    edited = steps_stat.st_mtime_ns > index_stat.st_mtime_ns and _end(index) == steps_stat.st_size
+    edited = steps_stat.st_mtime_ns > index_stat.st_mtime_ns and index_end(index) == steps_stat.st_size
     checked = (entries["steps"] == 0) | check_every_block | edited
     blocks = np.flatnonzero(entries["steps"] > 0)
     checked[blocks[:1]] = checked[blocks[-1:]] = True

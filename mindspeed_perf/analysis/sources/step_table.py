@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Callable
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.overview import Totals
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.records import Header
-from mindspeed_perf.analysis.sources.step_times import place_of_shift, read_step_ms
+from mindspeed_perf.analysis.sources.step_times import near_shift, place_of_shift, read_step_ms
 from mindspeed_perf.analysis.sources.trace_table import TraceTable
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.layout import Layout, Rank
@@ -72,6 +73,10 @@ class StepTable:
     window: Window = field(init=False, default=EVERY_STEP)
     #: The user's own timers: by name and for each of TIMER_FIGURES, steps by ranks. NaN if it did not run.
     timers: dict[str, dict[str, Array]] = field(init=False, default_factory=dict)
+    #: From a reader that follows the job, and keeps work from table to table: what stands in for
+    #: `graph_of`, and where `read_details` keeps each launch's details.
+    graph_source: Callable[[StepTable, Array, int | None], Any] | None = field(init=False, default=None)
+    kept_details: dict[str, Any] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self.coverage = Coverage(self.steps, int(self.warm_up.sum()), np.ones(len(self.steps), dtype=bool))
@@ -173,6 +178,7 @@ class StepTable:
             if len(own)
         ]
         steps = np.concatenate([own[is_inside(own, around)] for _, own in counted])
+        steps = near_shift(counted, steps, rising)
         place = place_of_shift(read_step_ms(counted, steps), rising)
         return None if place is None else int(np.clip(steps[place], before + 1, after))
 

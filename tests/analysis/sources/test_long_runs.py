@@ -5,7 +5,6 @@ import os
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from mindspeed_perf.analysis.sources import run as run_module
@@ -207,26 +206,6 @@ def test_a_file_that_grew_from_half_a_line_is_indexed_as_if_whole(run):
     steps_of(0).write_bytes(content)
     Run([run])
     assert index_of(0).read_bytes() == index
-
-
-def test_a_cursor_gives_what_is_new(run):
-    lines = {rank: steps_of(rank).read_bytes().splitlines(keepends=True) for rank in range(JOB.world_size)}
-    for rank, own in lines.items():
-        steps_of(rank).write_bytes(b"".join(own[:-5]))
-    followed = Run([run])
-    table, cursor = followed.since({})
-    assert len(table.steps) == STEPS - 5
-    assert len(followed.since(cursor)[0].steps) == 0
-
-    steps_of(0).write_bytes(b"".join(lines[0][:-3]))
-    steps_of(1).write_bytes(b"".join(lines[1][:-5]) + lines[1][-5][:50])
-    table, cursor = followed.since(cursor)
-    assert table.steps.tolist() == [1496, 1497] and np.isfinite(table.table["step_ms"]).sum() == 2
-    steps_of(1).write_bytes(b"".join(lines[1][:-4]))
-    table, cursor = followed.since(cursor)
-    assert table.steps.tolist() == [1496] and np.isfinite(table.table["step_ms"]).sum() == 2
-    write_run(run, JOB.but(launch="later", first_step=1400, steps=2, start_s=JOB.start_s + 999))
-    assert followed.since(cursor)[0].steps.tolist() == [1400, 1401]
 
 
 def test_steps_that_are_numbered_unevenly_are_found():
