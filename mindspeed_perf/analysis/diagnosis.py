@@ -10,7 +10,7 @@ from mindspeed_perf.analysis.accounting.parts import Parts
 from mindspeed_perf.analysis.causes import CAUSES, blind_spots
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.job_slowdown import JobSlowdown
-from mindspeed_perf.analysis.causes.memory_death import with_death
+from mindspeed_perf.analysis.causes.memory.death import with_death
 from mindspeed_perf.analysis.details import read_details
 from mindspeed_perf.analysis.details.breakdown import Breakdown, break_down
 from mindspeed_perf.analysis.details.limits import notes_on_limits

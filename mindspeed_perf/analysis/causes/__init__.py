@@ -7,23 +7,18 @@ from typing import Callable, Sequence
 from mindspeed_perf.analysis.causes import (
     bubble,
     checkpoint,
-    data_wait,
     expert_imbalance,
-    exposed_communication,
-    gc_pause,
-    host_work,
     jitter,
     job_slowdown,
-    memory_leak,
-    memory_pressure,
     sequence_imbalance,
     slow_end_stage,
-    slow_group_link,
-    slow_link,
     slow_rank,
     stage_imbalance,
 )
+from mindspeed_perf.analysis.causes.communication import exposed_communication, slow_group_link, slow_link
 from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.memory import leak, pressure
+from mindspeed_perf.analysis.causes.pauses import data_wait, gc_pause, host_work
 from mindspeed_perf.analysis.finding import Evidence, Finding
 
 #: They run in this order, and each sees the earlier findings. Most leave out what those explain.
@@ -38,8 +33,8 @@ CAUSES: tuple[Callable[[Context], Sequence[Finding[Evidence]]], ...] = (
     gc_pause.find,
     host_work.find,
     checkpoint.find,
-    memory_leak.find,
-    memory_pressure.find,
+    leak.find,
+    pressure.find,
     slow_link.find,
     jitter.find,
     job_slowdown.find,

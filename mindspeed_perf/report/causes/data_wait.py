@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.analysis.causes.data_wait import DataWait
+from mindspeed_perf.analysis.causes.pauses.data_wait import DataWait
 from mindspeed_perf.analysis.finding import Finding, hosts_of
 from mindspeed_perf.report.causes.description import Description, describe, who
 from mindspeed_perf.report.wording import ranks_text

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.analysis.causes.exposed_communication import ExposedCommunication
+from mindspeed_perf.analysis.causes.communication.exposed_communication import ExposedCommunication
 from mindspeed_perf.analysis.finding import Finding
 from mindspeed_perf.analysis.numbers import float_or_none
 from mindspeed_perf.report.causes.description import Description, describe, who

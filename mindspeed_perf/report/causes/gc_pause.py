@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.analysis.causes.gc_pause import GC_SETTING, GcPause
+from mindspeed_perf.analysis.causes.pauses.gc_pause import GC_SETTING, GcPause
 from mindspeed_perf.analysis.finding import Finding
 from mindspeed_perf.report.causes.description import Description, describe
 from mindspeed_perf.stacks import launch_options as flags

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.analysis.causes.host_work import HostWork
+from mindspeed_perf.analysis.causes.pauses.host_work import HostWork
 from mindspeed_perf.analysis.finding import Finding, hosts_of
 from mindspeed_perf.report.causes.description import Description, describe, who
 from mindspeed_perf.report.wording import milliseconds, ranks_text

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.analysis.causes.memory_leak import MemoryLeak, SlowGrowth
-from mindspeed_perf.analysis.causes.memory_shifts import MemoryShift
+from mindspeed_perf.analysis.causes.memory.leak import MemoryLeak, SlowGrowth
+from mindspeed_perf.analysis.causes.memory.shifts import MemoryShift
 from mindspeed_perf.analysis.finding import Finding
 from mindspeed_perf.report.causes.description import Description, describe, who
 from mindspeed_perf.report.coincidences import occasions_text

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.analysis.causes.memory_pressure import MUCH_UNUSED, MemoryPressure, Shortage, Usage
+from mindspeed_perf.analysis.causes.memory.pressure import MUCH_UNUSED, MemoryPressure, Shortage, Usage
 from mindspeed_perf.analysis.finding import Finding
 from mindspeed_perf.analysis.numbers import int_or_none
 from mindspeed_perf.report.causes.description import Description, describe, who

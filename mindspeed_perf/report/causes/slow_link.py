@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.analysis.causes.slow_link import SlowLink
+from mindspeed_perf.analysis.causes.communication.slow_link import SlowLink
 from mindspeed_perf.analysis.finding import Finding
 from mindspeed_perf.report.causes.description import Description, describe, who
 from mindspeed_perf.report.wording import ranks_text

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes.memory_leak import MemoryLeak
+from mindspeed_perf.analysis.causes.memory.leak import MemoryLeak
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding

@@ -9,7 +9,7 @@ from typing import Iterable
 from prometheus_client import Metric
 
 from mindspeed_perf.analysis.alerts import suspects_of
-from mindspeed_perf.analysis.causes.memory_leak import MemoryLeak
+from mindspeed_perf.analysis.causes.memory.leak import MemoryLeak
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.live.snapshot import Phase, Snapshot
 from mindspeed_perf.analysis.verdict import State

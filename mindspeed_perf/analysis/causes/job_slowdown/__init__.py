@@ -9,15 +9,15 @@ import numpy as np
 from mindspeed_perf.analysis.accounting.parts import Part
 from mindspeed_perf.analysis.accounting.step_time import step_parts_ms
 from mindspeed_perf.analysis.causes.checkpoint import Checkpoint
+from mindspeed_perf.analysis.causes.communication.slow_link import SlowLink
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.gc_pause import GcPause
-from mindspeed_perf.analysis.causes.host_work import HostWork
 from mindspeed_perf.analysis.causes.jitter import Jitter
-from mindspeed_perf.analysis.causes.job_slowdown.growth import Growth, growths
+from mindspeed_perf.analysis.causes.job_slowdown.parts import PartGrowth, growths
 from mindspeed_perf.analysis.causes.job_slowdown.speed_ups import largest_speed_up
-from mindspeed_perf.analysis.causes.memory_pressure import MemoryPressure
+from mindspeed_perf.analysis.causes.memory.pressure import MemoryPressure
+from mindspeed_perf.analysis.causes.pauses.gc_pause import GcPause
+from mindspeed_perf.analysis.causes.pauses.host_work import HostWork
 from mindspeed_perf.analysis.causes.sequence_imbalance import SequenceImbalance
-from mindspeed_perf.analysis.causes.slow_link import SlowLink
 from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.levels import FEWEST_STEPS
@@ -70,7 +70,7 @@ def find(context: Context) -> list[Finding[JobSlowdown]]:
     return findings
 
 
-def _episodes(context: Context, growth: Growth, least: float) -> list[Episode]:
+def _episodes(context: Context, growth: PartGrowth, least: float) -> list[Episode]:
     share = growth.added_ms / context.step_times_ms[context.positions(growth.rows)]
     total_ms = np.nansum(context.step_times_ms[context.positions(growth.rows)])
     episodes = []
@@ -92,12 +92,12 @@ def _latest(context: Context, episode: Episode) -> Array:
     return active[-max(FEWEST_STEPS, len(active) // 8) :] if is_current else active
 
 
-def _by_analysed_step(context: Context, growth: Growth, values: Array) -> Array:
+def _by_analysed_step(context: Context, growth: PartGrowth, values: Array) -> Array:
     measured = np.isfinite(values)
     return np.asarray(np.interp(context.rows, growth.rows[measured], values[measured]))
 
 
-def _in_a_part(context: Context, growth: Growth, episode: Episode) -> Finding[JobSlowdown]:
+def _in_a_part(context: Context, growth: PartGrowth, episode: Episode) -> Finding[JobSlowdown]:
     factor, added_ms = (_by_analysed_step(context, growth, each) for each in (growth.factor, growth.added_ms))
 
     def fix(graph: StepGraph) -> tuple[Array, Array]:
@@ -124,7 +124,7 @@ def _in_a_part(context: Context, growth: Growth, episode: Episode) -> Finding[Jo
 
 
 def _remainder(
-    context: Context, growth: Growth, episode: Episode, known: list[Finding[Evidence]], least: float
+    context: Context, growth: PartGrowth, episode: Episode, known: list[Finding[Evidence]], least: float
 ) -> Finding[JobSlowdown] | None:
     """None if the other findings explain most of it."""
     added_ms, step_ms = _by_analysed_step(context, growth, growth.added_ms), context.step_times_ms

@@ -63,13 +63,7 @@ class ComputeExcess:
             return np.zeros(self.over_peers.shape), np.zeros(self.over_peers.shape)
         least = _LEAST_FOR_A_STAGE_ON_CPU if context.on_cpu else _LEAST_FOR_A_STAGE
         quickest = _lowest_levels(healthy)
-        slowed = healthy - quickest
-        slowed -= _healthy_value(slowed)[:, None]  # What all stages lost is no fault of one.
-        level, lowest = np.transpose([lowest_so_far(each, LEAST_EXCESS) for each in slowed.T], (1, 2, 0))
-        slowed -= smallest(lowest, axis=0)
-        has_slowed = np.maximum(level - smallest(lowest, axis=0), slowed) >= least
-        past = np.where(has_slowed.any(axis=0), slowed, 0)[:, stage]
-
+        past = _over_own_past(healthy - quickest, least)[:, stage]
         always = self._over_other_stages(quickest)
         always = np.broadcast_to(np.where(always >= least, always, 0)[stage], past.shape)
         # The ends have work beside their layers, so being slower is no fault in them alone.
@@ -93,6 +87,13 @@ class ComputeExcess:
         per_layer = log_ms - np.log(np.array(context.layers))
         others = np.array([np.delete(per_layer, stage) for stage in range(len(per_layer))])
         return np.asarray(np.nan_to_num(per_layer - _healthy_value(others)))
+
+
+def _over_own_past(slowed: Array, least: float) -> Array:
+    """By step and stage. Zero for a stage that was never slower than it had been by `least`."""
+    slowed = slowed - _healthy_value(slowed)[:, None]  # What all stages lost is no fault of one.
+    slowed -= _lowest_levels(slowed)
+    return np.where((slowed >= least).any(axis=0), slowed, 0)
 
 
 def _over_peers(log_ms: Array, host: Array) -> tuple[Array, Array]:

@@ -7,12 +7,12 @@ from typing import Callable, Iterator, NamedTuple
 import numpy as np
 
 from mindspeed_perf.analysis.accounting.parts import Part
+from mindspeed_perf.analysis.causes.communication.slow_link import SlowLink
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.expert_imbalance import ExpertImbalance
 from mindspeed_perf.analysis.causes.jitter import Jitter
-from mindspeed_perf.analysis.causes.memory_pressure import MemoryPressure
+from mindspeed_perf.analysis.causes.memory.pressure import MemoryPressure
 from mindspeed_perf.analysis.causes.sequence_imbalance import SequenceImbalance
-from mindspeed_perf.analysis.causes.slow_link import SlowLink
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.causes.stage_imbalance import StageImbalance
 from mindspeed_perf.analysis.episodes import Pattern
@@ -33,7 +33,7 @@ _STEPS_OF_A_NEW_LOW = 24
 _SYNCS = (SpanKind.GRAD_SYNC, SpanKind.PARAM_GATHER)
 
 
-class Growth(NamedTuple):
+class PartGrowth(NamedTuple):
     #: None for the whole step.
     part: Part | None
     rows: Array
@@ -44,7 +44,7 @@ class Growth(NamedTuple):
     events: Callable[[StepGraph], Array] | None = None
 
 
-def growths(context: Context) -> list[Growth]:
+def growths(context: Context) -> list[PartGrowth]:
     """Of each part, and last of the whole step."""
     history = context
     if len(context.earlier_rows):
@@ -63,12 +63,12 @@ def growths(context: Context) -> list[Growth]:
     return [_since(growth, context.rows[0]) for growth in every]
 
 
-def _since(growth: Growth, first_row: int) -> Growth:
+def _since(growth: PartGrowth, first_row: int) -> PartGrowth:
     kept = growth.rows >= first_row
     return growth._replace(rows=growth.rows[kept], factor=growth.factor[kept], added_ms=growth.added_ms[kept])
 
 
-def _other_parts(context: Context) -> Iterator[Growth]:
+def _other_parts(context: Context) -> Iterator[PartGrowth]:
     """Each measure leaves out waiting, so that a fault of some ranks does not show in it."""
     stage_of = group_ids(context.stage_of)
     if context.run.layout.dp_size > 1:
@@ -83,7 +83,7 @@ def _other_parts(context: Context) -> Iterator[Growth]:
     )
 
 
-def _transfers(context: Context) -> Iterator[Growth]:
+def _transfers(context: Context) -> Iterator[PartGrowth]:
     if (graph := context.graph) is not None and len(graph.links.event):
         named = context.is_named(SlowLink)
         is_usable = graph.links.seen & ~(named[graph.links.sender] & named[graph.links.receiver])[:, None]
@@ -94,7 +94,7 @@ def _transfers(context: Context) -> Iterator[Growth]:
         yield _of_time(Part.COMMUNICATION_PP, graph.rows, transfer_ms, lambda graph: graph.links.event)
 
 
-def _step(context: Context) -> Growth:
+def _step(context: Context) -> PartGrowth:
     """Steps are compared only with those of the same batch size."""
     batch_size = np.nan_to_num(step_samples(context.run, context.rows))
     log_ms = np.log(context.step_times_ms)
@@ -102,7 +102,7 @@ def _step(context: Context) -> Growth:
     rise = _rise_among_similar_steps(log_ms, log_tokens, batch_size)
     # The hooks lengthen a detail step.
     rise[(context.figure("detail_step") > 0).any(axis=1)] = np.nan
-    return Growth(None, context.rows, np.exp(rise), context.step_times_ms * (1 - np.exp(-rise)))
+    return PartGrowth(None, context.rows, np.exp(rise), context.step_times_ms * (1 - np.exp(-rise)))
 
 
 def _explained_groups(context: Context, rows: Array) -> Array:
@@ -119,7 +119,7 @@ def _explained_groups(context: Context, rows: Array) -> Array:
     return is_named
 
 
-def _compute(context: Context, is_named: Array, is_uneven: Array, data_noise: Array) -> Growth:
+def _compute(context: Context, is_named: Array, is_uneven: Array, data_noise: Array) -> PartGrowth:
     """Of the groups that were never named. If there are none, of the steps in which none was."""
     groups = np.asarray(~is_named.any(axis=0))
     compute_ms = context.microbatch_ms[:, groups]
@@ -140,12 +140,12 @@ def _compute(context: Context, is_named: Array, is_uneven: Array, data_noise: Ar
     by_chance = _SPIKE_DEVIATIONS * data_noise / np.sqrt(context.run.layout.dp_size)
     rise = np.where(is_spike & (rise < by_chance), without_spikes(rise), rise)
     added_ms = largest(context.group_compute_ms[:, groups], axis=1) * (1 - np.exp(-rise))
-    return Growth(Part.COMPUTE, context.rows, np.exp(rise), added_ms, lambda graph: graph.compute[0])
+    return PartGrowth(Part.COMPUTE, context.rows, np.exp(rise), added_ms, lambda graph: graph.compute[0])
 
 
-def _of_time(part: Part, rows: Array, part_ms: Array, events: Callable[[StepGraph], Array]) -> Growth:
+def _of_time(part: Part, rows: Array, part_ms: Array, events: Callable[[StepGraph], Array]) -> PartGrowth:
     rise = _rise(np.log(np.where(part_ms > 0, part_ms, np.nan)))
-    return Growth(part, rows, np.exp(rise), part_ms * (1 - np.exp(-rise)), events)
+    return PartGrowth(part, rows, np.exp(rise), part_ms * (1 - np.exp(-rise)), events)
 
 
 def _of_kinds(graph: StepGraph, *kinds: SpanKind) -> Array:

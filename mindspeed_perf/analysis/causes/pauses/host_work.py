@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.host_timers import CoveringTimer, covering_timer
-from mindspeed_perf.analysis.causes.pauses import Pauses, costly_pauses, worst_columns
+from mindspeed_perf.analysis.causes.pauses.cost import Pauses, costly_pauses, worst_columns
+from mindspeed_perf.analysis.causes.pauses.host_timers import CoveringTimer, covering_timer
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.groups import over_groups
 from mindspeed_perf.analysis.host_time import between_steps_ms, host_work_ms

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mindspeed_perf.analysis.causes.communication.exposures import Exposure, measure_exposures
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.exposures import Exposure, measure_exposures
 from mindspeed_perf.analysis.episodes import Episode
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.gains import Fix

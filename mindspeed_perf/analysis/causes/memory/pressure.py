@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.memory_leak import MemoryLeak
-from mindspeed_perf.analysis.causes.memory_pools import device_bytes
-from mindspeed_perf.analysis.causes.pauses import worst_columns
+from mindspeed_perf.analysis.causes.memory.leak import MemoryLeak
+from mindspeed_perf.analysis.causes.memory.pools import device_bytes
+from mindspeed_perf.analysis.causes.pauses.cost import worst_columns
 from mindspeed_perf.analysis.episodes import Episode
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.health.out_of_memory import OutOfMemory

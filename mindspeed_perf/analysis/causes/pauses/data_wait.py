@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.pauses import Pauses, costly_pauses, worst_columns
+from mindspeed_perf.analysis.causes.pauses.cost import Pauses, costly_pauses, worst_columns
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.numbers import largest, mean
 from mindspeed_perf.schema.spans import SpanKind

@@ -6,10 +6,10 @@ from typing import Iterator
 
 import numpy as np
 
+from mindspeed_perf.analysis.causes.communication.slow_link import LEAST_FACTOR, LEAST_FACTOR_ON_CPU, SlowLink
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.group_episodes import episodes_of
 from mindspeed_perf.analysis.causes.group_view import GroupView
-from mindspeed_perf.analysis.causes.slow_link import LEAST_FACTOR, LEAST_FACTOR_ON_CPU, SlowLink
 from mindspeed_perf.analysis.finding import Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.groups import (
     by_group,

@@ -8,7 +8,7 @@ from typing import Sequence, TypeVar
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.pause_exposure import exposure_without_replay
+from mindspeed_perf.analysis.causes.pauses.without_replay import exposure_without_replay
 from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.gains import Fix, fixed_delays

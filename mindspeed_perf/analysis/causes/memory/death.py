@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes.memory_leak import MemoryLeak
-from mindspeed_perf.analysis.causes.memory_pressure import MemoryPressure, Usage, pressure, remedy_for
+from mindspeed_perf.analysis.causes.memory.leak import MemoryLeak
+from mindspeed_perf.analysis.causes.memory.pressure import MemoryPressure, Usage, pressure, remedy_for
 from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.health.out_of_memory import OutOfMemory, deaths_in

@@ -8,10 +8,10 @@ from typing import Iterator, NamedTuple, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from mindspeed_perf.analysis.causes import link_times
+from mindspeed_perf.analysis.causes.communication import link_times
+from mindspeed_perf.analysis.causes.communication.link_times import LinkTimes
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.group_view import InsideCompute
-from mindspeed_perf.analysis.causes.link_times import LinkTimes
 from mindspeed_perf.analysis.episodes import Episode
 from mindspeed_perf.analysis.finding import Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.groups import members_of

@@ -6,10 +6,10 @@ from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes import link_times
+from mindspeed_perf.analysis.causes.communication import link_times
+from mindspeed_perf.analysis.causes.communication.slow_link import LEAST_FACTOR, SlowLink
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.group_view import GroupView
-from mindspeed_perf.analysis.causes.slow_link import LEAST_FACTOR, SlowLink
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.gains import Fix, fixed_delays
 from mindspeed_perf.analysis.groups import by_group

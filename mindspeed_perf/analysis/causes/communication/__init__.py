@@ -1,0 +1,1 @@
+"""Transfers and syncs that are slow, or that no compute hides."""

@@ -1,0 +1,1 @@
+"""Memory that leaks, fragments or runs out."""
