@@ -5,6 +5,7 @@
 The two jobs of a pair differ in their noise, and B's times are all longer by one factor. The loss is what
 that factor costs. Each launch also has a speed of its own, with a deviation of 0.5%. In a wandering job,
 the speed drifts from step to step with a deviation of 5%.
+A stalling job loses the time of about three steps in 4% of its steps, at random.
 """
 
 from __future__ import annotations
@@ -24,13 +25,14 @@ from mindspeed_perf.analysis.comparison import compare
 from mindspeed_perf.analysis.gate import Result, judge_gate
 from mindspeed_perf.analysis.sources.opening import open_run
 from mindspeed_perf.analysis.sources.step_table import StepTable
-from tests.support.synthetic_job import Job, write_run
+from tests.support.synthetic_job import HostWork, Job, When, write_run
 
 JOB = Job(stages=2, microbatches=2)
 JOBS = {
     "Steady, 20 steps": JOB.but(steps=23),
     "Wandering, 20 steps": JOB.but(steps=23, wander=0.05),
     "Wandering, 200 steps": JOB.but(steps=203, wander=0.05),
+    "Stalling, 40 steps": JOB.but(steps=43, fault=HostWork(500, when=When(share=0.04))),
 }
 LOSSES = (0.0, 0.03, 0.07, 0.1, 0.29)
 LAUNCH_DEVIATION = 0.005

@@ -15,10 +15,11 @@ from mindspeed_perf.analysis.changed_settings import (
     changed_settings,
     has_every_argument,
 )
-from mindspeed_perf.analysis.difference import BETWEEN_LAUNCHES, FEWEST_STEPS, Difference, difference, rate
+from mindspeed_perf.analysis.difference import BETWEEN_LAUNCHES, FEWEST_STEPS, Difference, difference
 from mindspeed_perf.analysis.noise import margin
 from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.analysis.numbers import float_or_none, largest, mean, ratio
+from mindspeed_perf.analysis.rate_difference import Work, rate_difference
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import (
@@ -139,15 +140,13 @@ class _Side:
         run, rows = run.latest_configuration(rows)
         self.run = run
         self.step_ms = step_times_ms(run, rows)
-        self.rates = {
-            Unit.TOKENS: rate(step_tokens(run, rows), self.step_ms),
-            Unit.SAMPLES: rate(step_samples(run, rows), self.step_ms),
+        if run.coverage.totals is not None:
+            # A sample misses rare stalls. It gives the noise, and the roll-ups give the means.
+            self.step_ms = self.step_ms * ratio(run.coverage.totals.mean_step_ms, mean(self.step_ms))
+        self.work = {
+            Unit.TOKENS: _work(step_tokens(run, rows), self.step_ms, self.summary.tokens_per_second, run),
+            Unit.SAMPLES: _work(step_samples(run, rows), self.step_ms, self.summary.samples_per_second, run),
         }
-        if (totals := run.coverage.totals) is not None:
-            # A sample misses rare stalls. It gives the noise, and the roll-ups give the mean.
-            self.step_ms = _with_mean(self.step_ms, totals.mean_step_ms)
-            self.rates[Unit.TOKENS] = _with_mean(self.rates[Unit.TOKENS], totals.tokens_per_second)
-            self.rates[Unit.SAMPLES] = _with_mean(self.rates[Unit.SAMPLES], totals.samples_per_second)
         self.batch_size = mean(step_samples(run, rows))
         self._phases = phases(run, rows)
         self._stage_of = np.array([place.stage for place in run.ranks])
@@ -161,8 +160,11 @@ class _Side:
         return float_or_none(largest([entry.peak_memory_bytes or math.nan for entry in stages]))
 
 
-def _with_mean(series: Array, wanted: float | None) -> Array:
-    return np.asarray(series * ratio(wanted or math.nan, mean(series)))
+def _work(amounts: Array, step_ms: Array, per_second: float | None, run: StepTable) -> Work:
+    work = Work(amounts, step_ms)
+    if run.coverage.totals is None:
+        return work
+    return Work(amounts * ratio(per_second or math.nan, mean(work.rates)), step_ms)
 
 
 def compare(run_a: StepTable, rows_a: Array, run_b: StepTable, rows_b: Array) -> Comparison:
@@ -175,7 +177,7 @@ def compare(run_a: StepTable, rows_a: Array, run_b: StepTable, rows_b: Array) ->
     step_chance = _FALSE_ALARMS / 2
     phase_chance = _FALSE_ALARMS / 2 / (len(PHASES) * (len(stages) + 1))
     microbatches = a.summary.microbatches, b.summary.microbatches
-    rates = {unit: difference(a.rates[unit], b.rates[unit], step_chance) for unit in Unit}
+    rates = {unit: rate_difference(a.work[unit], b.work[unit], step_chance) for unit in Unit}
     throughput = _throughput(a, b, rates)
     step_ms = difference(a.step_ms, b.step_ms, step_chance)
     if _is_same(a.batch_size, b.batch_size):
@@ -213,7 +215,7 @@ def _throughput(a: _Side, b: _Side, rates: dict[Unit, Difference]) -> Throughput
     if not measured:
         return None
     unit = next((unit for unit in measured if rates[unit].noise is not None), measured[0])
-    before, after = a.rates[unit], b.rates[unit]
+    before, after = a.work[unit].rates, b.work[unit].rates
     error = math.nan if rates[unit].noise is None else margin(before, after, _WRONG_BOUNDS)
     work_ratio = ratio(mean(after) * mean(b.step_ms), mean(before) * mean(a.step_ms))
     return Throughput(unit, rates[unit], work_ratio, ratio(error, mean(before)))
@@ -224,7 +226,10 @@ def _per_device(a: _Side, b: _Side, unit: Unit, alarm_chance: float) -> Differen
     # A trace may leave ranks out.
     if devices[0] == devices[1] or a.run.trace is not None or b.run.trace is not None:
         return None
-    return difference(a.rates[unit] / devices[0], b.rates[unit] / devices[1], alarm_chance)
+    before, after = (
+        Work(side.work[unit].amounts / count, side.step_ms) for side, count in zip((a, b), devices)
+    )
+    return rate_difference(before, after, alarm_chance)
 
 
 def _in_agreement(step_ms: Difference, per_second: Difference) -> Difference:

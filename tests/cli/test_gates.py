@@ -10,7 +10,9 @@ from markdown_it import MarkdownIt
 
 from mindspeed_perf.cli import main
 from tests.support.run_edits import edit_lines
-from tests.support.synthetic_job import DataWait, Job, SlowCompute, When, restarted, write_run
+from tests.support.synthetic_job import DataWait, HostWork, Job, SlowCompute, When, restarted, write_run
+
+pytestmark = pytest.mark.slow
 
 JOB = Job(stages=2, microbatches=4, steps=23)
 OTHER = JOB.but(seed=1)
@@ -83,6 +85,10 @@ def test_a_closed_pipe_does_not_change_the_answer(words, monkeypatch):
         (slower(8), 10, 0, "at most"),
         (slower(2.7), 0, 5, ""),
         (slower(29).but(steps=8), 5, 5, "too few steps"),
+        (OTHER.but(fault=HostWork(600, when=When(5, every=5))), 5, 3, "beyond noise"),
+        (OTHER.but(fault=SlowCompute(1.8, When(14))), 5, 3, "beyond noise"),
+        (OTHER.but(fault=HostWork(1200, when=When(8, every=12))), 5, 5, "neither shown nor excluded"),
+        (OTHER.but(fault=SlowCompute(3, When(10, 12))), 5, 5, "neither shown nor excluded"),
         (OTHER.but(wander=0.2), 5, 5, "neither shown nor excluded"),
         (OTHER.but(state="failed"), 5, 5, "stalled, stopped or failed"),
         (slower(29).but(state="failed"), 5, 3, "above the limit"),
@@ -171,8 +177,9 @@ def test_step_time_alone_decides_nothing(gate):
 
 
 def test_step_time_and_throughput_agree_about_the_noise(gate):
-    write_run("b", OTHER.but(fault=SlowCompute(4, When(share=0.4))))
+    write_run("b", OTHER.but(fault=SlowCompute(1.8, When(14))))
     printed = gate()[1]
+    assert printed["step_ms"]["exceeds_noise"]
     for figure in (printed["step_ms"], printed["samples_per_second"], printed["tokens_per_second"]):
         assert figure["exceeds_noise"] == printed["tokens_per_second"]["exceeds_noise"]
         assert figure["exceeds_noise"] == (abs(figure["difference"]) > figure["noise"])
