@@ -11,8 +11,8 @@ import torch
 
 from tests.jobs import pretrain_job
 
-FORWARD_S = 0.1
-SLOW_FORWARD_S = 0.3
+FORWARD_S = 0.2
+SLOW_FORWARD_S = 0.5
 
 
 def forward_step(data_iterator, model):

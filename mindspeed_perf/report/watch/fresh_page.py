@@ -31,14 +31,14 @@ class FreshPage:
         self._child: tuple[BaseProcess, Connection] | None = None
         self._written: object = None
         self._last_step: Step | None = None
-        self._began_s, self._write_s = -math.inf, 0.0
+        self._began_s, self._cpu_s = -math.inf, 0.0
         self._error: str | None = None
 
     def update(self, snapshot: Snapshot) -> None:
         if not self._is_idle():
             return
         state, now_s = (snapshot.verdict, snapshot.phase), time.monotonic()
-        pause_s = _PAUSE_IN_WRITE_TIMES * self._write_s
+        pause_s = _PAUSE_IN_WRITE_TIMES * self._cpu_s
         if snapshot.last_step == self._last_step:
             pause_s = max(pause_s, _IDLE_PAUSE_S)
         if state == self._written and now_s - self._began_s < pause_s:
@@ -47,7 +47,6 @@ class FreshPage:
         self._written, self._last_step, self._began_s = state, snapshot.last_step, now_s
         if is_first:  # Here, so that a wrong path ends the command.
             self._write(snapshot)
-            self._write_s = time.monotonic() - now_s
             return
         try:
             self._start_child(snapshot)
@@ -79,7 +78,7 @@ class FreshPage:
         error = f"cannot write {self._path}: the process that writes it was killed, or took too long"
         if outcome.poll():
             with suppress(EOFError):
-                self._write_s, error = outcome.recv()
+                self._cpu_s, error = outcome.recv()
         elif time.monotonic() - self._began_s < _LONGEST_WRITE_S:
             return False
         self.close()
@@ -92,7 +91,7 @@ class FreshPage:
         self._error = error
 
     def _write_in_child(self, snapshot: Snapshot, sender: Connection) -> None:
-        began_s, error = time.monotonic(), None
+        began_s, error = time.process_time(), None
         with suppress(KeyboardInterrupt, BrokenPipeError):
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             try:
@@ -101,7 +100,7 @@ class FreshPage:
                 is_worded = isinstance(failure, UserError)
                 error = str(failure) if is_worded else f"cannot write {self._path}: {failure!r}"
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            sender.send((time.monotonic() - began_s, error))
+            sender.send((time.process_time() - began_s, error))
 
     def _write(self, snapshot: Snapshot) -> None:
         run, rows, summary, diagnosis = snapshot.run, snapshot.rows, snapshot.summary, snapshot.diagnosis

@@ -24,7 +24,8 @@ class PlainLines:
 
     def update(self, snapshot: Snapshot) -> None:
         now_s, lines = time.monotonic(), []
-        state, progress = _state_of(snapshot), (snapshot.phase, snapshot.last_step)
+        # A step's figures still move as the other ranks' records arrive, so only its number counts.
+        state, progress = _state_of(snapshot), (snapshot.phase, texts.step_text(snapshot))
         if has_changed := state != self._state:
             self._state, self._changed_s = state, now_s
             lines += _state_lines(snapshot)

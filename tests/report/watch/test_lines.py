@@ -29,7 +29,7 @@ def test_a_line_is_for_a_change_or_for_progress(show, waiting, healthy, degraded
     assert show(0, waiting)[0].startswith("INCONCLUSIVE: Waiting for the run to start: absent")
     assert show(2, waiting) == []
     assert show(4, healthy)[0].startswith("HEALTHY: ")
-    assert show(6, healthy) == []
+    assert show(6, replace(healthy, history=[replace(healthy.last_step, step_ms=1.0)])) == []
     (progress,) = show(8, at_step(healthy, 31))
     assert progress.startswith("healthy | ") and "| step 31 of 500 |" in progress
     changed = show(8, degraded)
