@@ -46,8 +46,8 @@ def _interval(text: str) -> float:
 
 
 def execute(options: argparse.Namespace) -> int:
-    with contextlib.suppress(KeyboardInterrupt), _interrupted_by_signals():
-        follow(options, _sleep)
+    with contextlib.suppress(KeyboardInterrupt), _interrupted_by_signals() as received:
+        follow(options, lambda seconds: bool(received) or _sleep(seconds))
     return 0
 
 
@@ -102,15 +102,24 @@ def _open_outputs(
 
 
 @contextlib.contextmanager
-def _interrupted_by_signals() -> Iterator[None]:
-    """SIGTERM and SIGHUP act as Ctrl-C does, so that the terminal is restored and no draft is left."""
+def _interrupted_by_signals() -> Iterator[list[int]]:
+    """SIGTERM and SIGHUP act as Ctrl-C does, so that the terminal is restored and no draft is left.
+
+    Each is also noted, since Python drops an exception that is raised in a finalizer or a fork's hooks.
+    """
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
     previous = {
-        number: signal.signal(number, signal.default_int_handler)
-        for number in (signal.SIGTERM, signal.SIGHUP)
+        number: signal.signal(number, interrupt)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         if signal.getsignal(number) is not signal.SIG_IGN  # As under nohup.
     }
     try:
-        yield
+        yield received
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

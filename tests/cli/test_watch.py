@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from mindspeed_perf.analysis.live.watcher import Watcher
 from mindspeed_perf.cli import main
 from tests.support.launch import environment, start_python
 from tests.support.synthetic_job import Job, SlowRank, restarted, write_run
@@ -43,6 +44,20 @@ def test_one_pass_does_not_wait_for_a_run(capsys):
 def test_a_page_that_cannot_be_written_ends_the_watch_at_its_start(capsys):
     assert main(["watch", "run", "--html", "absent/page.html"]) == 2
     assert "cannot write absent/page.html" in capsys.readouterr().err
+
+
+def test_a_signal_whose_exception_is_dropped_still_ends_the_watch(monkeypatch):
+    refresh, calls = Watcher.refresh, []
+
+    def dropping_a_signal(watcher):
+        calls.append(watcher)
+        assert len(calls) == 1
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+        return refresh(watcher)
+
+    monkeypatch.setattr(Watcher, "refresh", dropping_a_signal)
+    assert main(["watch", "run", "--interval", "0.01"]) == 0
 
 
 @pytest.mark.slow
