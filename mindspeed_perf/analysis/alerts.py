@@ -14,6 +14,7 @@ from mindspeed_perf.schema.layout import Rank
 
 _LONG_PHASES = (Phase.STARTUP, Phase.CHECKPOINT, Phase.EVALUATION)
 _TOO_EARLY = (CannotTell.NO_STEPS, CannotTell.FEW_STEPS)
+_ROUNDING = 1e-9
 
 Key = TypeVar("Key")
 
@@ -55,6 +56,8 @@ class Suspect(NamedTuple):
 class _Lasting(Generic[Key]):
     """A set that a key enters, or leaves, only once that change has lasted."""
 
+    #: If leaving has a wait of its own.
+    leaving_s: float | None = None
     held: set[Key] = field(default_factory=set)
     #: The share of its wait that each change has lasted. Shares add up although the wait varies by phase.
     _waited: dict[Key, float] = field(default_factory=dict)
@@ -65,13 +68,15 @@ class _Lasting(Generic[Key]):
         """Returns those that enter. `lasted_s` is how long a change lasted before it was first seen."""
         self._seen = set(keys)
         passed_s = 0.0 if self._seen_s is None else now_s - self._seen_s
-        self._waited = {
-            key: self._waited.get(key, 0.0) + _share(passed_s if key in self._waited else lasted_s, wait_s)
-            for key in self._seen ^ self.held
-        }
-        changed = {key for key, share in self._waited.items() if share >= 1 - 1e-9}
+        leaving_s = wait_s if self.leaving_s is None else self.leaving_s
+        waited = {}
+        for key in self._seen ^ self.held:
+            seconds = passed_s if key in self._waited else lasted_s
+            own_wait_s = leaving_s if key in self.held else wait_s
+            waited[key] = self._waited.get(key, 0.0) + (seconds / own_wait_s if own_wait_s else 1.0)
+        changed = {key for key, share in waited.items() if share >= 1 - _ROUNDING}
         self.held ^= changed
-        self._waited = {key: share for key, share in self._waited.items() if key not in changed}
+        self._waited = {key: share for key, share in waited.items() if key not in changed}
         self._seen_s = now_s
         return changed & self.held
 
@@ -85,10 +90,6 @@ class _Lasting(Generic[Key]):
     def accept(self) -> None:
         """An alert has told what was last seen, so that is no news later."""
         self.held, self._waited = set(self._seen), {}
-
-
-def _share(passed_s: float, wait_s: float) -> float:
-    return passed_s / wait_s if wait_s else 1.0
 
 
 class AlertTracker:
@@ -105,8 +106,9 @@ class AlertTracker:
         self._alive: _Lasting[bool] = _Lasting()
         self._degraded: _Lasting[bool] = _Lasting()
         self._healthy: _Lasting[bool] = _Lasting()
-        self._causes: _Lasting[str] = _Lasting()
-        self._suspects: _Lasting[Suspect] = _Lasting()
+        # Causes take turns at explaining one slowdown, so one that was told is remembered for long.
+        self._causes: _Lasting[str] = _Lasting(leaving_s=waits.long_s)
+        self._suspects: _Lasting[Suspect] = _Lasting(leaving_s=waits.long_s)
         #: The launch and the step at which the job was last seen down.
         self._down_at: tuple[str, int | None] | None = None
         self._is_first_look = True

@@ -98,6 +98,8 @@ def test_what_is_no_alert(story):
         ("slow 6 other_slow 100", "10 worsened degraded"),
         ("slow 20 other_slow 5 slow 20 other_slow 100", "10 worsened degraded, 55 new_suspect degraded"),
         ("slow 20 slow_and_starved 100 slow 100", "10 worsened degraded, 30 new_cause degraded"),
+        ("slow_and_starved 20 slow 90 slow_and_starved 20", "10 worsened degraded"),
+        ("slow_and_starved 20 slow 110 slow_and_starved 20", "10 worsened degraded, 140 new_cause degraded"),
         ("hung 20 other_hung 100 hung 100 failed 100", "10 worsened down, 30 new_suspect down"),
         ("hung 20 healthy 5 hung 100", "10 worsened down"),
         ("hung 20 healthy 20 hung 20", "10 worsened down, 30 recovered healthy, 50 worsened down"),
