@@ -64,7 +64,9 @@ def follow(folder: str, ranks: int, count: int) -> list[Refresh]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--ranks", type=int, default=1024)
     parser.add_argument("--steps", type=int, nargs="+", default=[2000, 10_000], help="the youngest first")
     parser.add_argument("--refreshes", type=int, default=40)
@@ -72,7 +74,9 @@ def main() -> None:
     options = parser.parse_args()
     met, means_s = [], []
     for steps in options.steps:
-        with simulated_run(options.ranks, steps, options.keep) as folder, tempfile.TemporaryDirectory() as copy:
+        with simulated_run(
+            options.ranks, steps, options.keep
+        ) as folder, tempfile.TemporaryDirectory() as copy:
             shutil.copytree(folder, copy, dirs_exist_ok=True)
             with ProcessPoolExecutor(1) as process:  # So that each has its own memory.
                 first, *later = process.submit(follow, copy, options.ranks, options.refreshes).result()

@@ -117,6 +117,7 @@ def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) ->
     if FEWEST_STEPS_FOR_A_VERDICT <= len(since) < len(rows):
         diagnosis.latest_parts_ms = mean_parts_ms(context, since, diagnosis.breakdown)
     diagnosis.findings = in_order(context)
+    context.findings = []  # Their fixes point back at it, and that cycle would keep the graph in memory.
     # With a single step of our own there is no noise to measure against. A trace's steps are chosen ones.
     if len(rows) < _FEWEST_STEPS and not context.is_bare_trace:
         diagnosis.findings = [finding for finding in diagnosis.findings if not finding.evidence.is_fault]

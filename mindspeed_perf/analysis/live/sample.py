@@ -33,7 +33,7 @@ from mindspeed_perf.analysis.sources.slow_steps import (
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import step_samples, step_tokens
 
-_MOST_LINES, _MOST_STEPS = 150_000, 768
+_MOST_LINES, _MOST_STEPS = 100_000, 768
 _FEWEST_LATEST = 32
 _MOST_CONFIGURATIONS, _STEPS_OF_AN_EARLIER_ONE = 4, 32
 # Ranks write their lines at different moments. A step is judged once all have, unless one stays behind.

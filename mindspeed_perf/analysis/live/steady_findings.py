@@ -8,14 +8,16 @@ import numpy as np
 
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.gaps import FEWEST_STEPS_FOR_A_VERDICT
 from mindspeed_perf.analysis.ranking import sort_key
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
-#: A fault that drops below its threshold, with no step at which it ended, counts for this many more.
+#: A fault that drops below its threshold, with no step at which it ended, counts for up to this many more.
 _HELD_STEPS = 30
-#: So does one that has ended and cost less than this, since noise alone gives it a few quiet steps.
-_CLEAR_GAIN = 0.05
+#: A fault that costs less is near its threshold, where noise alone makes it begin and end. So it is named
+#: only once it has lasted some steps, and it is held even if it seems to have ended.
+_CLEAR_GAIN, _STEPS_OF_A_SMALL_FAULT = 0.05, 12
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,11 @@ class SteadyFindings:
     def __init__(self) -> None:
         self._shown: list[_Shown] = []
         self._configuration: int | None = None
+        self._has_looked = False
 
     def steadied(self, diagnosis: Diagnosis, table: StepTable, rows: Array, has_ended: bool) -> Diagnosis:
-        """Nothing is held once the job has ended, so that its last verdict is that of `report`."""
+        """At the first look, and once the job has ended, the findings are those of `report`."""
+        is_first_look, self._has_looked = not self._has_looked, True
         if not len(rows):
             return diagnosis
         step = int(table.steps[rows[-1]])
@@ -42,9 +46,11 @@ class SteadyFindings:
         before = [one for one in self._shown if configuration == self._configuration and one.found_at <= step]
         self._configuration = configuration
         findings = [_with_first_step(finding, before, table) for finding in diagnosis.findings]
+        if not (is_first_look or has_ended):
+            findings = [each for each in findings if not _is_premature(each, before, step, len(rows))]
         faults = [finding for finding in findings if finding.continues and finding.evidence.is_fault]
         self._shown = [
-            _Shown(replace(finding, fix=None), table.steps[finding.episode.rows], step)
+            _Shown(finding, table.steps[finding.episode.rows], step)
             for finding in faults
             if finding.episode is not None
         ]
@@ -53,7 +59,8 @@ class SteadyFindings:
         for one in [] if has_ended or is_explained_anew else before:
             same = [finding for finding in findings if _is_same(finding, one.finding)]
             is_over = any(_has_clearly_ended(finding, one.finding) for finding in same)
-            if not (is_over or any(each.continues for each in same)) and step - one.found_at < _HELD_STEPS:
+            is_recent = step - one.found_at < min(_HELD_STEPS, 2 * len(one.steps))
+            if is_recent and not is_over and not any(each.continues for each in same):
                 self._shown.append(one)
                 findings = [each for each in findings if not _is_same(each, one.finding)]
                 findings.append(_in_table(one, table, rows))
@@ -62,6 +69,17 @@ class SteadyFindings:
 
 def _is_same(one: Finding[Evidence], other: Finding[Evidence]) -> bool:
     return one.cause == other.cause and (one.ranks == other.ranks or bool({*one.ranks} & {*other.ranks}))
+
+
+def _is_premature(finding: Finding[Evidence], before: list[_Shown], step: int, analysed_steps: int) -> bool:
+    """A watch looks after every step, which gives noise many more chances than one report does."""
+    if finding.episode is None or finding.is_urgent or not (finding.continues and finding.evidence.is_fault):
+        return False
+    if any(_is_same(finding, one.finding) for one in before):
+        return False
+    is_small = max(finding.best_estimate, finding.latest_gain) < _CLEAR_GAIN
+    is_new = step - finding.episode.first_step < _STEPS_OF_A_SMALL_FAULT
+    return analysed_steps < FEWEST_STEPS_FOR_A_VERDICT or (is_small and is_new)
 
 
 def _has_clearly_ended(finding: Finding[Evidence], shown: Finding[Evidence]) -> bool:
