@@ -86,6 +86,8 @@ def _stalls(launch: RecordedLaunch, window: Window) -> list[Stall]:
     events = [
         (rank, event) for rank, log in launch.logs.items() for event in _events(launch, log, "stall", window)
     ]
+    profiled = set(launch.profiled_steps.tolist())
+    events = [(rank, event) for rank, event in events if event.step not in profiled]
     # For each stall: its step, and its length by rank.
     found: list[tuple[int | None, dict[int, float]]] = []
     for rank, event in sorted(events, key=lambda pair: pair[1].step or 0):

@@ -29,7 +29,7 @@ def with_slow_steps(context: Context) -> Findings:
     """The causes look at each set of slow steps apart, since it would bias the means of the sample."""
     run, findings = context.run, context.findings
     for slow in [note for note in run.notes if isinstance(note, SlowSteps)]:
-        shown = np.flatnonzero(np.isin(run.steps, slow.shown) & ~(run.table["failed"] > 0).any(axis=1))
+        shown = np.flatnonzero(np.isin(run.steps, slow.shown) & ~run.is_disturbed)
         if len(run.configurations(np.union1d(context.rows, shown))) > 1:
             continue
         found = [

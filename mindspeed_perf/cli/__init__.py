@@ -16,6 +16,7 @@ _COMMANDS = {
     "report": "show where a run's time went",
     "watch": "follow a running job, with alerts and Prometheus metrics",
     "trace": "write a window of steps as a Perfetto trace",
+    "profile": "ask a running job for a kernel trace of some ranks",
     "compare": "show what changed between two runs",
     "export": "write a run as a Parquet data set, for DuckDB, Spark or ClickHouse",
     "doctor": "say what is installed, what would be patched and what to fix",

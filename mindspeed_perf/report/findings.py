@@ -48,7 +48,8 @@ def finding_texts(diagnosis: Diagnosis) -> list[FindingText]:
             cost = "" if finding.gain_fraction is None else f", cost about {finding.gain_fraction:.0%} then"
             gain = f"ended at step {finding.episode.last_step}{cost}"
         words = _words(finding)
-        texts.append(FindingText(words.title, gain, words.evidence, words.advice, not finding.continues))
+        advice = words.advice_to_copy
+        texts.append(FindingText(words.title, gain, words.evidence, advice, not finding.continues))
     return texts
 
 

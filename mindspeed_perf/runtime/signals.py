@@ -55,6 +55,8 @@ class Signals:
         self.set_up_began = Signal()
         #: Megatron has started afresh or loaded a checkpoint.
         self.job_resumed = Signal()
+        #: With the `Recorder` of a launch that has just begun to be recorded.
+        self.recording_began = Signal()
         #: With a StepCall. It comes before `step_began`, unless the job marks its own steps.
         self.step_called = Signal()
         #: With an ExitStack for its end: a schedule evaluates, between the steps of a loop on megatron.core.

@@ -8,7 +8,7 @@ from typing import Any, Iterable, NamedTuple
 
 _ABSENT_UNLESS_SET = (
     *("graph", "truncated", "last", "failed"),
-    *("timers", "timers_left_out", "detail_step", "not_measured"),
+    *("timers", "timers_left_out", "detail_step", "not_measured", "profiled"),
 )
 
 
@@ -53,6 +53,8 @@ class StepFigures:
     detail_step: bool = False
     #: What a detail step could not see, and why: see `schema/details.py`.
     not_measured: dict[str, str] = field(default_factory=dict)
+    #: A profiler ran on some rank, in this step or the one before.
+    profiled: bool = False
     graph: bool = False
     truncated: bool = False
     last: bool = False

@@ -49,6 +49,8 @@ class _Stretch(NamedTuple):
     warm_up_s: float
     checkpoint_s: float
     evaluation_s: float
+    #: In profiled steps, which `steps` and `steps_s` are without. It is no part of the job's time.
+    profiled_s: float
 
 
 def job_time(run: StepTable, rows: Array) -> JobTime:
@@ -73,7 +75,7 @@ def job_time(run: StepTable, rows: Array) -> JobTime:
         previous_end_s = stretch.end_s
         # The rest of its time is in steps that failed or left no record.
         recorded_s = stretch.steps_s + stretch.warm_up_s + stretch.checkpoint_s + stretch.evaluation_s
-        unrecorded_s = max(0.0, stretch.end_s - stretch.begin_s - recorded_s)
+        unrecorded_s = max(0.0, stretch.end_s - stretch.begin_s - stretch.profiled_s - recorded_s)
         job.total_s += devices * (sum(parts_s.values()) + stretch.steps_s + unrecorded_s)
         for part, seconds in parts_s.items():
             outside_s[part] += devices * seconds
@@ -103,12 +105,13 @@ def _stretch(
     launch: RecordedLaunch, log: RankLog, file: StepFile, steps: Array, warm_up: Array
 ) -> Iterator[_Stretch]:
     """Nothing if its lines are damaged."""
-    is_warm_up = np.isin(steps, warm_up)
+    is_warm_up, is_profiled = np.isin(steps, warm_up), np.isin(steps, launch.profiled_steps)
     ends = file.figures(np.unique(steps[[0, -1]]))
     begin_s, end_s = smallest(ends.column("start_s")), largest(step_ends_s(ends.column))
     if not begin_s <= end_s:
         return
-    every, steady = rollups_of(file, steps), rollups_of(file, steps[~is_warm_up])
+    every, steady = rollups_of(file, steps[~is_profiled]), rollups_of(file, steps[~is_profiled & ~is_warm_up])
+    profiled = rollups_of(file, steps[is_profiled])
     steps_s, count = every["step_ms"].sum() / 1e3, int(every["timed_steps"].sum())
     usual_s = ratio(steady["step_ms"].sum() / 1e3, steady["timed_steps"].sum())
     warm_up_s = max(0.0, steps_s - count * usual_s) if usual_s > 0 else 0.0
@@ -125,7 +128,8 @@ def _stretch(
         max(0.0, float(steps_s - warm_up_s)),
         float(warm_up_s),
         max(0.0, checkpoint_ms / 1e3),
-        max(0.0, float(every["evaluate_ms"].sum()) / 1e3),
+        max(0.0, float(every["evaluate_ms"].sum() + profiled["evaluate_ms"].sum()) / 1e3),
+        max(0.0, float(profiled["step_ms"].sum()) / 1e3),
     )
 
 

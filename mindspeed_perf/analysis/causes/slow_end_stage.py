@@ -9,6 +9,7 @@ import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
+from mindspeed_perf.analysis.causes.slow_rank.peer import ranks_to_trace
 from mindspeed_perf.analysis.causes.slow_rank.suspects import Reference
 from mindspeed_perf.analysis.finding import Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.gains import work_after
@@ -64,6 +65,7 @@ def _finding(context: Context, columns: Array, factor: float) -> Finding[SlowRan
         detail_step=None,
         from_trace=context.run.trace is not None,
         may_be_routing=context.may_be_routing,
+        to_trace=ranks_to_trace(context, places, places, len(places) > len(groups)),
     )
     lost_ms = largest(context.group_compute_ms[:, groups], axis=1) * (1 - 1 / factor)
     return context.finding(evidence, places, fix=fix, lost_ms=lost_ms, remedy=Remedy(hosts_to_check=hosts))

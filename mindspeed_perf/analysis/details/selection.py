@@ -81,7 +81,7 @@ def _rows_on_disk(run: StepTable, rows: Array) -> Array:
     first = run.steps[rows[0]] - np.where(run.warm_up, WARM_UP_STEPS, 0)
     until_last = (run.launch_of == launch) & (run.steps <= run.steps[rows[-1]])
     recorded = table["detail_count"] > 0
-    found = np.flatnonzero(until_last & recorded.any(axis=1) & ~(table["failed"] > 0).any(axis=1))
+    found = np.flatnonzero(until_last & recorded.any(axis=1) & ~run.is_disturbed)
     if not len(found):
         return found
     in_range = (run.steps >= first)[found]

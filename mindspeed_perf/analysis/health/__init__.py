@@ -11,6 +11,7 @@ from mindspeed_perf.analysis.health.liveness import life_signs
 from mindspeed_perf.analysis.health.out_of_memory import OutOfMemory as OutOfMemory
 from mindspeed_perf.analysis.health.out_of_memory import out_of_memory_in
 from mindspeed_perf.analysis.health.positions import Position, RankStatus, rank_status
+from mindspeed_perf.analysis.health.profile_pause import without_profile_pause
 from mindspeed_perf.analysis.health.suspects import Reason, Suspects
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 
@@ -53,7 +54,7 @@ class Health:
 
 def check_health(launches: list[RecordedLaunch]) -> Health:
     launch = launches[-1]
-    signs = life_signs(launch.logs)
+    signs = without_profile_pause(life_signs(launch.logs), launch.logs)
     statuses = {rank: rank_status(log, signs[rank]) for rank, log in sorted(launch.logs.items())}
     state = min((one.position.state for one in statuses.values()), key=_STATES_WORST_FIRST.index)
     waits = find_waits(statuses) if state in _TROUBLE else []

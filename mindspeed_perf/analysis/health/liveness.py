@@ -41,7 +41,7 @@ def life_signs(logs: dict[int, RankLog]) -> dict[int, LifeSigns]:
             continue
         # Beside ranks in trouble, one that seems well may have died some seconds ago, and be the cause.
         oldest_s = BEAT_GAP_S if troubled and not one.beat.stack else _SILENT_S
-        exists, recent = _process_exists(logs[rank]), _is_recent(one.beat, oldest_s)
+        exists, recent = process_exists(logs[rank]), _is_recent(one.beat, oldest_s)
         silent_s = logs[rank].silent_s
         if one.dumps.held_lock is not None:
             one.alive = bool(exists)
@@ -78,7 +78,7 @@ def _is_recent(beat: Heartbeat, oldest_s: float) -> bool:
     return all(-BEAT_GAP_S <= now_s - (then_s or 0.0) <= oldest_s for then_s in (beat.time_s, beat.written_s))
 
 
-def _process_exists(log: RankLog) -> bool | None:
+def process_exists(log: RankLog) -> bool | None:
     """None if it ran elsewhere."""
     if log.place.host == socket.gethostname() and os.path.isdir("/proc/self"):
         return os.path.isdir(f"/proc/{log.header.pid}")

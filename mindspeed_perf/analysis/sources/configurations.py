@@ -16,7 +16,7 @@ _NEUTRAL_NAMES = frozenset(
         "mindspeed_perf",
         "ML_VERSION",
         "MINDSPEED_PERF",
-        *(f"MINDSPEED_PERF_{name}" for name in ("DIR", "DISK_MB", "EVENTS", "RECORD", "STALL_S")),
+        *(f"MINDSPEED_PERF_{name}" for name in ("DIR", "DISK_MB", "EVENTS", "PROFILE", "RECORD", "STALL_S")),
     )
 )
 

@@ -19,7 +19,7 @@ from mindspeed_perf.schema.rollups import LARGEST_FIGURE, figure
 # fmt: off
 _Plain = Literal[
     "step", "start_s", "step_ms", "train_ms", "pipeline_ms", "loss", "batch_size", "microbatches", "tokens",
-    "overhead_ms", "dropped_steps", "failed", "graph", "host_rss_bytes", "detail_step",
+    "overhead_ms", "dropped_steps", "failed", "graph", "host_rss_bytes", "detail_step", "profiled",
 ]
 _Device = Literal["forward_ms", "backward_ms", "data_ms", "optimizer_ms", "evaluate_ms", "checkpoint_ms"]
 _Communication = Literal[

@@ -21,6 +21,7 @@ from mindspeed_perf.schema.files import (
     STEPS_SUFFIX,
 )
 from mindspeed_perf.schema.index import INDEX_SUFFIX
+from mindspeed_perf.schema.profiles import REQUEST_NAME, is_trace_folder
 from mindspeed_perf.schema.stack_dumps import STACKS_SUFFIX
 
 #: A folder's files by their original names. Copies of one file share a name.
@@ -125,7 +126,7 @@ class _Search:
         listing: Listing = {}
         for entry in entries:
             name = original_name(entry.name)
-            if is_clutter(name):
+            if is_clutter(name) or is_trace_folder(name) or name == REQUEST_NAME:
                 continue
             if entry.is_symlink() and not os.path.exists(entry.path):
                 self.unreachable.append(

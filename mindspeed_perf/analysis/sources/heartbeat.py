@@ -20,6 +20,7 @@ from mindspeed_perf.analysis.sources.records import (
     section,
     text,
 )
+from mindspeed_perf.schema.profiles import Answer
 
 
 def parse_heartbeat(beat: Json, written_s: float) -> Heartbeat:
@@ -41,6 +42,8 @@ def parse_heartbeat(beat: Json, written_s: float) -> Heartbeat:
         collective=_collective(section(beat, "collective")),
         groups=_groups(beat),
         device=_device(section(beat, "device")),
+        profiled=beat.get("profiled") is True,
+        profile=_answer(section(beat, "profile")),
         written_s=written_s,
     )
 
@@ -61,6 +64,20 @@ def _ended(ended: Json) -> Ended | None:
     )
     time_s, step = number(ended.get("time_s")), integer(ended.get("step"))
     return Ended(ending, time_s, step, open_spans(ended), _stack(ended))
+
+
+def _answer(answer: Json) -> Answer | None:
+    if not answer:
+        return None
+    return Answer(
+        state=str(answer.get("state")),
+        request=text(answer.get("request")),
+        reason=text(answer.get("reason")),
+        folder=text(answer.get("folder")),
+        first_step=integer(answer.get("first_step")),
+        last_step=integer(answer.get("last_step")),
+        pause_s=number(answer.get("pause_s")),
+    )
 
 
 def _collective(call: Json) -> Collective | None:

@@ -16,6 +16,7 @@ from mindspeed_perf.analysis.sources.rank_log import Array, RankLog, latest_hear
 from mindspeed_perf.analysis.sources.run_notes import OtherModels, RanksInOneFolder
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.model_shape import ModelShape
+from mindspeed_perf.schema.profiles import MOST_STEPS
 
 # How far apart the ranks of one launch may start, where they could not agree on its name.
 _SAME_LAUNCH_S = 600
@@ -47,6 +48,18 @@ class RecordedLaunch:
         counts = {rank: log.step_count for rank, log in sorted(self.logs.items())}
         usual = max(1.0, statistics.median(counts.values()))
         return next(self.logs[rank] for rank, count in counts.items() if count >= usual)
+
+    @property
+    def profiled_steps(self) -> Array:
+        """Those that any rank traced, and the one after each trace. Sorted."""
+        steps = [
+            event.step + offset
+            for log in self.logs.values()
+            for event in log.events
+            if event.type == "profile" and event.step is not None
+            for offset in range(min(event.steps or 0, MOST_STEPS + 1))
+        ]
+        return np.unique(np.array(steps, dtype=np.int64))
 
     @property
     def parallel_sizes(self) -> tuple[int, int, int, int]:

@@ -8,6 +8,7 @@ from typing import Any, Dict
 from mindspeed_perf.schema.details import Group
 from mindspeed_perf.schema.layout import Layout, Rank
 from mindspeed_perf.schema.model_shape import ModelShape
+from mindspeed_perf.schema.profiles import Answer
 from mindspeed_perf.schema.rollups import LARGEST_FIGURE
 from mindspeed_perf.stacks.memory_options import requested_bytes
 
@@ -58,7 +59,7 @@ class Event:
     time_s: float | None = None
     step: int | None = None
     elapsed_ms: float | None = None
-    #: How many were lost.
+    #: How many were lost, or profiled.
     steps: int | None = None
     error: str | None = None
     memory: dict[str, int | None] = field(default_factory=dict)
@@ -141,6 +142,10 @@ class Heartbeat:
     collective: Collective | None = None
     groups: tuple[GroupProgress, ...] = ()
     device: DevicePosition | None = None
+    #: The step is a profiled one.
+    profiled: bool = False
+    #: None from a release that takes no requests for a trace.
+    profile: Answer | None = None
     #: When the file was written, on the file system's clock.
     written_s: float | None = None
 

@@ -112,6 +112,11 @@ class StepTable:
         """Indices into `launches`."""
         return launches_in(self.launches, self.window)
 
+    @property
+    def is_disturbed(self) -> Array:
+        """By row: the step failed or was profiled on some rank, so its times say nothing about the job."""
+        return np.asarray(((self.table["failed"] > 0) | (self.table["profiled"] > 0)).any(axis=1))
+
     @cached_property
     def configuration_of(self) -> Array:
         """By launch: a number that rises where the settings or hosts change."""
@@ -149,13 +154,13 @@ class StepTable:
         return view
 
     def rows(self, window: Window = EVERY_STEP) -> Array:
-        """The rows within a window, less warm-up, failed steps and the outliers that a sample keeps."""
+        """The rows within a window, less warm-up, failed and profiled steps, and a sample's outliers."""
         trained = [launch.steps for launch in self.launches if len(launch.steps)]
         if trained and not any(is_inside(steps, window).any() for steps in trained):
             first, last = min(steps[0] for steps in trained), max(steps[-1] for steps in trained)
             raise UserError(f"no step lies in that window; the run has steps {first} to {last}")
         inside = is_inside(self.steps, window) & self.coverage.representative
-        inside &= ~(self.table["failed"] > 0).any(axis=1)
+        inside &= ~self.is_disturbed
         steady = inside & ~self.warm_up
         return np.flatnonzero(steady if steady.any() else inside)
 

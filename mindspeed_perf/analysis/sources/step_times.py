@@ -16,13 +16,14 @@ _MOST_BLOCKS_READ, _BLOCKS_AROUND = 16, 3
 
 
 def read_step_ms(counted: CountedSteps, steps: Array) -> Array:
-    """For each of those steps, which are sorted. NaN for one that does not count, failed or was detailed."""
+    """For each of those steps, which are sorted. NaN for one that does not count or is not ordinary."""
     step_ms = np.full(len(steps), math.nan)
     for launch, own in counted:
         file = launch.typical_log.file
         assert file is not None
         figures = file.figures(steps[np.searchsorted(own, steps, "right") > np.searchsorted(own, steps)])
         plain = ~((figures.column("failed") > 0) | (figures.column("detail_step") > 0))
+        plain &= ~np.isin(figures.column("step"), launch.profiled_steps)
         step_ms[np.searchsorted(steps, figures.column("step")[plain])] = figures.column("step_ms")[plain]
     return step_ms
 

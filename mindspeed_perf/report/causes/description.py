@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import shlex
+from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
 from mindspeed_perf.analysis.finding import Evidence, Finding, hosts_of
@@ -11,6 +13,8 @@ from mindspeed_perf.report.wording import ranks_text
 from mindspeed_perf.schema.layout import Rank
 
 _MOST_HOSTS = 4
+#: Stands for the run directory in a command, so that JSON stays the same wherever a run is copied.
+RUN = "RUN"
 
 
 class Description(NamedTuple):
@@ -18,6 +22,16 @@ class Description(NamedTuple):
     evidence: str
     advice: str
     figures: Json
+    #: If the advice ends in a command that takes RUN.
+    run_folder: Path | None = None
+
+    @property
+    def advice_to_copy(self) -> str:
+        if self.run_folder is None:
+            return self.advice
+        before, _, after = self.advice.rpartition(RUN)
+        folder = str(self.run_folder)
+        return before + shlex.quote(f"./{folder}" if folder.startswith("-") else folder) + after
 
 
 @functools.singledispatch

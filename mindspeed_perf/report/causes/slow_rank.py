@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
+from mindspeed_perf.analysis.causes.slow_rank.peer import RanksToTrace
 from mindspeed_perf.analysis.causes.slow_rank.suspects import Reference
 from mindspeed_perf.analysis.finding import Finding
-from mindspeed_perf.report.causes.description import Description, describe, who
+from mindspeed_perf.report.causes.description import RUN, Description, describe, who
 from mindspeed_perf.report.wording import ranks_text
 
 _REFERENCES = {
@@ -44,6 +45,9 @@ def _slow_rank(slow: SlowRank, finding: Finding[Any]) -> Description:
         advice = f"Check {hosts} for cooling, power limits or busy cores, or move the job off it."
     if slow.may_be_routing:
         advice += " In a MoE model uneven routing can look the same, so check the experts' load first."
+    to_trace = slow.to_trace if finding.continues else None
+    if to_trace is not None:
+        advice += _how_to_trace(to_trace)
     figures = {
         "factor": round(slow.factor, 3),
         "from_step": finding.episode and finding.episode.first_step,
@@ -51,4 +55,15 @@ def _slow_rank(slow: SlowRank, finding: Finding[Any]) -> Description:
         "devices": [place.device for place in finding.places if place.device],
     }
     title = "Slow host: " if slow.names_hosts else "Slow compute: "
-    return Description(title + ranks_text(finding.ranks), evidence, advice, figures)
+    folder = None if to_trace is None else to_trace.run_folder
+    return Description(title + ranks_text(finding.ranks), evidence, advice, figures, folder)
+
+
+def _how_to_trace(ranks: RanksToTrace) -> str:
+    """The command has the last line to itself."""
+    numbers = ranks.suspects if ranks.peer is None else [*ranks.suspects, ranks.peer]
+    command = f"mindspeed-perf profile {RUN} --ranks {','.join(map(str, numbers))}"
+    purpose = (
+        "see its kernels" if ranks.peer is None else f"compare its kernels with healthy rank {ranks.peer}"
+    )
+    return f" To {purpose} while the job runs:\n{command}"

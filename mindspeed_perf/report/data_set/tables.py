@@ -22,7 +22,7 @@ from mindspeed_perf.schema.details import DetailKind
 from mindspeed_perf.schema.spans import KIND_KEYS
 
 _PLACE = ("rank", "stage", "dp_rank", "tp_rank", "cp_rank", "ep_rank")
-_FLAGS = ("failed", "graph", "detail_step")
+_FLAGS = ("failed", "graph", "detail_step", "profiled")
 _RECORDS_AT_ONCE = 50_000
 _SPAN_KINDS = [KIND_KEYS.get(number, "other") for number in range(256)]
 _DETAIL_KINDS = ["other"] * 256

@@ -9,6 +9,7 @@ from mindspeed_perf.runtime.features.cores import CoreBinding
 from mindspeed_perf.runtime.features.detail import DetailSteps
 from mindspeed_perf.runtime.features.garbage import GarbageCollection
 from mindspeed_perf.runtime.features.markers import Markers
+from mindspeed_perf.runtime.features.profile import ProfileOnRequest
 from mindspeed_perf.runtime.features.recording import Recording
 from mindspeed_perf.runtime.features.timers import EventTimers
 
@@ -19,6 +20,7 @@ FEATURES: tuple[type[Feature], ...] = (
     MemoryCleaning,
     Recording,
     DetailSteps,  # After recording, which opens the step that the details join.
+    ProfileOnRequest,  # After recording too, whose step it marks.
     Markers,
     CoreBinding,
 )

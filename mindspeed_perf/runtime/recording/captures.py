@@ -17,6 +17,7 @@ class Captures:
     def __init__(self) -> None:
         #: The ids of the graphs whose capture has begun and not ended.
         self.open: set[int] = set()
+        self.has_begun_any = False
         #: Held from a look at `open` to the end of the call that it allowed.
         self.lock = threading.Lock()
 
@@ -24,6 +25,7 @@ class Captures:
         @functools.wraps(original)
         def capture_begin(graph: Any, *args: Any, **kwargs: Any) -> Any:
             self.open.add(id(graph))
+            self.has_begun_any = True
             # Lets a query that is under way finish first.
             if self.lock.acquire(timeout=_LONGEST_WAIT_S):
                 self.lock.release()

@@ -14,6 +14,7 @@ from mindspeed_perf.runtime.recording import endings, process_groups
 from mindspeed_perf.runtime.recording.position import position
 from mindspeed_perf.runtime.recording.step import Step
 from mindspeed_perf.runtime.timing.stopwatch import TIMELINE
+from mindspeed_perf.schema.profiles import OFF, Answer
 from mindspeed_perf.schema.spans import SpanKind
 
 _LONGEST_INTERVAL_S = 2.0
@@ -31,6 +32,7 @@ class Heartbeat:
         self.thread = threading.get_ident()
         #: The next beat should not wait for its turn.
         self.has_news = False
+        self.profile = Answer(OFF)
         #: Lines for the step file.
         self.recovered_stalls: list[dict[str, Any]] = []
         self.stall_s = settings.STALL_S.read()
@@ -62,16 +64,19 @@ class Heartbeat:
         # At once and only once: a thread that spins moves on, and a generator's frame then loses its callers.
         frames = [] if frame is None else list(traceback.walk_stack(frame))[::-1]
         ended = self.ended or self.exits.ending_during_shutdown()
+        step = self.step
         beat = self._latest = {
             "time_s": round(time.time(), 3),
             "state": "failed" if endings.is_failure(ended) else self.state,
-            **position(self.step),
+            **position(step),
             "quiet_s": round(quiet_s, 1),
             "stack": traceback.StackSummary.extract(iter(frames)).format() if frames else None,
             "progress_s": progress_s,
             "interval_s": self.interval_s,
             "thread": self.thread,
             "ended": ended,
+            "profile": self.profile.to_json(),
+            "profiled": step is not None and step.figures.profiled,
         }
         if frames:
             beat["collective"] = self._collective_guard.attempt(process_groups.collective_in, frames)

@@ -26,6 +26,7 @@ from mindspeed_perf.runtime.recording.step import Detail, Step
 from mindspeed_perf.runtime.recording.writer import Writer
 from mindspeed_perf.runtime.timing.span import Span
 from mindspeed_perf.runtime.timing.stopwatch import MOST_SPANS_PER_STEP, TIMELINE, Stopwatch
+from mindspeed_perf.schema.profiles import Answer
 from mindspeed_perf.schema.spans import SpanKind, Trait
 
 # Young collections are many and brief; keeping them would multiply the spans.
@@ -39,7 +40,7 @@ class Recorder:
     def __init__(
         self, guard: Guard, launch: naming.LaunchName, header: dict[str, Any], captures: Captures
     ) -> None:
-        self._guard = guard
+        self._guard, self._captures = guard, captures
         self._device = device.current()
         self._heartbeat = Heartbeat()
         self.step: Step | None = None
@@ -121,7 +122,18 @@ class Recorder:
             if name == "checkpoint":
                 # At once, since a job often ends or is killed right after one.
                 elapsed_ms = round((span.host_end_s - span.host_start_s) * 1e3, 3)
-                self._note("checkpoint", step=self.step.number if self.step else None, elapsed_ms=elapsed_ms)
+                self.note("checkpoint", step=self.step.number if self.step else None, elapsed_ms=elapsed_ms)
+
+    def note(self, kind: str, **facts: Any) -> None:
+        self.writer.put({"type": kind, "time_s": round(time.time(), 3), **facts})
+
+    def answer_profile_request(self, answer: Answer) -> None:
+        self._heartbeat.profile = answer
+        self.writer.beat_now()
+
+    @property
+    def has_captured_graphs(self) -> bool:
+        return self._captures.has_begun_any
 
     def note_error(self, error: BaseException) -> None:
         """An exception has left the step or a phase. Exits and Ctrl-C do not fail the step."""
@@ -142,7 +154,7 @@ class Recorder:
     def close_for_restart(self) -> None:
         """The job has not finished, so the heartbeat just stops, as that of a process that is replaced."""
         self._restarts = True
-        self._note("restart", step=self.step.number if self.step else None)
+        self.note("restart", step=self.step.number if self.step else None)
         self.close()
 
     def close(self, wait: bool = True) -> None:
@@ -190,10 +202,10 @@ class Recorder:
         if ending["how"] == "exception":
             facts = {"error": ending["error"], "peer_lost": ending["peer_lost"], **where}
             if error is not None and device.is_out_of_memory(error):
-                self._note("oom", **facts, message=str(error)[:1000], memory=self._memory_after_error())
+                self.note("oom", **facts, message=str(error)[:1000], memory=self._memory_after_error())
                 self.writer.flush(_OOM_WAIT_S)
             else:
-                self._note("error", **facts)  # Without the message, which could hold anything.
+                self.note("error", **facts)  # Without the message, which could hold anything.
         self.writer.beat_now()
 
     def _unread_steps(self) -> list[Step]:
@@ -241,9 +253,6 @@ class Recorder:
         except RuntimeError:
             return None  # The allocator's counters are on the host, so this is no new error of the device.
         return None if stats is None else stats._asdict()
-
-    def _note(self, kind: str, **facts: Any) -> None:
-        self.writer.put({"type": kind, "time_s": round(time.time(), 3), **facts})
 
     def _on_collection(self, phase: str, info: dict[str, int]) -> None:
         """On the host clock alone: a collection can interrupt anything, the event pool included."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.slow_rank.detail_check import check_against_details, check_past_episode
+from mindspeed_perf.analysis.causes.slow_rank.peer import RanksToTrace, ranks_to_trace
 from mindspeed_perf.analysis.causes.slow_rank.suspects import (
     Reference,
     Suspect,
@@ -45,6 +46,7 @@ class SlowRank(Evidence):
     detail_step: int | None
     from_trace: bool
     may_be_routing: bool
+    to_trace: RanksToTrace | None
 
 
 def find(context: Context) -> list[Finding[SlowRank]]:
@@ -118,16 +120,18 @@ def _finding(context: Context, suspects: list[Suspect]) -> Finding[SlowRank]:
     on_host = Counter(place.host for place in context.run.ranks)
     hosts = hosts_of(places)
     rests_on_details = view is not None and worst.is_confirmed and worst.episode.continues
+    members, names_groups = context.places(set(slow)), len(slow) > len(suspects) and not names_members
     evidence = SlowRank(
         worst.members.factor if worst.members else worst.factor,
         worst.reference,
         slow_groups=len(suspects),
-        group_members=context.places(set(slow)),
-        names_groups=len(slow) > len(suspects) and not names_members,
+        group_members=members,
+        names_groups=names_groups,
         names_hosts=0 < len(hosts) < len(places) == sum(on_host[host] for host in hosts),
         detail_step=int(view.details.rank_steps.steps[-1]) if view and rests_on_details else None,
         from_trace=context.run.trace is not None,
         may_be_routing=context.may_be_routing or (context.has_experts and not worst.episode.is_lasting),
+        to_trace=ranks_to_trace(context, places, members, names_groups),
     )
     lost_ms = largest((saved_share * context.group_compute_ms)[:, groups], axis=1)
     remedy = Remedy(hosts_to_check=hosts)

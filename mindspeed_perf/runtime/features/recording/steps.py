@@ -125,6 +125,7 @@ class StepRecording:
         if self.recorder is None:
             described = header.describe(self._feature.session.settings, self._options())
             self.recorder = Recorder(self._feature, self._name_launch(), described, self._captures)
+            self._feature.session.signals.recording_began.emit(self.recorder)
         return self.recorder
 
     def _step_called(self, call: StepCall) -> None:

@@ -1,0 +1,1 @@
+"""Asks a running job for a kernel trace, through its run directory."""

@@ -1,0 +1,215 @@
+"""Chooses the steps to trace, and follows the named ranks through their heartbeats.
+
+Steps are named by number and silence is timed here, so no two machines' clocks need to agree.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable
+
+import numpy as np
+
+from mindspeed_perf.analysis.health.liveness import life_signs, process_exists
+from mindspeed_perf.analysis.health.profile_pause import without_profile_pause
+from mindspeed_perf.analysis.sources.job_steps import WARM_UP_STEPS
+from mindspeed_perf.analysis.sources.rank_log import RankLog, read_heartbeat
+from mindspeed_perf.analysis.sources.records import Heartbeat, integer
+from mindspeed_perf.analysis.sources.run import Run
+from mindspeed_perf.schema import profiles
+from mindspeed_perf.schema.errors import UserError
+from mindspeed_perf.schema.profiles import Answer, Request
+
+_LOOK_S = 0.2
+# Beyond a rank's interval between two looks: for its writer to wake, and for the job to speed up.
+_MARGIN_S = 2.5
+_SILENT_S = 60.0
+#: A rank that has not answered after this long, and is past the request's steps, cannot see the request.
+_UNANSWERED_S = 90.0
+_TIMED_STEPS = 32
+_LONGEST_DETOUR_S = 60.0
+_DETAIL_EVERY = 101
+
+
+@dataclass(frozen=True)
+class Outcome:
+    rank: int
+    #: Why there is no trace.
+    problem: str | None = None
+    answer: Answer | None = None
+    path: Path | None = None
+    size_bytes: int = 0
+
+
+class _FollowedRank:
+    def __init__(self, log: RankLog) -> None:
+        self.log, self.rank = log, log.place.rank
+        self.beat = log.heartbeat or Heartbeat()
+        self._heard_s = time.monotonic()
+
+    def listen(self) -> bool:
+        """Whether there is a new beat."""
+        beat = read_heartbeat(self.log)
+        if beat is None or (beat.number, beat.time_s) == (self.beat.number, self.beat.time_s):
+            return False
+        self.beat, self._heard_s = beat, time.monotonic()
+        return True
+
+    def problem(self) -> str | None:
+        """Why waiting for this rank is of no use."""
+        beat, answer, silent_s = self.beat, self.beat.profile, time.monotonic() - self._heard_s
+        if beat.state != "running" or beat.ended:
+            return {"failed": "it has failed", "off": "it no longer records"}.get(
+                beat.state or "", "it has finished" if beat.state else "it has no heartbeat"
+            )
+        if answer is None:
+            return "it runs an older release of mindspeed_perf, which takes no requests"
+        if answer.state == profiles.OFF:
+            return f"it refuses requests: {answer.reason or 'MINDSPEED_PERF_PROFILE=0'}"
+        longest_s = profiles.LONGEST_PAUSE_S if beat.profiled else _SILENT_S
+        if silent_s > longest_s or (silent_s > 3 * _MARGIN_S and process_exists(self.log) is False):
+            return "it is not running: its heartbeat has stopped"
+        if beat.stack and (not beat.profiled or (beat.quiet_s or 0.0) > profiles.LONGEST_PAUSE_S):
+            return "it is stalled, and a trace needs steps; `mindspeed-perf report` shows where"
+        return None
+
+
+class RunningJob:
+    """Raises a UserError, here and in `plan`, unless every one of those ranks can take a request."""
+
+    def __init__(self, folder: str, ranks: list[int]) -> None:
+        self._folder, self._numbers = folder, ranks
+        self._open()
+        while not self._has_started():
+            time.sleep(10 * _LOOK_S)
+            self._open()
+        self.device_kind = self._launch.first.header.device_kind
+        self.run_folders = sorted({one.log.path.resolve().parent.parent for one in self._ranks})
+        self._step_s = self._quick_step_s()
+
+    def plan(self, num_steps: int) -> Request:
+        """For the first steps that every rank will hear of in time."""
+        # The step in a beat that has just come is the present one.
+        while not self._ranks[0].listen():
+            self._check_ranks()
+            time.sleep(_LOOK_S)
+        self._check_ranks()
+        first = self._step + 1 + math.ceil((profiles.POLL_S + _MARGIN_S) / self._step_s)
+        detour = range(first, first + max(2, int(_LONGEST_DETOUR_S / self._step_s)))
+        periods = self._periods()
+        first = next((step for step in detour if _is_plain(step, num_steps, periods)), first)
+        last_step = integer(self._launch.first.header.arguments.get("train_iters"))
+        if last_step is not None and first + num_steps - 1 > last_step:
+            raise UserError(f"the job ends at step {last_step}, before its ranks could hear of a request")
+        launches = sorted({self._launch.name, *(one.log.header.launch for one in self._ranks)})
+        return Request(os.urandom(8).hex(), launches, self._numbers, first, num_steps)
+
+    def seconds_until(self, step: int) -> float:
+        return (step - self._step) * self._step_s
+
+    def is_over(self, request: Request) -> bool:
+        """Whether it was left behind, as by a command that was killed."""
+        if self._launch.name not in request.launches:
+            return True
+        return self._step > request.first_step + request.num_steps + 2 * _MARGIN_S / self._step_s
+
+    def wait_for(self, request: Request, is_pending: Callable[[], bool]) -> list[Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        asked_s = time.monotonic()
+        while len(outcomes) < len(self._ranks):
+            time.sleep(_LOOK_S)
+            is_there, waited_s = is_pending(), time.monotonic() - asked_s
+            for one in self._ranks:
+                one.listen()
+                if one.rank not in outcomes and (outcome := _outcome(one, request, is_there, waited_s)):
+                    outcomes[one.rank] = outcome
+        return [outcomes[rank] for rank in self._numbers]
+
+    @property
+    def _step(self) -> int:
+        return max(one.beat.step or 0 for one in self._ranks)
+
+    def _open(self) -> None:
+        self._launch = Run([self._folder]).launches[-1]
+        logs, world_size = self._launch.logs, self._launch.first.place.world_size
+        for rank in self._numbers:
+            if rank >= world_size:
+                raise UserError(f"the job has no rank {rank}: its highest is {world_size - 1}")
+            if rank not in logs:
+                raise UserError(
+                    f"rank {rank} has no records in {self._folder}; run this where it writes them"
+                )
+        signs = without_profile_pause(life_signs({rank: logs[rank] for rank in self._numbers}), logs)
+        self._ranks = [_FollowedRank(logs[rank]) for rank in self._numbers]
+        for one in self._ranks:
+            one.listen()
+            if one.beat.state == "running" and not signs[one.rank].alive:
+                raise UserError(f"cannot trace rank {one.rank}: it is not running: its heartbeat has stopped")
+
+    def _has_started(self) -> bool:
+        """A launch's first step says nothing of its speed."""
+        self._check_ranks()
+        return self._ranks[0].log.step_count >= 2
+
+    def _check_ranks(self) -> None:
+        for one in self._ranks:
+            if one is not self._ranks[0]:
+                one.listen()
+            if problem := one.problem():
+                raise UserError(f"cannot trace rank {one.rank}: {problem}")
+
+    def _quick_step_s(self) -> float:
+        log = self._ranks[0].log
+        assert log.file is not None
+        steps = np.unique(log.step_numbers())
+        steps = steps[min(WARM_UP_STEPS, len(steps) - 1) :][-_TIMED_STEPS:]
+        step_ms = log.file.figures(steps).column("step_ms")
+        if not (step_ms > 0).any():
+            raise UserError(f"rank {log.place.rank} has recorded no step times")
+        return float(np.percentile(step_ms[step_ms > 0], 20)) / 1e3
+
+    def _periods(self) -> list[int]:
+        """Those of evaluations, checkpoints and detail steps."""
+        header = self._launch.first.header
+        periods = [integer(header.arguments.get(name)) for name in ("eval_interval", "save_interval")]
+        with contextlib.suppress(ValueError):
+            periods.append(int(str(header.settings.get("MINDSPEED_PERF_DETAIL_EVERY", _DETAIL_EVERY))))
+        return [period for period in periods if period is not None and period > 1]
+
+
+def _is_plain(first: int, num_steps: int, periods: list[int]) -> bool:
+    return all(step % period for step in range(first, first + num_steps + 1) for period in periods)
+
+
+def _outcome(one: _FollowedRank, request: Request, is_pending: bool, waited_s: float) -> Outcome | None:
+    """None while there is hope."""
+    answer = one.beat.profile
+    state = answer.state if answer is not None and answer.request == request.id else None
+    if answer is not None and state == profiles.DONE:
+        return _written_trace(one, answer)
+    if answer is not None and state == profiles.REFUSED:
+        return Outcome(one.rank, f"it refused, because {answer.reason}")
+    if problem := one.problem():
+        return Outcome(one.rank, problem)
+    if state != profiles.TRACING and not is_pending:
+        return Outcome(one.rank, "the request was removed or replaced")
+    if state is None and waited_s > _UNANSWERED_S and (one.beat.step or 0) > request.first_step:
+        return Outcome(one.rank, "it did not see the request; is this the folder that the job writes to?")
+    return None
+
+
+def _written_trace(one: _FollowedRank, answer: Answer) -> Outcome:
+    """torch_npu's profiler only prints its errors, and torch's a failed write."""
+    folder = one.log.path.parent / os.path.basename(answer.folder or "")
+    with contextlib.suppress(OSError):
+        if profiles.is_trace_folder(folder.name) and (size_bytes := profiles.trace_bytes(folder)):
+            content = list(folder.iterdir())
+            path = content[0] if len(content) == 1 else folder
+            if path.suffix != ".tmp":
+                return Outcome(one.rank, None, answer, path, size_bytes)
+    return Outcome(one.rank, f"its profiler left no trace in {folder}; the job's log may say why")
