@@ -245,12 +245,25 @@ class Part(NamedTuple):
     share: float
 
 
+def requested_trace(bench: Bench) -> None:
+    def show(row: dict[str, float]) -> None:
+        ratio = row["after_over_before"]
+        verdict = bench.judge("kernels, and at most 1.05x", row["kernels"] > 0 and ratio <= 1.05)
+        bench.say(
+            f"a trace of {row['operators']} operators and {row['kernels']} kernels: "
+            f"a pause of {row['pause_s']:.2f} s; steps afterwards over before: {ratio:.3f}x; {verdict}"
+        )
+
+    bench.device_job("trace", show)
+
+
 PARTS = (
     Part("the device checks", device_checks, 15, 0.2),
     Part("pretrain() with the package off and on", off_and_on, 40, 0.5),
     Part("detail steps", detail_steps, 40, 0.25),
     Part("event timers against wall time", event_truth, 10, 0.15),
     Part("cleaning for an allocation outside the allocator", starvation, 15, 0.2),
+    Part("a trace on request", requested_trace, 15, 0.15),
     Part("stock timers and torch.profiler", alternatives, 60, 0.4),
 )
 

@@ -14,6 +14,7 @@ from typing import Any, Iterator
 
 import device_checks
 import torch
+import trace_pause
 
 import mindspeed_perf
 from mindspeed_perf.runtime import device
@@ -111,11 +112,16 @@ def on_gpu(job: str) -> Iterator[Any]:
         matrix = torch.ones(MATRIX_SIZE, MATRIX_SIZE, device="cuda")
         product = torch.empty_like(matrix)
         yield from map(vars, events.measure(lambda: torch.mm(matrix, matrix, out=product)))
+    elif job == "trace":
+        yield trace_pause.measure()
     else:
         yield starvation(Gpu())
 
 
 def on_simulated_device(job: str) -> Iterator[Any]:
+    if job == "trace":  # The profiler knows only real devices, so this one runs on the CPU.
+        yield trace_pause.measure()
+        return
     sim = importlib.import_module("tests.support.simulated_device").SimulatedDevice("cuda")
     with sim.installed():
         memory = Simulated(sim)
@@ -129,7 +135,7 @@ def on_simulated_device(job: str) -> Iterator[Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=("checks", "events", "starvation"))
+    parser.add_argument("job", choices=("checks", "events", "starvation", "trace"))
     parser.add_argument("--simulated", action="store_true")
     options = parser.parse_args()
     for result in (on_simulated_device if options.simulated else on_gpu)(options.job):

@@ -35,6 +35,7 @@ def test_every_row_is_measured_and_none_is_given_as_a_gpus(tmp_path):
         "event timers, ",
         "cleaning off: fails",
         "cleaning auto: survives",
+        "steps afterwards over before: ",
         "stock timers at level 2 over off: ",
         "torch.profiler over off: ",
     )
@@ -45,7 +46,7 @@ def test_every_row_is_measured_and_none_is_given_as_a_gpus(tmp_path):
 @pytest.mark.slow
 def test_what_does_not_fit_the_budget_is_skipped_and_named(tmp_path):
     status, output = gpu_checks(tmp_path, "--cpu", "--seconds", "30")
-    assert status == 2 and output.count("skipped for lack of time: ") == 6
+    assert status == 2 and output.count("skipped for lack of time: ") == 7
 
 
 @pytest.fixture
