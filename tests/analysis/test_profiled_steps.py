@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from mindspeed_perf.analysis.live import sample
+from mindspeed_perf.analysis.live.watcher import Watcher
 from mindspeed_perf.analysis.sources import run as reading
 from mindspeed_perf.schema import profiles
 from tests.support.heartbeats import FORWARD, RECEIVE, HandWrittenRun
@@ -23,11 +25,12 @@ def mark(folder, first, last):
 @pytest.mark.parametrize("steps", [16, pytest.param(400, marks=pytest.mark.slow)])
 def test_profiled_steps_are_left_out_for_all_ranks(tmp_path, monkeypatch, steps):
     monkeypatch.setattr(reading, "MOST_LINES", 256)  # The longer run is sampled.
-    when = When(steps - 3, steps - 1)
+    monkeypatch.setattr(sample, "_MOST_LINES", 256)
+    when = When(steps - 3, steps - 2)
     faults = (SlowRank(1, 3, when=when), HostWork(60_000, when=when))
     write_run(tmp_path, Job(stages=2, dp=2, microbatches=4, steps=steps, fault=faults))
     before = report_json(tmp_path)
-    assert before["verdict"]["state"] != "healthy" or before["findings"]
+    assert before["verdict"] != "healthy" or before["findings"]
 
     mark(tmp_path, steps - 3, steps - 1)
     trace = tmp_path / "rank-00001" / profiles.trace_folder_name("launch", steps - 3)
@@ -36,9 +39,11 @@ def test_profiled_steps_are_left_out_for_all_ranks(tmp_path, monkeypatch, steps)
     (tmp_path / profiles.REQUEST_NAME).write_text("{}")
     write_run(tmp_path.with_name(tmp_path.name + "-calm"), Job(stages=2, dp=2, microbatches=4, steps=steps))
     after, calm = report_json(tmp_path), report_json(tmp_path.with_name(tmp_path.name + "-calm"))
-    assert after["verdict"]["state"] == "healthy" and len(after["notes"]) == len(calm["notes"])
+    assert after["verdict"] == "healthy" and len(after["notes"]) == len(calm["notes"])
     assert [one["cause"] for one in after["findings"]] == [one["cause"] for one in calm["findings"]]
     assert after["samples_per_second"] == pytest.approx(calm["samples_per_second"], rel=0.02)
+    watched = Watcher([tmp_path]).refresh()
+    assert watched.verdict.state == "healthy" and not watched.diagnosis.faults
 
 
 @pytest.mark.parametrize(("quiet_s", "state"), [(200, "running"), (400, "stalled")])
@@ -79,6 +84,8 @@ def test_a_slow_rank_comes_with_the_command_for_it_and_a_healthy_peer(folder):
 
 
 def test_a_slow_rank_that_has_recovered_is_not_worth_a_trace(tmp_path):
-    write_run(tmp_path, Job(stages=2, dp=2, microbatches=4, steps=80, fault=SlowRank(1, 2, when=When(10, 40))))
+    write_run(
+        tmp_path, Job(stages=2, dp=2, microbatches=4, steps=80, fault=SlowRank(1, 2, when=When(10, 40)))
+    )
     text = report_text(tmp_path)
     assert "Slow compute: rank 1" in text and "mindspeed-perf profile" not in text

@@ -19,7 +19,7 @@ from mindspeed_perf.analysis.sources.detail_steps import (
 )
 from mindspeed_perf.analysis.sources.job_steps import JobSteps
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
-from mindspeed_perf.analysis.sources.overview_plan import FEWEST_STEPS, OverviewPlan, by_launch
+from mindspeed_perf.analysis.sources.overview_plan import FEWEST_STEPS, OverviewPlan, by_launch, is_profiled
 from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
 from mindspeed_perf.analysis.sources.run_notes import SampledSteps
 from mindspeed_perf.analysis.sources.sampling import STRETCH_STEPS
@@ -53,14 +53,15 @@ def plan_sample(launches: list[RecordedLaunch], job: JobSteps) -> OverviewPlan:
     numbers = np.array(configuration_numbers(launches))[job.launch_of]
     *earlier, latest = np.unique(numbers[~job.warm_up])[-_MOST_CONFIGURATIONS:].tolist()
     plan = OverviewPlan(job.steps[:0])
+    profiled = is_profiled(launches, job)
     for number in (*earlier, latest):
         own = (numbers == number) & ~job.warm_up
         sample = lasting_sample(job.steps[own], most if number == latest else _STEPS_OF_AN_EARLIER_ONE)
         sample = sample[np.isin(sample, at_hand)]
         plan.representative = np.append(plan.representative, sample)
-        if not 0 < len(sample) < own.sum():
+        if not 0 < len(sample) < own.sum() or profiled[own].all():
             continue
-        counted = by_launch(launches, job, own)
+        counted = by_launch(launches, job, own & ~profiled)
         rollups = np.concatenate(
             [overview.rollups_of(file_of(launch.typical_log), steps) for launch, steps in counted]
         )

@@ -45,14 +45,14 @@ def plan_overview(launches: list[RecordedLaunch], job: JobSteps, window: Window,
             job.steps[inside], some_detail_steps(launch, job.steps[job.steps <= steps[-1]])[-1:]
         )
     numbers = np.array(configuration_numbers(launches))[job.launch_of]
-    steady = inside & ~job.warm_up & ~_is_profiled(launches, job)
+    steady = inside & ~job.warm_up & ~is_profiled(launches, job)
     plan = _sample(launches, job, steady, numbers, max(FEWEST_STEPS, most // 2))
     latest = by_launch(launches, job, inside & (numbers == numbers[inside].max()))
     plan.extra += overview.peak_memory_steps(latest) + some_detail_steps(launch, steps)
     return plan
 
 
-def _is_profiled(launches: list[RecordedLaunch], job: JobSteps) -> Array:
+def is_profiled(launches: list[RecordedLaunch], job: JobSteps) -> Array:
     profiled = np.zeros(len(job.steps), dtype=bool)
     for index, launch in enumerate(launches):
         if len(steps := launch.profiled_steps):
