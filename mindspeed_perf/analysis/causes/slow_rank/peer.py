@@ -55,4 +55,5 @@ def _healthy_peer(context: Context, named: Sequence[Rank], slow: Sequence[Rank])
         is_slower = bool(compute_ms[column] > usual_ms)  # Another finding may name it.
         return bool(is_slow[column]), is_slower, place.host == suspect.host, place.tp_rank != suspect.tp_rank
 
-    return ranks[min(others.tolist(), key=drawbacks)].rank
+    best: int = min(others.tolist(), key=drawbacks)
+    return ranks[best].rank
