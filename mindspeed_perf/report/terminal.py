@@ -94,11 +94,11 @@ def _show_findings(screen: Console, diagnosis: Diagnosis) -> None:
         styles = ("none", "dim", "dim") if finding.has_ended else ("bold", "none", "green")
         _show_prose(screen, Text(printable(f"{number}. {finding.title}, {finding.gain}"), styles[0]))
         _show_prose(screen, Text(printable(finding.evidence), styles[1]), indent="   ")
-        advice = Text(printable(finding.advice), styles[2])
-        if "--" in finding.advice:  # Left to the terminal to wrap, so that flags can be copied whole.
-            screen.print(Text("   ") + advice, soft_wrap=True)
-        else:
-            _show_prose(screen, advice, indent="   ")
+        for line in printable(finding.advice).splitlines():
+            if "--" in line:  # Left to the terminal to wrap, so that flags and commands can be copied whole.
+                screen.print(Text("   ") + Text(line, styles[2]), soft_wrap=True)
+            else:
+                _show_prose(screen, Text(line, styles[2]), indent="   ")
         screen.print()
 
 

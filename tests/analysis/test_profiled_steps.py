@@ -77,7 +77,7 @@ def test_a_slow_rank_comes_with_the_command_for_it_and_a_healthy_peer(folder):
     faults = (SlowRank(5, 1.6), SlowRank(4, 1.25))
     write_run(Path(folder), Job(stages=2, dp=4, microbatches=4, steps=16, fault=faults))
     lines = report_text(f"./{folder}").splitlines()
-    command = next(shlex.split(line) for line in lines if line.startswith("mindspeed-perf profile"))
+    command = next(shlex.split(line) for line in lines if "mindspeed-perf profile" in line)
     assert command[3:] in (["--ranks", "5,6"], ["--ranks", "5,7"])
     assert Path(command[2]) == Path(folder) and not command[2].startswith("-")
     assert report_json(f"./{folder}")["findings"][0]["advice"].endswith(f"profile RUN --ranks {command[4]}")
