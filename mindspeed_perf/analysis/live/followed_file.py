@@ -19,6 +19,7 @@ from mindspeed_perf.analysis.sources.figures import (
 )
 from mindspeed_perf.analysis.sources.json_text import parse
 from mindspeed_perf.analysis.sources.rank_log import Array, OtherLines, RankLog
+from mindspeed_perf.analysis.sources.small_step_file import SMALL_FILE_BYTES
 from mindspeed_perf.analysis.sources.step_file import (
     LONGEST_LINE_BYTES,
     IndexedStepFile,
@@ -177,7 +178,9 @@ class FollowedFile(IndexedStepFile):
     def _extend_index(self) -> None:
         with open(self.path, "rb") as file:
             if self._builder is None:
-                index = self._current_index(file, self._index_path, self._check_every_block)
+                index = b""
+                if self.size > SMALL_FILE_BYTES:
+                    index = self._current_index(file, self._index_path, self._check_every_block)
                 while index_end(index) > self.size:
                     index = index[: -index_entries(index).itemsize] if len(index_entries(index)) > 1 else b""
                 self._index = without_open_entries(index)

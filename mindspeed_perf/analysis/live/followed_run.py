@@ -46,6 +46,8 @@ class FollowedRun(Run):
         #: None after a look that failed: a rank that could not be heard was not silent.
         self._looked_s: float | None = None
         self._paths: list[Path] = []
+        #: Two later launches have begun. Their files are looked at only if their folder changes.
+        self._ended_launches: set[str] = set()
         #: Whether the step files have changed since the last table.
         self.has_news = True
         super().__init__(folders, launch)
@@ -54,6 +56,7 @@ class FollowedRun(Run):
     def look(self) -> None:
         before_s, self._looked_s = self._looked_s, None
         latest = self.launches[-1]
+        self._ended_launches = {launch.name for launch in self.launches[:-2]}
         self.checked(self._open, reopen=False)
         is_gone = latest.name not in [launch.name for launch in self.launches]
         if is_gone and latest.first.path in [file.path for file in self._left_out]:
@@ -108,7 +111,10 @@ class FollowedRun(Run):
         log = self._logs.get(found.path)
         if log is None:
             return None
+        is_listed_anew = not log.homes or log.homes[0] is not found
         log.homes = [found]
+        if log.header.launch in self._ended_launches and not is_listed_anew:
+            return log
         try:
             self.has_news |= file_of(log).follow(log)
         except MustReopen:

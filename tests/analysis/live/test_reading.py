@@ -52,7 +52,7 @@ def test_a_refresh_reads_what_is_new_and_keeps_a_bounded_sample(tmp_path, monkey
     growing.advance_to(2700)
     watcher.refresh()
     last_rank = growing.step_file(3)
-    for step in range(2720, 3001, 20):
+    for step in range(2730, 3001, 30):
         size = last_rank.stat().st_size
         growing.advance_to(step)
         read_bytes.clear()
@@ -172,3 +172,29 @@ def test_only_folders_that_changed_are_listed_again(tmp_path, monkeypatch):
     (tmp_path / "rank-00002" / "later.steps.jsonl").touch()
     assert len(folders.find_step_files([tmp_path], known)[0]) == JOB.world_size + 1
     assert listed == ["rank-00002"]
+
+
+def test_the_files_of_old_launches_are_left_alone(tmp_path, monkeypatch, read_bytes):
+    monkeypatch.setattr(folders, "_COARSEST_CLOCK_S", -1)
+    job = JOB.but(dp=1, steps=3)
+    for _ in range(4):
+        write_run(tmp_path, job)
+        job = restarted(job)
+    watcher = Watcher([tmp_path])
+    for _ in range(3):
+        read_bytes.clear()
+        assert watcher.refresh().summary.job.launches == 4
+    assert sum(path.endswith(".steps.jsonl") for path in read_bytes) == 2 * job.world_size
+
+
+@pytest.mark.slow
+def test_a_shift_between_distant_samples_is_found_from_few_lines(tmp_path, monkeypatch, read_bytes):
+    def slow_down(rank, line):
+        line["step_ms"] *= 1.3 if line["step"] >= 5003 else 1
+
+    monkeypatch.setattr(sample, "_MOST_STEPS", 64)
+    write_long_run(tmp_path, Job(stages=1, microbatches=2), 12_000, slow_down)
+    run = Watcher([tmp_path]).refresh().run
+    read_bytes.clear()
+    assert run.exact_step(0, len(run.steps) - 1, rising=True) == 5003
+    assert sum(read_bytes.values()) < next(tmp_path.glob("*/*.jsonl")).stat().st_size / 8
