@@ -36,7 +36,7 @@ OUT_OF_REACH |= {"action"}
 # They need a stall, a fork or an exit. test_stalls.py and test_endings.py inject these.
 OUT_OF_REACH |= {"ask", "collective_in", "read_groups", "read_flight_recorder", "_ask_device"}
 OUT_OF_REACH |= {"_note_exit", "_note_end_of_script", "arm"}
-# It needs a request for a trace. test_profile.py injects it.
+# It needs a request for a trace. features/test_profile.py makes a trace fail.
 OUT_OF_REACH |= {"finish_trace"}
 
 
