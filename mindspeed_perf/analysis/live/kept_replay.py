@@ -16,10 +16,10 @@ from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
-_SPAN_BUDGET, _FEWEST_STEPS, _FEWEST_LATEST = 400_000, 5, 3
+_SPAN_BUDGET, _FEWEST_STEPS, _FEWEST_LATEST = 400_000, 4, 3
 #: With more spans in a step, a job gets one graph for each table, and few new steps in it.
 MANY_SPANS = 50_000
-_MOST_NEW_STEPS = 2
+_MOST_NEW_STEPS, _MOST_NEW_SPANS = 2, 300_000
 #: The launch, the step and its number of spans, which grows if a rank that was behind adds its own.
 _Key = Tuple[str, int, float]
 _Steps = Dict[_Key, Optional[RecordedStep]]
@@ -78,7 +78,8 @@ class KeptReplay:
         known = {key: step for key, step in {**self._earlier, **self._steps}.items() if step is not None}
         is_known = np.array([key in known for key in keys.values()])
         if is_large(run, rows) and is_known.sum() >= count - _MOST_NEW_STEPS:
-            rows = np.union1d(rows[is_known], rows[-_MOST_NEW_STEPS:])
+            new = int(np.clip(_MOST_NEW_SPANS / spans_in_step(run, rows[-1]), 1, _MOST_NEW_STEPS))
+            rows = np.union1d(rows[is_known], rows[-new:])
             is_known = np.array([keys[row] in known for row in rows.tolist()])
         chosen = _chosen(run, rows, is_known, count).tolist()
         if unread := [row for row in chosen if keys[row] not in known]:
