@@ -16,6 +16,7 @@ from mindspeed_perf.analysis.details.breakdown import Breakdown, break_down
 from mindspeed_perf.analysis.details.limits import notes_on_limits
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.gains import by_batch_size
 from mindspeed_perf.analysis.gaps import FEWEST_STEPS_FOR_A_VERDICT, CannotTell
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import float_or_none, ratio
@@ -48,7 +49,7 @@ class Diagnosis:
     breakdown: Breakdown | None = None
     #: The mean of the steps that were looked into.
     step_parts_ms: Parts = field(default_factory=dict)
-    #: The same for the steps since the last fault or configuration ended, if one did.
+    #: The same for the steps since the last fault, batch size or configuration ended, if one did.
     latest_parts_ms: Parts | None = None
     #: Adds to the summary's reasons.
     cannot_tell: CannotTell | None = None
@@ -113,7 +114,7 @@ def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) ->
             diagnosis.cannot_tell = CannotTell.UNEXPLAINED_SLOWDOWN
     diagnosis.step_parts_ms = with_findings(mean_parts_ms(context, rows, diagnosis.breakdown), context)
     context.findings = with_slow_steps(context)
-    since = context.rows_since_faults_ended()
+    since = (by_batch_size(run, context.rows_since_faults_ended()) or [rows])[-1]
     if FEWEST_STEPS_FOR_A_VERDICT <= len(since) < len(rows):
         diagnosis.latest_parts_ms = mean_parts_ms(context, since, diagnosis.breakdown)
     diagnosis.findings = in_order(context)

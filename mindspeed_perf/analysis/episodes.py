@@ -177,7 +177,10 @@ def _grouped(bursts: list[Array], count: int) -> list[list[Array]]:
     others = np.delete(gaps, longest).max(initial=0)
     active = sum(map(len, bursts))
     is_pair_of_spikes = len(bursts) == 2 and active < 2 * FEWEST_STEPS
-    if gaps[longest] > max(2 * active, 8 * others, count / 4) and not is_pair_of_spikes:
+    is_long_quiet = gaps[longest] > max(2 * active, 8 * others, count / 4) and not is_pair_of_spikes
+    # Bursts of one cause are about equally long.
+    is_another_fault = len(bursts) == 2 and min(gaps[0], len(bursts[0])) >= 2 * FEWEST_STEPS
+    if is_long_quiet or (is_another_fault and len(bursts[1]) > 1.5 * len(bursts[0])):
         return [bursts[: longest + 1], bursts[longest + 1 :]]
     return [bursts]
 

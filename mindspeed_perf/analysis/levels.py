@@ -83,20 +83,23 @@ def stretches(series: Array, least: float) -> list[Array]:
     measured = np.flatnonzero(np.isfinite(series))
     if len(measured) < 2 * FEWEST_STEPS:
         return [measured] if len(measured) else []
-    values, noise = series[measured], noise_of(series)
+    values = series[measured]
     smooth = without_spikes(values)
-
-    def differ(one: Array, other: Array, by: float) -> bool:
-        error = np.hypot(noise.error_of_mean(len(one)), noise.error_of_mean(len(other)))
-        return bool(abs(plain_median(one) - plain_median(other)) >= max(by, _STANDARD_ERRORS * error))
-
     edges, unsplit = {0, len(values)}, [(0, len(values))]
     while unsplit and len(edges) <= _MOST_STRETCHES:
         first, end = unsplit.pop()
         if end - first < 2 * FEWEST_STEPS:
             continue
         start, stop = (first + edge for edge in _most_distinct(smooth[first:end]))
-        if differ(values[start:stop], np.r_[values[first:start], values[stop:end]], least):
+        inside, outside = values[start:stop], np.r_[values[first:start], values[stop:end]]
+        shift = plain_median(inside) - plain_median(outside)
+        if abs(shift) < least:
+            continue
+        # The shift itself is no noise.
+        unshifted = values.copy()
+        unshifted[start:stop] -= shift
+        noise = noise_of(unshifted)
+        if abs(shift) >= _STANDARD_ERRORS * np.hypot(*map(noise.error_of_mean, (len(inside), len(outside)))):
             edges |= {start, stop}
             unsplit += [(first, start), (start, stop), (stop, end)]
     return np.split(measured, sorted(edges)[1:-1])

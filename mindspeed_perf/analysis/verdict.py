@@ -14,8 +14,12 @@ from mindspeed_perf.analysis.summary import Summary
 
 MOST_UNEXPLAINED = 0.05
 # So much of one of these has a cause, even if none was found.
-_WAITING = (Part.STRAGGLER_WAIT, Part.HOST_WORK, Part.DATA_WAIT, Part.COMMUNICATION_PP, Part.COMMUNICATION_DP)
-_MOST_WAITING, _MOST_WAITING_ON_CPU = 0.12, 0.25
+_MOST_WAITING = {
+    # The noise of a large healthy job comes to a few percent.
+    Part.STRAGGLER_WAIT: 0.12,
+    **dict.fromkeys((Part.HOST_WORK, Part.DATA_WAIT, Part.COMMUNICATION_PP, Part.COMMUNICATION_DP), 0.1),
+}
+_MOST_WAITING_ON_CPU = 0.25
 
 
 class State(str, enum.Enum):
@@ -49,9 +53,9 @@ def judge(summary: Summary, diagnosis: Diagnosis) -> Verdict:
     if not (share := _unexplained_fraction(summary, diagnosis)) < MOST_UNEXPLAINED:
         return Verdict(State.INCONCLUSIVE, CannotTell.LARGE_PART, Part.UNEXPLAINED, share)
     parts = diagnosis.latest_parts_ms or diagnosis.step_parts_ms
-    part = max(_WAITING, key=lambda part: _share(parts, part))
-    if _share(parts, part) >= (_MOST_WAITING_ON_CPU if summary.device == "cpu" else _MOST_WAITING):
-        return Verdict(State.INCONCLUSIVE, CannotTell.LARGE_PART, part, _share(parts, part))
+    for part, most in _MOST_WAITING.items():
+        if _share(parts, part) >= (_MOST_WAITING_ON_CPU if summary.device == "cpu" else most):
+            return Verdict(State.INCONCLUSIVE, CannotTell.LARGE_PART, part, _share(parts, part))
     return Verdict(State.HEALTHY)
 
 

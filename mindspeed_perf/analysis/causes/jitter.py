@@ -24,6 +24,7 @@ _MOST_ORDINARY_DEVIATION = 0.05
 _PERCENTILES = np.arange(1, 100) / 100
 _NORMAL = np.array([NormalDist().inv_cdf(each) for each in _PERCENTILES])
 _FEWEST_STEPS = 5
+_STALL_FACTOR, _MOST_STALLS = 2, 2
 
 
 class Coupling(enum.Enum):
@@ -55,9 +56,8 @@ def find(context: Context) -> list[Finding[Jitter]]:
 
     def fix(graph: StepGraph) -> tuple[Array, Array]:
         events, work_ms = graph.compute
-        return events, work_ms * (
-            1 - np.exp(-_beyond_ordinary_noise(graph, np.log(work_after(graph, earlier))))
-        )
+        excess = _beyond_ordinary_noise(graph, np.log(work_after(graph, earlier)))
+        return events, work_ms * (1 - np.exp(-excess)) * ~_are_stalls(graph)
 
     late_ms = _lateness_ms(context)
     lost_ms = largest(late_ms, axis=1)
@@ -66,9 +66,8 @@ def find(context: Context) -> list[Finding[Jitter]]:
         cost = 1 - after_ms / graph.baseline_ms
         # A retry of the allocator also makes a rank late, and is no span that a fix could take out.
         retried = context.retried[context.positions(graph.rows)].any(axis=1)
-        episodes = context.episodes(
-            np.where(retried & (retried.mean() < 0.5), np.nan, cost), context.least_gain, graph.rows
-        )
+        cost[(retried & (retried.mean() < 0.5)) | _are_stalls(graph)] = np.nan
+        episodes = context.episodes(cost, context.least_gain, graph.rows)
     elif any(finding.evidence.is_fault for finding in context.findings):
         return []  # Without a replay, what they explain cannot be taken out.
     else:
@@ -90,6 +89,12 @@ def find(context: Context) -> list[Finding[Jitter]]:
         if is_spread and finding.best_estimate >= least and context.matters(finding):
             findings.append(finding)
     return findings
+
+
+def _are_stalls(graph: StepGraph) -> Array:
+    """By step. One or two very long ones would outweigh all the others, and are no pattern."""
+    ranked = np.sort(graph.measured_ms)
+    return np.asarray(graph.measured_ms > _STALL_FACTOR * ranked[-min(len(ranked), 1 + _MOST_STALLS)])
 
 
 def _lateness_ms(context: Context) -> Array:

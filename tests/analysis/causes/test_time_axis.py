@@ -236,3 +236,16 @@ def test_much_waiting_without_a_cause_is_no_all_clear(monkeypatch):
     monkeypatch.setattr("mindspeed_perf.analysis.diagnosis.CAUSES", ())
     write_run("run", JOB.but(steps=20, fault=SlowRank(5, 1.5)))
     assert "goes to waiting for stragglers" in report_json("run")["verdict_sentence"]
+
+
+def test_one_stall_is_no_jitter():
+    job = JOB.but(steps=40, fault=SlowRank(5, 40, when=When(20, 20)))
+    verdict, findings = faults_of(job)
+    assert verdict == "healthy" and [(each["first_step"], each["last_step"]) for each in findings] == [
+        (20, 20)
+    ]
+
+
+def test_a_slowdown_that_ends_after_the_batch_size_changed_has_ended():
+    verdict, findings = faults_of(JOB.but(batch_changes=((61, 8),), fault=SlowOptimizer(30, When(31, 90))))
+    assert (verdict, [each["last_step"] for each in findings]) == ("healthy", [90])

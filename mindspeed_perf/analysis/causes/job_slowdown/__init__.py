@@ -29,7 +29,6 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 # A job's speed wanders by a few percent, and on CPUs with whatever else the machine does.
 _LEAST_LOSS, _LEAST_LOSS_ON_CPU = 0.05, 0.25
 _STEPS_COMPARED = 10
-_MOST_BURSTS = 0.8
 _VARY_BY_STEP = (GcPause, Jitter, MemoryPressure, SequenceImbalance, SlowLink)
 
 
@@ -61,8 +60,12 @@ def find(context: Context) -> list[Finding[JobSlowdown]]:
             if is_large and is_new and context.matters(finding):
                 findings.append(finding)
     # Whatever slowed the step, it must not go unnamed.
-    for episode in _episodes(context, of_step, least):
-        remainder = _remainder(context, of_step, episode, [*context.findings, *findings], least)
+    known = [each for each in (*context.findings, *findings) if _lengthens_steps(each)]
+    calm = of_step._replace(added_ms=np.where(_uneven_steps(context, known), np.nan, of_step.added_ms))
+    lasting = [each for each in _episodes(context, of_step, least) if each.is_lasting]
+    bursts = [each for each in _episodes(context, calm, least) if not _overlaps(each, lasting)]
+    for episode in (*lasting, *bursts):
+        remainder = _remainder(context, of_step, episode, known, least)
         if remainder is not None and context.matters(remainder):
             findings.append(remainder)
     if speed_up := largest_speed_up(context, [*context.findings, *findings], least):
@@ -74,7 +77,9 @@ def _episodes(context: Context, growth: PartGrowth, least: float) -> list[Episod
     share = growth.added_ms / context.step_times_ms[context.positions(growth.rows)]
     total_ms = np.nansum(context.step_times_ms[context.positions(growth.rows)])
     episodes = []
-    for episode in context.episodes(share, least / 2, growth.rows):
+    # After a large slowdown, a speed that is a little off is a recovery.
+    threshold = np.clip(np.nan_to_num(largest(share)) / 5, least / 2, least)
+    for episode in context.episodes(share, threshold, growth.rows):
         active = np.isin(growth.rows, episode.rows)
         # A stall or two count by their cost to the whole job, which a sample cannot tell.
         is_costly = (
@@ -123,32 +128,53 @@ def _in_a_part(context: Context, growth: PartGrowth, episode: Episode) -> Findin
     )
 
 
+def _lengthens_steps(finding: Finding[Evidence]) -> bool:
+    return finding.evidence.is_fault and not isinstance(finding.evidence, Checkpoint)
+
+
+def _steps_of(context: Context, finding: Finding[Evidence]) -> Array:
+    """The positions of the steps that it may have lengthened."""
+    during = finding.episode or context.throughout
+    # Of bursts, a replay's sample shows only some.
+    active = context.positions(during.between if during.is_sampled else during.rows)
+    if isinstance(finding.evidence, HostWork) and not finding.evidence.on_all_ranks:
+        # The other ranks may wait for it in the next step.
+        return np.union1d(active, np.minimum(active + 1, len(context.rows) - 1))
+    return active
+
+
+def _uneven_steps(context: Context, known: list[Finding[Evidence]]) -> Array:
+    """By step: a known cause makes some of these far longer than others, so a long one says nothing new."""
+    is_uneven = np.zeros(len(context.rows), dtype=bool)
+    for finding in known:
+        if (
+            isinstance(finding.evidence, _VARY_BY_STEP)
+            or not (finding.episode or context.throughout).is_lasting
+        ):
+            is_uneven[_steps_of(context, finding)] = True
+    return is_uneven
+
+
+def _overlaps(episode: Episode, others: list[Episode]) -> bool:
+    return any(np.isin(episode.rows, other.rows).any() for other in others)
+
+
 def _remainder(
     context: Context, growth: PartGrowth, episode: Episode, known: list[Finding[Evidence]], least: float
 ) -> Finding[JobSlowdown] | None:
     """None if the other findings explain most of it."""
     added_ms, step_ms = _by_analysed_step(context, growth, growth.added_ms), context.step_times_ms
-    explained_ms, is_uneven = np.zeros(len(added_ms)), np.zeros(len(added_ms), dtype=bool)
-    for finding in (each for each in known if each.evidence.is_fault):
-        if isinstance(finding.evidence, Checkpoint):
-            continue  # Saves are no part of a step's time.
+    explained_ms = np.zeros(len(added_ms))
+    for finding in known:
         during = finding.episode or context.throughout
         share = max(finding.best_estimate, finding.latest_gain, finding.rough_gain) / during.time_share
         if during.pattern is Pattern.THROUGHOUT and episode.rows[0] > context.rows[0]:
             # Only its growth explains a change.
             share = 2 * max(0.0, finding.latest_gain - finding.best_estimate)
-        # Of bursts, a replay's sample shows only some.
-        active = context.positions(during.between if during.is_sampled else during.rows)
-        if isinstance(finding.evidence, HostWork) and not finding.evidence.on_all_ranks:
-            # The other ranks may wait for it in the next step.
-            active = np.union1d(active, np.minimum(active + 1, len(added_ms) - 1))
-        is_uneven[active] |= not during.is_lasting or isinstance(finding.evidence, _VARY_BY_STEP)
-        explained_ms[active] += share * mean(step_ms[context.positions(during.rows)])
+        explained_ms[_steps_of(context, finding)] += share * mean(step_ms[context.positions(during.rows)])
     active, latest = context.positions(episode.rows), _latest(context, episode)
-    if not episode.is_lasting and is_uneven[active].mean() >= _MOST_BURSTS:
-        return None  # These are the worst steps of a known cause.
     left_ms = np.maximum(added_ms - explained_ms, 0)
-    if not mean(left_ms[latest]) >= max(mean(added_ms[latest]) / 2, least * mean(step_ms[latest])):
+    if not median(left_ms[latest]) >= max(median(added_ms[latest]) / 2, least * median(step_ms[latest])):
         return None
     before = context.rows[: active[-1]][~(growth.factor[: active[-1]] > 1 + least / 2)]
     slow_ms = float(mean(step_ms[latest]))

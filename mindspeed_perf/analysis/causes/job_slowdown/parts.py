@@ -18,7 +18,7 @@ from mindspeed_perf.analysis.causes.stage_imbalance import StageImbalance
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.groups import by_group, group_ids
 from mindspeed_perf.analysis.job_facts import microbatch_counts
-from mindspeed_perf.analysis.levels import FEWEST_STEPS, lowest_so_far, noise_of, without_spikes
+from mindspeed_perf.analysis.levels import FEWEST_STEPS, levels, lowest_so_far, noise_of, without_spikes
 from mindspeed_perf.analysis.numbers import largest, mean, median, smallest
 from mindspeed_perf.analysis.simulation.replay import has_every_rank
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
@@ -50,9 +50,11 @@ def growths(context: Context) -> list[PartGrowth]:
     if len(context.earlier_rows):
         history = Context(context.run, np.union1d(context.earlier_rows, context.rows), None, None)
     data_noise = np.interp(history.rows, context.rows, context.data_noise)
+    # In an EP group, a pass takes as long as the longest of its replicas' microbatches.
+    lengthen_compute = (Jitter, SequenceImbalance) if context.run.layout.ep_size > 1 else (Jitter,)
     is_uneven = np.zeros(len(history.rows), dtype=bool)
     for finding in context.findings:
-        if isinstance(finding.evidence, (Jitter, SequenceImbalance)) and finding.episode is not None:
+        if isinstance(finding.evidence, lengthen_compute) and finding.episode is not None:
             is_uneven |= np.isin(history.rows, finding.episode.between)
     every = [
         _compute(history, _explained_groups(context, history.rows), is_uneven, data_noise),
@@ -157,9 +159,11 @@ def _rise_among_similar_steps(log_ms: Array, log_tokens: Array, kind_of_step: Ar
     for kind in dict.fromkeys(kind_of_step.tolist()):
         alike = kind_of_step == kind
         own = _rise_for_the_same_work(log_ms[alike], log_tokens[alike])
-        # A job that was slow when its steps changed is not known to have recovered.
-        was_slow = not alike[0] and not median(rise[: np.argmax(alike)][-FEWEST_STEPS:]) < _LEAST_SPIKE
-        rise[alike] = np.where(was_slow & (own == 0), np.nan, own)
+        before = 0.0 if alike[0] else median(rise[: np.argmax(alike)][-2 * FEWEST_STEPS :])
+        if before >= _LEAST_SPIKE:  # A job that was slow when its steps changed stays so until it speeds up.
+            level = levels(log_ms[alike], _FINEST_CHANGE)
+            own += before * np.logical_and.accumulate(~(level < median(level[:FEWEST_STEPS]) - before / 3))
+        rise[alike] = own
     return rise
 
 

@@ -20,9 +20,10 @@ from mindspeed_perf.analysis.timeline import rows_with_spans, timer_ms
 from mindspeed_perf.stacks.timer_names import OPTIMIZER_UPDATE
 
 _LEAST_EXCESS_IN_UPDATE = np.log(1.2)
-_STANDARD_ERRORS, _SPIKE_DEVIATIONS = 5.5, 4
-# A core is often slow for some steps in a row, so there a long run proves little more than a short one.
-_DEVIATIONS_ON_CPU = 2.25
+_STRETCHES_PER_ALARM, _SPIKE_DEVIATIONS = 60, 4
+_ERRORS_WORTH_A_LOOK = 3
+# A core is often a little slow for many steps in a row.
+_LEAST_EXCESS_ON_CPU = np.log(1.14)
 _ALARM_CHANCE = 0.001
 _SPIKE_SIZES = (1, 2, 4, 8)
 _MOST_CANDIDATES = 1024
@@ -110,7 +111,7 @@ def _highest_mean(excess: Array, noise: Array) -> Array:
     highest, length = np.zeros(excess.shape[1]), len(excess)
     while length >= FEWEST_STEPS:
         means = (sums[length:] - sums[:-length]).max(axis=0) / length
-        is_clear = means >= (_STANDARD_ERRORS - 2) * noise / np.sqrt(length)
+        is_clear = means >= _ERRORS_WORTH_A_LOOK * noise / np.sqrt(length)
         highest, length = np.maximum(highest, means * is_clear), length // 2
     return highest
 
@@ -138,15 +139,22 @@ def _unusual_spike_sizes(sizes: Array, host: Array) -> Array:
 
 def _lasting(context: Context, series: Array, least: float, deviations: Array, spike_chance: float) -> Array:
     """For each step: its stretch's excess if that is beyond doubt, and otherwise zero."""
-    own = noise_of(series)
-    slow_by = np.zeros(len(series))
-    for stretch in stretches(series, least / 2):
+    parts, residual = stretches(series, least / 2), series.copy()
+    for stretch in parts:
+        residual[stretch] -= plain_median(series[stretch])
+    own = noise_of(residual)
+    slow_by, cells = np.zeros(len(series)), len(series) * len(context.stage_of_group)
+    # The more steps and groups there are, the further the unluckiest stretch lies out.
+    standard_errors = np.sqrt(2 * np.log(_STRETCHES_PER_ALARM * cells))
+    for stretch in parts:
         level, steps = plain_median(series[stretch]), len(stretch)
         deviation = float(deviations[stretch].mean())
-        doubt = _STANDARD_ERRORS * max(own.error_of_mean(steps), deviation / np.sqrt(steps))
-        doubt = max(doubt, _DEVIATIONS_ON_CPU * deviation * context.on_cpu)
+        doubt = standard_errors * max(own.error_of_mean(steps), deviation / np.sqrt(steps))
+        doubt = max(doubt, _LEAST_EXCESS_ON_CPU * context.on_cpu)
+        if slow_by[: stretch[0]][-FEWEST_STEPS:].any():  # It takes less to stay slow than to become so.
+            doubt /= 2
         # Where all groups have spikes, some come in a row.
-        by_chance = (2 * spike_chance) ** (steps / 2) * series.size * len(context.stage_of_group)
+        by_chance = (2 * spike_chance) ** (steps / 2) * cells
         may_be_spikes = by_chance > _ALARM_CHANCE and steps < len(series) / 4
         if steps >= FEWEST_STEPS and level >= max(least, doubt) and not may_be_spikes:
             is_dip = series[stretch] < min(level / 3, level - _SPIKE_DEVIATIONS * deviation)
