@@ -21,7 +21,7 @@ from mindspeed_perf.stacks.timer_names import OPTIMIZER_UPDATE
 
 _LEAST_EXCESS_IN_UPDATE = np.log(1.2)
 _STRETCHES_PER_ALARM, _SPIKE_DEVIATIONS = 60, 4
-_ERRORS_WORTH_A_LOOK = 3
+_ERRORS_WORTH_A_LOOK, _ERROR_OF_A_MEDIAN = 3, 1.25
 # A core is often a little slow for many steps in a row.
 _LEAST_EXCESS_ON_CPU = np.log(1.14)
 _ALARM_CHANCE = 0.001
@@ -139,7 +139,8 @@ def _unusual_spike_sizes(sizes: Array, host: Array) -> Array:
 
 def _lasting(context: Context, series: Array, least: float, deviations: Array, spike_chance: float) -> Array:
     """For each step: its stretch's excess if that is beyond doubt, and otherwise zero."""
-    parts, residual = stretches(series, least / 2), series.copy()
+    residual = without_frequent_bursts(series).copy()
+    parts = stretches(residual, least / 2)
     for stretch in parts:
         residual[stretch] -= plain_median(series[stretch])
     own = noise_of(residual)
@@ -149,7 +150,9 @@ def _lasting(context: Context, series: Array, least: float, deviations: Array, s
     for stretch in parts:
         level, steps = plain_median(series[stretch]), len(stretch)
         deviation = float(deviations[stretch].mean())
-        doubt = standard_errors * max(own.error_of_mean(steps), deviation / np.sqrt(steps))
+        doubt = standard_errors * max(
+            own.error_of_mean(steps), _ERROR_OF_A_MEDIAN * deviation / np.sqrt(steps)
+        )
         doubt = max(doubt, _LEAST_EXCESS_ON_CPU * context.on_cpu)
         if slow_by[: stretch[0]][-FEWEST_STEPS:].any():  # It takes less to stay slow than to become so.
             doubt /= 2
