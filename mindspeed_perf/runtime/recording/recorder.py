@@ -131,7 +131,6 @@ class Recorder:
         self._heartbeat.profile = answer
         self.writer.beat_now()
 
-    @property
     def has_captured_graphs(self) -> bool:
         return self._captures.has_begun_any
 

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import mindspeed_perf as perf
+from mindspeed_perf.runtime import device
 from mindspeed_perf.runtime.features.profile import inbox, profilers, requests
 from mindspeed_perf.runtime.recording import writer
 from mindspeed_perf.runtime.recording.naming import LaunchName
@@ -154,10 +155,23 @@ def test_the_jobs_own_profiler_comes_first(start):
 
 
 def test_a_profiler_that_only_warms_up_counts_as_running():
-    profiler = profilers.TorchProfiler("", 0, None, False)
+    profiler = profilers.TorchProfiler("", 0, None, lambda: False)
     with torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=1)):
         assert "of its own" in profiler.refusal()
-    assert profiler.refusal() is None
+    with torch.autograd.profiler.profile(enabled=False):
+        assert profiler.refusal() is None
+
+
+@pytest.mark.parametrize(("captured_step", "traced"), [(2, [3, 4]), (3, [2, 3])])
+def test_a_trace_neither_starts_nor_stops_inside_a_capture(start, monkeypatch, captured_step, traced):
+    job, wait = start(), mock.Mock()
+    job.ask(2)
+    for step in range(2, 7):
+        wait.side_effect = RuntimeError("the capture is broken") if step == captured_step else None
+        monkeypatch.setattr(device.current(), "is_capturing", lambda step=step: step == captured_step)
+        monkeypatch.setattr(device.current(), "synchronize", wait)
+        job.run(1)
+    assert (job.traced, job.answer.state) == (traced, "done")
 
 
 def test_the_jobs_error_passes_without_a_wait_and_the_job_may_go_on(start):
@@ -285,7 +299,7 @@ def test_cupti_is_torn_down_where_that_is_safe(monkeypatch, cuda, has_graphs, ow
     made.return_value.stop = lambda: seen.append(os.environ.get("TEARDOWN_CUPTI"))
     monkeypatch.setattr(torch.profiler, "profile", made)
     monkeypatch.setattr(profilers, "_instances", lambda kind: [])
-    profiler = profilers.TorchProfiler("", 0, cuda, has_graphs)
+    profiler = profilers.TorchProfiler("", 0, cuda, lambda: has_graphs)
     if at_stop is None:
         assert "CUDA graphs" in profiler.refusal()
         return
@@ -294,6 +308,17 @@ def test_cupti_is_torn_down_where_that_is_safe(monkeypatch, cuda, has_graphs, ow
     profiler.stop_and_write()
     assert (seen, os.environ.get("TEARDOWN_CUPTI")) == ([at_stop], own_choice)
     assert torch.profiler.ProfilerActivity.CUDA in made.call_args.kwargs["activities"]
+
+
+def test_a_graph_that_is_captured_during_a_trace_keeps_cupti_attached(monkeypatch):
+    seen, made, graphs = [], mock.Mock(), []
+    made.return_value.stop = lambda: seen.append(os.environ.get("TEARDOWN_CUPTI"))
+    monkeypatch.setattr(torch.profiler, "profile", made)
+    profiler = profilers.TorchProfiler("", 0, "12.4", lambda: bool(graphs))
+    profiler.start(make_way=pytest.fail)
+    graphs.append("the first")
+    profiler.stop_and_write()
+    assert seen == [None]
 
 
 def real_npu_profiler(version):

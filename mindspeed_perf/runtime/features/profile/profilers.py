@@ -80,7 +80,9 @@ class Profiler:
 
 
 class TorchProfiler(Profiler):
-    def __init__(self, folder: str, rank: int, cuda_version: str | None, has_graphs: bool) -> None:
+    def __init__(
+        self, folder: str, rank: int, cuda_version: str | None, has_graphs: Callable[[], bool]
+    ) -> None:
         """`cuda_version` is None for a trace of the host alone."""
         super().__init__(folder, rank)
         self._cuda_version, self._has_graphs = cuda_version, has_graphs
@@ -89,17 +91,23 @@ class TorchProfiler(Profiler):
     def refusal(self) -> str | None:
         autograd = self._torch.autograd
         # One that warms up, or runs on another thread, shows only as an object.
-        objects = _instances(autograd.profiler.profile)
+        objects = [one for one in _instances(autograd.profiler.profile) if one.enabled]
         if autograd._profiler_enabled() or any(one.entered and one.kineto_results is None for one in objects):
             return _IN_USE
         if self._cuda_version is None:
             return None
         if any(map(os.environ.get, _NSIGHT_VARIABLES)):
             return "the job runs under Nsight or another tool that uses CUPTI"
-        is_old = tuple(map(int, self._cuda_version.split(".")[:2])) < _SAFE_TEARDOWN_CUDA
-        if self._has_graphs and is_old and os.environ.get(_TEARDOWN) != "0":
+        if not self._can_tear_down() and os.environ.get(_TEARDOWN) != "0":
             return "with CUDA graphs before CUDA 12.6, a trace would crash the job or leave it slower"
         return None
+
+    def _can_tear_down(self) -> bool:
+        """Asked again at the end, since the job may capture its first graph during the trace."""
+        if self._cuda_version is None:
+            return False
+        release = tuple(map(int, self._cuda_version.split(".")[:2]))
+        return release >= _SAFE_TEARDOWN_CUDA or not self._has_graphs()
 
     def _entry_points(self) -> list[tuple[Any, str]]:
         profiler = self._torch.autograd.profiler
@@ -114,7 +122,7 @@ class TorchProfiler(Profiler):
     def _stop_and_write(self) -> None:
         with contextlib.ExitStack() as undo:
             # CUPTI otherwise stays attached, and slows every later kernel launch.
-            if self._cuda_version is not None and _TEARDOWN not in os.environ:
+            if self._can_tear_down() and _TEARDOWN not in os.environ:
                 os.environ[_TEARDOWN] = "1"
                 undo.callback(os.environ.pop, _TEARDOWN, None)
             self._profile.stop()
@@ -165,7 +173,7 @@ class NpuProfiler(Profiler):
             self._stop_and_write()
 
 
-def profiler_for(device: Device, folder: str, rank: int, has_graphs: bool) -> Profiler:
+def profiler_for(device: Device, folder: str, rank: int, has_graphs: Callable[[], bool]) -> Profiler:
     if device.kind == "npu":
         return NpuProfiler(folder, rank)
     return TorchProfiler(folder, rank, device.toolkit().get("cuda"), has_graphs)

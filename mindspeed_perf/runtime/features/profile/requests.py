@@ -39,8 +39,8 @@ class Requests:
     def step_began(self, iteration: int) -> None:
         if self._inbox.error is not None:
             raise self._inbox.error
-        if self._steps_left == 1:
-            self.finish_trace()  # The job caught an exception in the last traced step.
+        if self._steps_left <= 1:
+            self.finish_trace()  # If the last traced step could not: it raised, or was being captured.
         self._iteration, request = iteration, self._inbox.request
         if request is not self._handled and request is not None and not self._steps_left:
             self._consider(request)
@@ -58,7 +58,8 @@ class Requests:
             self.finish_trace()
 
     def finish_trace(self) -> None:
-        if self._profiler is None:
+        # Waiting for the device would break the capture of a graph.
+        if self._profiler is None or device.current().is_capturing():
             return
         device.current().synchronize()  # torch_npu's profiler would swallow an error of the device.
         began_s = time.monotonic()
@@ -83,6 +84,8 @@ class Requests:
             if is_named and self._answer.request != request.id:
                 self._say(Answer(profiles.WAITING, request.id))
             return
+        if is_named and device.current().is_capturing():
+            return  # Starting waits for the device too.
         self._handled = request
         if is_named:
             self._start_trace(request)  # Also if it is late: a trace of later steps is better than none.
