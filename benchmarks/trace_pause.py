@@ -33,7 +33,7 @@ def measure() -> dict[str, float]:
     before_ms = statistics.median(step_ms() for _ in range(TIMED_STEPS))
     with tempfile.TemporaryDirectory() as folder:
         profiler, began_s = profiler_for(found, folder, 0, has_graphs=lambda: False), time.perf_counter()
-        profiler.start(make_way=profiler.stop_and_write)
+        profiler.start(end_trace=profiler.stop_and_write)
         traced_ms = sum(step_ms() for _ in range(TRACED_STEPS))
         profiler.stop_and_write()
         pause_s = time.perf_counter() - began_s - traced_ms / 1e3

@@ -53,7 +53,7 @@ class Suspect(NamedTuple):
 
 
 @dataclass
-class _Lasting(Generic[Key]):
+class _DebouncedSet(Generic[Key]):
     """A set that a key enters, or leaves, only once that change has lasted."""
 
     #: If leaving has a wait of its own.
@@ -98,17 +98,17 @@ class AlertTracker:
     def __init__(self, waits: Waits, single_look: bool = False) -> None:
         self._waits, self._single_look = waits, single_look
         self._verdict: State | None = None
-        self._unreadable: _Lasting[bool] = _Lasting()
+        self._unreadable: _DebouncedSet[bool] = _DebouncedSet()
         #: Each launch that goes down is news, also if none recovered in between.
         self._down_launch: str | None = None
-        self._down: _Lasting[bool] = _Lasting()
-        self._down_suspects: _Lasting[int] = _Lasting()
-        self._alive: _Lasting[bool] = _Lasting()
-        self._degraded: _Lasting[bool] = _Lasting()
-        self._healthy: _Lasting[bool] = _Lasting()
+        self._down: _DebouncedSet[bool] = _DebouncedSet()
+        self._down_suspects: _DebouncedSet[int] = _DebouncedSet()
+        self._alive: _DebouncedSet[bool] = _DebouncedSet()
+        self._degraded: _DebouncedSet[bool] = _DebouncedSet()
+        self._healthy: _DebouncedSet[bool] = _DebouncedSet()
         # Causes take turns at explaining one slowdown, so one that was told is remembered for long.
-        self._causes: _Lasting[str] = _Lasting(leaving_s=waits.long_s)
-        self._suspects: _Lasting[Suspect] = _Lasting(leaving_s=waits.long_s)
+        self._causes: _DebouncedSet[str] = _DebouncedSet(leaving_s=waits.long_s)
+        self._suspects: _DebouncedSet[Suspect] = _DebouncedSet(leaving_s=waits.long_s)
         #: The launch and the step at which the job was last seen down.
         self._down_at: tuple[str, int | None] | None = None
         self._is_first_look = True
@@ -131,12 +131,12 @@ class AlertTracker:
 
     def _change(self, snapshot: Snapshot, now_s: float) -> Event | None:
         if snapshot.verdict.state is State.DOWN:
-            self._alive = _Lasting()
+            self._alive = _DebouncedSet()
             self._pause_faults()
             return self._see_down(snapshot, now_s)
         if not self._shows_life(snapshot):
-            for lasting in (self._down, self._down_suspects, self._alive):
-                lasting.pause()
+            for debounced in (self._down, self._down_suspects, self._alive):
+                debounced.pause()
             self._pause_faults()
             return None
         self._down.start_again()
@@ -145,7 +145,7 @@ class AlertTracker:
             return self._see_faults(snapshot, now_s)
         if not self._alive.see(_flag(True), now_s, self._waits.usual_s):
             return None
-        self._down = _Lasting()
+        self._down = _DebouncedSet()
         self._see_faults(snapshot, now_s)
         self._accept_faults(snapshot)
         return Event.RECOVERED
@@ -171,7 +171,7 @@ class AlertTracker:
             self._down.start_again()  # It still finishes steps, as when only a heartbeat is held up.
         self._down_at = position
         if self._down.held and launch != self._down_launch:
-            self._down = _Lasting()
+            self._down = _DebouncedSet()
         # A watch that starts beside a requeued job sees the dead launch until the new one has begun to write.
         is_starting = launch == self._dead_before_the_watch
         may_be_sound = snapshot.phase in _LONG_PHASES and health.state != "failed"
@@ -218,16 +218,16 @@ class AlertTracker:
         return None
 
     def _pause_faults(self) -> None:
-        for lasting in (self._degraded, self._healthy, self._causes, self._suspects):
-            lasting.pause()
+        for debounced in (self._degraded, self._healthy, self._causes, self._suspects):
+            debounced.pause()
 
     def _accept_faults(self, snapshot: Snapshot) -> None:
         self._verdict = snapshot.verdict.state
         if self._verdict is State.INCONCLUSIVE:
-            self._degraded, self._healthy = _Lasting(), _Lasting()
+            self._degraded, self._healthy = _DebouncedSet(), _DebouncedSet()
             return
-        for lasting in (self._degraded, self._healthy, self._causes, self._suspects):
-            lasting.accept()
+        for debounced in (self._degraded, self._healthy, self._causes, self._suspects):
+            debounced.accept()
 
 
 def suspects_of(snapshot: Snapshot) -> list[Rank]:

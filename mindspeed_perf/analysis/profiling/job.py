@@ -32,8 +32,11 @@ _SILENT_S = 60.0
 #: A rank that has not answered after this long, and is past the request's steps, cannot see the request.
 _UNANSWERED_S = 90.0
 _TIMED_STEPS = 32
-_LONGEST_DETOUR_S = 60.0
-_DETAIL_EVERY = 101
+#: How much later a trace may begin, to avoid an evaluation, a checkpoint or a detail step.
+_LONGEST_DELAY_S = 60.0
+#: The header holds only the settings that were given.
+_DEFAULT_DETAIL_EVERY = 101
+_NOT_RUNNING = {"failed": "it has failed", "off": "it no longer records", None: "it has no heartbeat"}
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,7 @@ class _FollowedRank:
         """Why waiting for this rank is of no use."""
         beat, answer, silent_s = self.beat, self.beat.profile, time.monotonic() - self._heard_s
         if beat.state != "running" or beat.ended:
-            return {"failed": "it has failed", "off": "it no longer records"}.get(
-                beat.state or "", "it has finished" if beat.state else "it has no heartbeat"
-            )
+            return _NOT_RUNNING.get(beat.state or None, "it has finished")
         if answer is None:
             return "it runs an older release of mindspeed_perf, which takes no requests"
         if answer.state == profiles.OFF:
@@ -83,7 +84,7 @@ class RunningJob:
     """Raises a UserError, here and in `plan`, unless every one of those ranks can take a request."""
 
     def __init__(self, folder: str, ranks: list[int]) -> None:
-        self._folder, self._numbers = folder, ranks
+        self._folder, self._rank_numbers = folder, ranks
         self._open()
         while not self._has_started():
             time.sleep(10 * _LOOK_S)
@@ -100,14 +101,14 @@ class RunningJob:
             time.sleep(_LOOK_S)
         self._check_ranks()
         first = self._step + 1 + math.ceil((profiles.POLL_S + _MARGIN_S) / self._step_s)
-        detour = range(first, first + max(2, int(_LONGEST_DETOUR_S / self._step_s)))
+        candidates = range(first, first + max(2, int(_LONGEST_DELAY_S / self._step_s)))
         periods = self._periods()
-        first = next((step for step in detour if _is_plain(step, num_steps, periods)), first)
+        first = next((step for step in candidates if _is_plain(step, num_steps, periods)), first)
         last_step = integer(self._launch.first.header.arguments.get("train_iters"))
         if last_step is not None and first + num_steps - 1 > last_step:
             raise UserError(f"the job ends at step {last_step}, before its ranks could hear of a request")
         launches = sorted({self._launch.name, *(one.log.header.launch for one in self._ranks)})
-        return Request(os.urandom(8).hex(), launches, self._numbers, first, num_steps)
+        return Request(os.urandom(8).hex(), launches, self._rank_numbers, first, num_steps)
 
     def seconds_until(self, step: int) -> float:
         return (step - self._step) * self._step_s
@@ -128,7 +129,7 @@ class RunningJob:
                 one.listen()
                 if one.rank not in outcomes and (outcome := _outcome(one, request, is_there, waited_s)):
                     outcomes[one.rank] = outcome
-        return [outcomes[rank] for rank in self._numbers]
+        return [outcomes[rank] for rank in self._rank_numbers]
 
     @property
     def _step(self) -> int:
@@ -137,15 +138,15 @@ class RunningJob:
     def _open(self) -> None:
         self._launch = Run([self._folder]).launches[-1]
         logs, world_size = self._launch.logs, self._launch.first.place.world_size
-        for rank in self._numbers:
+        for rank in self._rank_numbers:
             if rank >= world_size:
                 raise UserError(f"the job has no rank {rank}: its highest is {world_size - 1}")
             if rank not in logs:
                 raise UserError(
                     f"rank {rank} has no records in {self._folder}; run this where it writes them"
                 )
-        signs = without_profile_pause(life_signs({rank: logs[rank] for rank in self._numbers}), logs)
-        self._ranks = [_FollowedRank(logs[rank]) for rank in self._numbers]
+        signs = without_profile_pause(life_signs({rank: logs[rank] for rank in self._rank_numbers}), logs)
+        self._ranks = [_FollowedRank(logs[rank]) for rank in self._rank_numbers]
         for one in self._ranks:
             one.listen()
             if one.beat.state == "running" and not signs[one.rank].alive:
@@ -178,7 +179,9 @@ class RunningJob:
         header = self._launch.first.header
         periods = [integer(header.arguments.get(name)) for name in ("eval_interval", "save_interval")]
         with contextlib.suppress(ValueError):
-            periods.append(int(str(header.settings.get("MINDSPEED_PERF_DETAIL_EVERY", _DETAIL_EVERY))))
+            periods.append(
+                int(str(header.settings.get("MINDSPEED_PERF_DETAIL_EVERY", _DEFAULT_DETAIL_EVERY)))
+            )
         return [period for period in periods if period is not None and period > 1]
 
 
@@ -187,7 +190,7 @@ def _is_plain(first: int, num_steps: int, periods: list[int]) -> bool:
 
 
 def _outcome(one: _FollowedRank, request: Request, is_pending: bool, waited_s: float) -> Outcome | None:
-    """None while there is hope."""
+    """None while the rank may still leave a trace."""
     answer = one.beat.profile
     state = answer.state if answer is not None and answer.request == request.id else None
     if answer is not None and state == profiles.DONE:

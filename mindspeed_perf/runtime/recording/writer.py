@@ -51,7 +51,7 @@ class Writer:
         #: Replaced whole when more is known.
         self.header = header
         #: File access for another feature, done whenever the thread wakes. It must not raise.
-        self.chore: Callable[[naming.LaunchName], None] | None = None
+        self.on_wake: Callable[[naming.LaunchName], None] | None = None
         self._heartbeat = heartbeat
         self._probe, self._probe_guard = probe, Guard("the probe of a stall")
         self._dumps = StackDumps(heartbeat.stall_s)
@@ -161,8 +161,8 @@ class Writer:
                 self._heartbeat_guard.attempt(self._beat, directory)
             if closing:
                 return
-            if (chore := self.chore) is not None:
-                chore(self.launch)
+            if (on_wake := self.on_wake) is not None:
+                on_wake(self.launch)
             self._cost_s += time.thread_time() - spent_s
             spent_s = time.thread_time()
             self._wake.wait(min(_BATCH_S, self._heartbeat.interval_s))

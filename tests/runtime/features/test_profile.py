@@ -304,7 +304,7 @@ def test_cupti_is_torn_down_where_that_is_safe(monkeypatch, cuda, has_graphs, ow
         assert "CUDA graphs" in profiler.refusal()
         return
     assert profiler.refusal() is None
-    profiler.start(make_way=pytest.fail)
+    profiler.start(end_trace=pytest.fail)
     profiler.stop_and_write()
     assert (seen, os.environ.get("TEARDOWN_CUPTI")) == ([at_stop], own_choice)
     assert torch.profiler.ProfilerActivity.CUDA in made.call_args.kwargs["activities"]
@@ -315,7 +315,7 @@ def test_a_graph_that_is_captured_during_a_trace_keeps_cupti_attached(monkeypatc
     made.return_value.stop = lambda: seen.append(os.environ.get("TEARDOWN_CUPTI"))
     monkeypatch.setattr(torch.profiler, "profile", made)
     profiler = profilers.TorchProfiler("", 0, "12.4", lambda: bool(graphs))
-    profiler.start(make_way=pytest.fail)
+    profiler.start(end_trace=pytest.fail)
     graphs.append("the first")
     profiler.stop_and_write()
     assert seen == [None]
@@ -342,7 +342,7 @@ def test_torch_npu_never_parses_in_the_job_nor_waits_for_the_device_at_exit(monk
         assert "would parse" in profiler.refusal()
         return
     transitions = imports.ProfActionController.return_value.transit_action
-    profiler.start(make_way=pytest.fail)
+    profiler.start(end_trace=pytest.fail)
     assert "of its own" in profiler.refusal()
     imports.ProfPathCreator().init.assert_called_once_with(worker_name="rank-00003", dir_name="folder")
     finished = mock.Mock()
@@ -351,6 +351,6 @@ def test_torch_npu_never_parses_in_the_job_nor_waits_for_the_device_at_exit(monk
     profiler.discard(at_exit=True)
     getattr(profiler._profile, "__del__", bool)()
     assert transitions.call_count == 1
-    profiler.start(make_way=pytest.fail)
+    profiler.start(end_trace=pytest.fail)
     profiler.stop_and_write()
     assert transitions.call_count == 3 and profiler.refusal() is None

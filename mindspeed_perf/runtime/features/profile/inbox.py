@@ -30,8 +30,8 @@ class Inbox:
         self.error: Exception | None = None
         self.has_new_trace = False
         self._next_look_s = -math.inf
-        self._file: tuple[int, ...] | None = None
-        self._seen: collections.deque[str] = collections.deque(maxlen=_REMEMBERED_REQUESTS)
+        self._file_version: tuple[int, ...] | None = None
+        self._seen_ids: collections.deque[str] = collections.deque(maxlen=_REMEMBERED_REQUESTS)
 
     def look(self, launch: LaunchName) -> None:
         if time.monotonic() < self._next_look_s or self.error is not None:
@@ -52,30 +52,33 @@ class Inbox:
             os.close(os.open(launch.folder, os.O_RDONLY | os.O_DIRECTORY))
             status = os.lstat(path)
         except OSError:
-            self.request = self._file = None
+            self.request = self._file_version = None
             return
-        file = (status.st_ino, status.st_mtime_ns, status.st_size)
-        if file == self._file:
-            return
-        self._file, named = file, False
+        version = (status.st_ino, status.st_mtime_ns, status.st_size)
+        if version != self._file_version:
+            self._file_version = version
+            self._accept_or_ignore(path, launch, status.st_mtime)
+
+    def _accept_or_ignore(self, path: str, launch: LaunchName, written_s: float) -> None:
+        is_named = False
         try:
             request = profiles.read_request(path)
             if request == self.request:
                 return
-            named = self._rank in request.ranks
-            self._refuse_if_stale(request, launch, status.st_mtime)
+            is_named = self._rank in request.ranks
+            self._refuse_if_stale(request, launch, written_s)
         except (OSError, ValueError) as error:
             self.request = None
-            if named or self._rank == 0:  # Not thousands of times.
+            if is_named or self._rank == 0:  # Not thousands of times.
                 notices.warn(f"the profile request {path} is ignored: {error}")
         else:
-            self._seen.append(request.id)
+            self._seen_ids.append(request.id)
             self.request = request
 
     def _refuse_if_stale(self, request: Request, launch: LaunchName, written_s: float) -> None:
         if launch.name not in request.launches:
             raise ValueError("it is stale, from another launch")
-        if request.id in self._seen:
+        if request.id in self._seen_ids:
             raise ValueError("it is stale, and was seen before")
         # Both times are on the file system's clock, so it does not matter what the hosts' clocks say.
         heartbeat = os.path.join(rank_folder(launch.folder, self._rank), launch.name + HEARTBEAT_SUFFIX)
@@ -90,5 +93,5 @@ def _remove_old_traces(folder: Path) -> None:
         kept_bytes = 0
         for place, trace in enumerate(sorted(traces, key=lambda path: -path.lstat().st_mtime_ns)):
             kept_bytes += profiles.trace_bytes(trace)
-            if place >= MOST_TRACES or (place and kept_bytes > MOST_TRACE_BYTES):
+            if place >= MOST_TRACES or (place > 0 and kept_bytes > MOST_TRACE_BYTES):
                 shutil.rmtree(trace, ignore_errors=True)

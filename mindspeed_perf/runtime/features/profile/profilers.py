@@ -34,23 +34,23 @@ class Profiler:
         """Why a trace would harm this job."""
         raise NotImplementedError
 
-    def start(self, make_way: Callable[[], None]) -> None:
-        """`make_way` must end the trace. It is called if the job starts a profiler, which would raise."""
+    def start(self, end_trace: Callable[[], None]) -> None:
+        """`end_trace` is called before the job starts a profiler of its own, since two cannot run."""
         self._start()
         thread = threading.get_ident()
 
-        def after_making_way(original: Callable[..., Any]) -> Callable[..., Any]:
+        def after_ending_the_trace(original: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(original)
             def call(*args: Any, **kwargs: Any) -> Any:
                 if threading.get_ident() == thread:
-                    make_way()
+                    end_trace()
                 return original(*args, **kwargs)
 
             return call
 
         for owner, name in self._entry_points():
             original = getattr(owner, name)
-            setattr(owner, name, after_making_way(original))
+            setattr(owner, name, after_ending_the_trace(original))
             self._patches.callback(setattr, owner, name, original)
 
     def stop_and_write(self) -> None:
@@ -180,4 +180,5 @@ def profiler_for(device: Device, folder: str, rank: int, has_graphs: Callable[[]
 
 
 def _instances(kind: type) -> list[Any]:
+    """It misses those that `gc.freeze()` has set aside."""
     return [one for one in gc.get_referrers(kind) if type(one) is kind]

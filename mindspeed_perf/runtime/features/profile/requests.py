@@ -20,7 +20,7 @@ _LONGEST_TRACE_S = 60.0
 
 
 class Requests:
-    """Of one launch."""
+    """Handles the requests of one launch."""
 
     def __init__(self, guard: Guard, recorder: Recorder) -> None:
         self._guard, self._recorder = guard, recorder
@@ -34,22 +34,22 @@ class Requests:
         self._began_s = self._pause_s = 0.0
         self._answer = Answer(profiles.READY)
         recorder.answer_profile_request(self._answer)
-        recorder.writer.chore = self._inbox.look
+        recorder.writer.on_wake = self._inbox.look
 
     def step_began(self, iteration: int) -> None:
         if self._inbox.error is not None:
             raise self._inbox.error
         if self._steps_left <= 1:
             self.finish_trace()  # If the last traced step could not: it raised, or was being captured.
-        self._iteration, request = iteration, self._inbox.request
-        if request is not self._handled and request is not None and not self._steps_left:
+        self._iteration = iteration
+        request = self._inbox.request
+        if request is not None and request is not self._handled and not self._steps_left:
             self._consider(request)
         elif request is None and self._answer.state == profiles.WAITING:
-            self._say(Answer(profiles.READY))
+            self._publish(Answer(profiles.READY))
         if self._steps_left:
             self._steps_left -= 1
-            if self._recorder.step is not None:
-                self._recorder.step.figures.profiled = True
+            self._mark_step()
 
     def step_ended(self) -> None:
         if self._profiler is None:
@@ -68,12 +68,12 @@ class Requests:
         self._inbox.has_new_trace = True
         self._guard.count("traces")
         pause_s = round(self._pause_s + time.monotonic() - began_s, 3)
-        self._say(self._answer._replace(state=profiles.DONE, last_step=self._iteration, pause_s=pause_s))
+        self._publish(self._answer._replace(state=profiles.DONE, last_step=self._iteration, pause_s=pause_s))
 
     def close(self, reason: str, at_exit: bool) -> None:
-        self._recorder.writer.chore = None
+        self._recorder.writer.on_wake = None
         if self._answer.state != profiles.DONE or not self._guard.active:
-            self._say(Answer(profiles.OFF, reason=reason))
+            self._publish(Answer(profiles.OFF, reason=reason))
         profiler, self._profiler = self._profiler, None
         if profiler is not None:
             profiler.discard(at_exit)
@@ -82,7 +82,7 @@ class Requests:
         is_named = self._rank in request.ranks
         if self._iteration < request.first_step:
             if is_named and self._answer.request != request.id:
-                self._say(Answer(profiles.WAITING, request.id))
+                self._publish(Answer(profiles.WAITING, request.id))
             return
         if is_named and device.current().is_capturing():
             return  # Starting waits for the device too.
@@ -99,20 +99,23 @@ class Requests:
         folder = os.path.join(rank_folder(launch.folder, self._rank), name)
         profiler = profiler_for(device.current(), folder, self._rank, self._recorder.has_captured_graphs)
         if refusal := profiler.refusal() or _make_folder(folder):
-            self._say(Answer(profiles.REFUSED, request.id, refusal))
+            self._publish(Answer(profiles.REFUSED, request.id, refusal))
             return
         self._steps_left = request.num_steps + 1
         self._recorder.note("profile", step=self._iteration, steps=self._steps_left)
-        if self._recorder.step is not None:
-            self._recorder.step.figures.profiled = True  # Before the beat, since a profiler can hold the GIL.
-        self._say(Answer(profiles.TRACING, request.id, folder=name, first_step=self._iteration))
+        self._mark_step()  # Before the heartbeat, since a profiler can hold the GIL.
+        self._publish(Answer(profiles.TRACING, request.id, folder=name, first_step=self._iteration))
         device.current().synchronize()
         self._profiler = profiler
-        profiler.start(make_way=lambda: self._guard.attempt(self.finish_trace))
+        profiler.start(end_trace=lambda: self._guard.attempt(self.finish_trace))
         self._began_s = time.monotonic()
         self._pause_s = self._began_s - began_s
 
-    def _say(self, answer: Answer) -> None:
+    def _mark_step(self) -> None:
+        if self._recorder.step is not None:
+            self._recorder.step.figures.profiled = True
+
+    def _publish(self, answer: Answer) -> None:
         self._answer = answer
         self._recorder.answer_profile_request(answer)
 
