@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 import re
-import signal
 import sys
 
-from mindspeed_perf.cli.reading import require_report_extra
+from mindspeed_perf.cli.reading import escape_what_stdout_cannot_encode, require_report_extra
+from mindspeed_perf.cli.stopping import interrupted_by_signals
 from mindspeed_perf.schema.profiles import MOST_RANKS, MOST_STEPS, POLL_S
 
 _INTERRUPTED = 130
@@ -34,20 +34,15 @@ def execute(options: argparse.Namespace) -> int:
     from mindspeed_perf.analysis.profiling.request_file import pending
     from mindspeed_perf.report import profiling as words
 
-    # So that a closed terminal or a `kill` withdraws the request too.
-    ending = (signal.SIGTERM, signal.SIGHUP)
-    handlers = {
-        number: signal.signal(number, signal.default_int_handler)
-        for number in ending
-        if signal.getsignal(number) is signal.SIG_DFL
-    }
+    escape_what_stdout_cannot_encode()
     request = None
     try:
-        job = RunningJob(options.run, options.ranks)
-        request = job.plan(options.num_steps)
-        with pending(request, job.run_folders, job.is_over) as check_request:
-            print(words.asked(request, job.seconds_until(request.first_step)), flush=True)
-            outcomes = job.wait_for(request, check_request)
+        with interrupted_by_signals():  # So that a closed terminal or a `kill` withdraws the request too.
+            job = RunningJob(options.run, options.ranks)
+            request = job.plan(options.num_steps)
+            with pending(request, job.run_folders, job.is_over) as is_pending:
+                print(words.asked(request, job.seconds_until(request.first_step)), flush=True)
+                outcomes = job.wait_for(request, is_pending)
     except KeyboardInterrupt:
         if request is not None:
             print(
@@ -56,9 +51,6 @@ def execute(options: argparse.Namespace) -> int:
                 file=sys.stderr,
             )
         return _INTERRUPTED
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
     for line in words.traces(outcomes, job.device_kind):
         print(line)
     for line in words.failures(outcomes):

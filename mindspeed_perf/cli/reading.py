@@ -36,11 +36,15 @@ def with_progress() -> Iterator[None]:
     require_report_extra()
     from mindspeed_perf.report.progress import showing_progress
 
-    # Names come from the run, and a container's locale may be plain ASCII.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    escape_what_stdout_cannot_encode()
     with showing_progress():
         yield
+
+
+def escape_what_stdout_cannot_encode() -> None:
+    """Names come from the run, and a container's locale may be plain ASCII."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def add_window(parser: argparse.ArgumentParser, default: str = "all") -> None:

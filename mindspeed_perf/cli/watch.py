@@ -6,12 +6,12 @@ import argparse
 import contextlib
 import io
 import select
-import signal
 import sys
 import time
-from typing import TYPE_CHECKING, Callable, Iterator
+from typing import TYPE_CHECKING, Callable
 
 from mindspeed_perf.cli import reading, watch_outputs
+from mindspeed_perf.cli.stopping import interrupted_by_signals
 
 if TYPE_CHECKING:
     from mindspeed_perf.analysis.live.snapshot import Snapshot
@@ -46,7 +46,7 @@ def _interval(text: str) -> float:
 
 
 def execute(options: argparse.Namespace) -> int:
-    with contextlib.suppress(KeyboardInterrupt), _interrupted_by_signals() as received:
+    with contextlib.suppress(KeyboardInterrupt), interrupted_by_signals() as received:
         follow(options, lambda seconds: bool(received) or _sleep(seconds))
     return 0
 
@@ -78,9 +78,7 @@ def _open_outputs(
     from mindspeed_perf.report.watch.messages import Messages
     from mindspeed_perf.report.watch.screen import StillScreen, live_screen
 
-    # Names come from the run, and a container's locale may be plain ASCII.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    reading.escape_what_stdout_cannot_encode()
     messages = Messages()
     # Alerts and metrics come first, so that a closed pipe cannot cost them.
     outputs = stack.enter_context(watch_outputs.open_outputs(options, options.paths, messages.tell))
@@ -99,30 +97,6 @@ def _open_outputs(
         page = FreshPage(options.html, ", ".join(options.paths), messages.tell)
         updates.append(stack.enter_context(contextlib.closing(page)).update)
     return updates
-
-
-@contextlib.contextmanager
-def _interrupted_by_signals() -> Iterator[list[int]]:
-    """SIGTERM and SIGHUP act as Ctrl-C does, so that the terminal is restored and no draft is left.
-
-    Each is also noted, since Python drops an exception that is raised in a finalizer or a fork's hooks.
-    """
-    received: list[int] = []
-
-    def interrupt(number: int, frame: object) -> None:
-        received.append(number)
-        raise KeyboardInterrupt
-
-    previous = {
-        number: signal.signal(number, interrupt)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        if signal.getsignal(number) is not signal.SIG_IGN  # As under nohup.
-    }
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _sleep(seconds: float) -> bool:

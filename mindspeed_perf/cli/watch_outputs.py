@@ -8,7 +8,6 @@ import importlib.util
 import math
 import os
 import re
-import sys
 import time
 from typing import TYPE_CHECKING, Callable, Iterator, Protocol, Sequence
 
@@ -69,13 +68,9 @@ def _address(text: str) -> tuple[str, int]:
     return match[1] or match[2] or "127.0.0.1", int(match[3])
 
 
-def _print_message(message: str) -> None:
-    print(f"mindspeed-perf: {message}", file=sys.stderr, flush=True)
-
-
 @contextlib.contextmanager
 def open_outputs(
-    options: argparse.Namespace, folders: Sequence[str], tell: Callable[[str], None] = _print_message
+    options: argparse.Namespace, folders: Sequence[str], tell: Callable[[str], None]
 ) -> Iterator[list[Output]]:
     """`tell` gets a sentence for each alert and each failure, also from another thread."""
     from mindspeed_perf.report.wording import printable

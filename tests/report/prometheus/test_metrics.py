@@ -35,7 +35,7 @@ def write_with_model(job, **beats):
 
 
 def exported(*snapshots, run="run"):
-    with open_outputs(output_options("--prometheus-file", "run.prom"), [run]) as (output,):
+    with open_outputs(output_options("--prometheus-file", "run.prom"), [run], print) as (output,):
         for snapshot in snapshots:
             output.update(snapshot)
     return Path("run.prom").read_text(encoding="utf-8")
@@ -147,7 +147,7 @@ def test_a_missing_folder_or_a_taken_port_stops_the_start():
             (["--listen", taken.getsockname()[1]], "cannot listen on 127.0.0.1:.*in use"),
         ):
             with pytest.raises(UserError, match=error):
-                open_outputs(output_options(*words), ["run"]).__enter__()
+                open_outputs(output_options(*words), ["run"], print).__enter__()
 
 
 @pytest.mark.parametrize(
