@@ -28,7 +28,7 @@ _MOST_TORN_READS = 3
 
 
 @dataclass
-class _Pulse:
+class _LastSeen:
     """What earlier looks saw of a rank."""
 
     #: It rises with every beat, and with every line.
@@ -42,11 +42,11 @@ class FollowedRun(Run):
     def __init__(self, folders: Sequence[str | os.PathLike[str]], launch: str | None = None) -> None:
         self._known_folders = KnownFolders()
         self._logs: dict[Path, RankLog] = {}
-        self._pulses: dict[tuple[str, int], _Pulse] = {}
+        self._last_seen: dict[tuple[str, int], _LastSeen] = {}
         #: None after a look that failed: a rank that could not be heard was not silent.
         self._looked_s: float | None = None
         self._paths: list[Path] = []
-        #: Two later launches have begun. Their files are looked at only if their folder changes.
+        #: All but the last two launches. Their files are looked at only if their folder changes.
         self._ended_launches: set[str] = set()
         #: Whether the step files have changed since the last table.
         self.has_news = True
@@ -63,31 +63,31 @@ class FollowedRun(Run):
             self.launches = [latest]  # Or the death of the launch before it would pass for the job's.
             raise UserError(f"{self._left_out[0].path} cannot be read: {self._left_out[0].cause}")
         self._looked_s = time.monotonic()
-        self._listen(self.launches[-1], 0.0 if before_s is None else self._looked_s - before_s)
+        self._read_heartbeats(self.launches[-1], 0.0 if before_s is None else self._looked_s - before_s)
 
-    def begin_listening(self, stopped_ranks: set[int]) -> None:
+    def begin_timing_silence(self, stopped_ranks: set[int]) -> None:
         """After the first look, which had to wait to tell which ranks still beat."""
         launch = self.launches[-1]
         for rank, log in launch.logs.items():
             silent_s = math.inf if rank in stopped_ranks else 0.0
-            self._pulses[launch.name, rank] = _Pulse(_beat_of(log), file_of(log).size, silent_s)
+            self._last_seen[launch.name, rank] = _LastSeen(_beat_of(log), file_of(log).size, silent_s)
         self._looked_s = time.monotonic()
 
-    def _listen(self, launch: RecordedLaunch, elapsed_s: float) -> None:
-        pulses = {}
+    def _read_heartbeats(self, launch: RecordedLaunch, elapsed_s: float) -> None:
+        last_seen = {}
         for rank, log in launch.logs.items():
             beat, size = read_heartbeat(log, reads=1), file_of(log).size
-            pulse = self._pulses.get((launch.name, rank))
+            before = self._last_seen.get((launch.name, rank))
             is_torn = beat is None and bool(log.files_named(HEARTBEAT_SUFFIX))
-            torn_reads = (pulse.torn_reads if pulse else 0) + 1 if is_torn else 0
+            torn_reads = (before.torn_reads if before else 0) + 1 if is_torn else 0
             if not 0 < torn_reads <= _MOST_TORN_READS:
                 log.heartbeat = beat
-            if pulse is None or _beat_of(log) > pulse.beat or size > pulse.size:
+            if before is None or _beat_of(log) > before.beat or size > before.size:
                 log.silent_s = 0.0
             else:
-                log.silent_s = pulse.silent_s + elapsed_s
-            pulses[launch.name, rank] = _Pulse(_beat_of(log), size, log.silent_s, torn_reads)
-        self._pulses = pulses
+                log.silent_s = before.silent_s + elapsed_s
+            last_seen[launch.name, rank] = _LastSeen(_beat_of(log), size, log.silent_s, torn_reads)
+        self._last_seen = last_seen
 
     def _read_logs(self) -> list[RankLog]:
         files, self._notes = find_step_files(self._folders, self._known_folders)
@@ -128,30 +128,28 @@ class FollowedRun(Run):
         """A bounded sample of the whole job, with its latest steps. The other steps are forgotten."""
         job = steps_to_analyse(self.launches, EVERY_STEP)
         plan = plan_sample(self.launches, job)
-        self._fill(job, np.union1d(plan.representative, np.array(plan.extra, dtype=np.int64)))
+        self._load_opened_files(job, np.union1d(plan.representative, np.array(plan.extra, dtype=np.int64)))
         table = with_tokens(self._planned_table(job, plan, EVERY_STEP))
-        kept = {
-            log.path: own
-            for index, launch in enumerate(self.launches)
-            for own in [set(table.steps[table.launch_of == index].tolist())]
-            for log in launch.logs.values()
-        }
+        kept: dict[Path, set[int]] = {}
+        for index, launch in enumerate(self.launches):
+            steps = set(table.steps[table.launch_of == index].tolist())
+            kept.update((log.path, steps) for log in launch.logs.values())
         for path, log in self._logs.items():
             file_of(log).keep(kept.get(path, set()))
         self.has_news = False
         return table
 
-    def _fill(self, job: JobSteps, steps: Array) -> None:
+    def _load_opened_files(self, job: JobSteps, steps: Array) -> None:
         """Files that have just been opened hold nothing yet."""
         launch_of = job.launch_of[np.searchsorted(job.steps, steps)]
-        reads = [
-            (file, file.opened, own)
-            for index in np.unique(launch_of)
-            for own in [steps[launch_of == index]]
-            for file in map(file_of, self.launches[index].logs.values())
-            if file.opened is not None
-        ]
-        for (file, _, _), figures in zip(reads, figures_of_ranks([read[1:] for read in reads])):
+        files, reads = [], []
+        for index in np.unique(launch_of):
+            own_steps = steps[launch_of == index]
+            for file in map(file_of, self.launches[index].logs.values()):
+                if file.opened is not None:
+                    files.append(file)
+                    reads.append((file.opened, own_steps))
+        for file, figures in zip(files, figures_of_ranks(reads)):
             file.hold(figures)
 
 

@@ -93,12 +93,16 @@ def lasting_sample(steps: Array, most: int) -> Array:
     levels = max(0, math.ceil(math.log2(stretches / room)))
     chosen = list(range(math.ceil(stretches / 2**levels)))
     for level in reversed(range(levels)):
-        # The half varies, so as not to fall in step with anything periodic.
-        chosen = [
-            2 * part + (part and zlib.adler32(b"%d %d" % (level, part**3)) % 251 % 2) for part in chosen
-        ]
+        chosen = [2 * part + _kept_half(level, part) for part in chosen]
     places = (np.union1d(chosen, range(first))[:, None] * STRETCH_STEPS + np.arange(STRETCH_STEPS)).ravel()
     return np.append(steps[places[places < len(steps) - latest]], steps[-latest:])
+
+
+def _kept_half(level: int, part: int) -> int:
+    """0 or 1. A hash is the same at every look, and does not fall in step with anything periodic."""
+    if part == 0:
+        return 0
+    return zlib.adler32(b"%d %d" % (level, part**3)) % 251 % 2
 
 
 def _steps_at_hand(launches: list[RecordedLaunch], job: JobSteps) -> Array:

@@ -56,7 +56,16 @@ class SteadyFindings:
         ]
         # A new fault may be the better explanation of one that has gone.
         is_explained_anew = any(all(not _is_same(each, one.finding) for one in before) for each in faults)
-        for one in [] if has_ended or is_explained_anew else before:
+        if not (has_ended or is_explained_anew):
+            findings = self._with_held(findings, before, table, rows)
+        return replace(diagnosis, findings=sorted(findings, key=sort_key))
+
+    def _with_held(
+        self, findings: list[Finding[Evidence]], before: list[_Shown], table: StepTable, rows: Array
+    ) -> list[Finding[Evidence]]:
+        """Puts back the faults that were shown lately, and have not clearly ended."""
+        step = int(table.steps[rows[-1]])
+        for one in before:
             same = [finding for finding in findings if _is_same(finding, one.finding)]
             is_over = any(_has_clearly_ended(finding, one.finding) for finding in same)
             is_recent = step - one.found_at < min(_HELD_STEPS, 2 * len(one.steps))
@@ -64,7 +73,7 @@ class SteadyFindings:
                 self._shown.append(one)
                 findings = [each for each in findings if not _is_same(each, one.finding)]
                 findings.append(_in_table(one, table, rows))
-        return replace(diagnosis, findings=sorted(findings, key=sort_key))
+        return findings
 
 
 def _is_same(one: Finding[Evidence], other: Finding[Evidence]) -> bool:

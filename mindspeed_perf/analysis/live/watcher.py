@@ -67,7 +67,7 @@ class Watcher:
             run = self._run = FollowedRun(self._folders, self._launch)
             health = check_health(run.launches)
             stopped = [group for group in health.groups if group.position.state == "stopped"]
-            run.begin_listening({rank for group in stopped for rank in group.ranks})
+            run.begin_timing_silence({rank for group in stopped for rank in group.ranks})
         else:
             run = self._run
             run.look()
@@ -85,7 +85,7 @@ class _Analysis:
         self._replay, self._findings = KeptReplay(), SteadyFindings()
         self._details: dict[str, Any] = {}
         self._first_launch: tuple[str, float] | None = None
-        self._state: str | None = None
+        self._health_state: str | None = None
         #: A table that has its graph, and its rows.
         self._prepared: tuple[StepTable, Array] | None = None
         self._latest: Snapshot | None = None
@@ -98,8 +98,8 @@ class _Analysis:
             self._first_launch = first.name, first.first.header.start_s
             self._replay, self._findings, self._details = KeptReplay(), SteadyFindings(), {}
             self._prepared = self._latest = None
-        run.has_news |= health.state != self._state or self._latest is None
-        self._state = health.state
+        run.has_news |= health.state != self._health_state or self._latest is None
+        self._health_state = health.state
         cannot_wait = self._latest is None or phase is Phase.ENDED
         prepared, self._prepared = self._prepared, None
         try:
@@ -116,14 +116,14 @@ class _Analysis:
         latest = self._latest
         assert latest is not None and latest.summary is not None and latest.diagnosis is not None
         summary = replace(latest.summary, health=health)
-        is_on_its_way = phase is not Phase.ENDED and not health.groups
+        is_running = phase is not Phase.ENDED and not health.groups
         return replace(
             latest,
             verdict=judge(summary, latest.diagnosis),
             phase=phase,
             summary=summary,
             history=self.history,
-            time_left_s=latest.time_left_s if is_on_its_way else None,
+            time_left_s=latest.time_left_s if is_running else None,
         )
 
     def _prepare(self, run: FollowedRun, health: Health) -> tuple[StepTable, Array]:
