@@ -99,7 +99,8 @@ def stretches(series: Array, least: float) -> list[Array]:
         unshifted = values.copy()
         unshifted[start:stop] -= shift
         noise = noise_of(unshifted)
-        if abs(shift) >= _STANDARD_ERRORS * np.hypot(*map(noise.error_of_mean, (len(inside), len(outside)))):
+        standard_error = np.hypot(noise.error_of_mean(len(inside)), noise.error_of_mean(len(outside)))
+        if abs(shift) >= _STANDARD_ERRORS * standard_error:
             edges |= {start, stop}
             unsplit += [(first, start), (start, stop), (stop, end)]
     return np.split(measured, sorted(edges)[1:-1])
