@@ -14,8 +14,8 @@ _DOUBTS = {
     Doubt.B_HAS_NOT_TRAINED: "B's latest launch has finished no step, so the figures are of an earlier one",
     Doubt.FEW_STEPS: f"There are too few steps to tell: each run needs {FEWEST_STEPS} after its warm-up",
     Doubt.NO_THROUGHPUT: "The runs have no measure of throughput in common",
-    Doubt.BETWEEN_LAUNCHES: "The loss is above the limit, but two launches of one job can differ "
-    f"by {BETWEEN_LAUNCHES:.0%}",
+    Doubt.BETWEEN_LAUNCHES: "The loss of throughput is above the limit, but two launches of one job "
+    f"can differ by {BETWEEN_LAUNCHES:.0%}",
     Doubt.MAY_BE_PADDING: "Samples/s fell by more than the limit, and tokens/s did not. "
     "B's extra tokens may be padding",
 }
