@@ -31,11 +31,19 @@ def _ignoring_gaps(
     return compute
 
 
+def _percentile(values: Array, axis: int | None, q: float = 50) -> Any:
+    """As `np.nanpercentile`, which loops over the other axis in Python."""
+    ranked = np.sort(values.ravel() if axis is None else np.moveaxis(values, axis, -1))  # Gaps go last.
+    place = np.maximum((~np.isnan(ranked)).sum(axis=-1, keepdims=True) - 1, 0) * q / 100
+    low, high = (np.take_along_axis(ranked, each(place).astype(int), -1) for each in (np.floor, np.ceil))
+    return np.where(low == high, low, low + (high - low) * (place % 1))[..., 0][()]
+
+
 mean = _ignoring_gaps(np.nanmean)
-median = _ignoring_gaps(np.nanmedian, np.median)
+median = _ignoring_gaps(_percentile, np.median)
 largest = _ignoring_gaps(np.nanmax, np.maximum.reduce)
 smallest = _ignoring_gaps(np.nanmin)
-percentile = _ignoring_gaps(np.nanpercentile)
+percentile = _ignoring_gaps(_percentile)
 
 
 def plain_median(values: Array) -> Any:
