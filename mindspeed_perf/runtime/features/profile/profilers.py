@@ -28,6 +28,7 @@ class Profiler:
     def __init__(self, folder: str, rank: int) -> None:
         self._folder, self._name = folder, f"rank-{rank:05d}"
         self._profile: Any = None
+        self._pid = os.getpid()
         self._patches = contextlib.ExitStack()
 
     def refusal(self) -> str | None:
@@ -63,7 +64,8 @@ class Profiler:
         with contextlib.suppress(Exception):
             if self._profile is not None:
                 self._discard(at_exit)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        if os.getpid() == self._pid:  # A forked child that exits must leave its parent's trace alone.
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _entry_points(self) -> list[tuple[Any, str]]:
         """The methods through which a job starts a profiler."""
