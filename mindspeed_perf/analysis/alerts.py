@@ -116,8 +116,10 @@ class AlertTracker:
 
     def update(self, snapshot: Snapshot, now_s: float) -> Alert | None:
         was_unreadable, previous = bool(self._unreadable.held), self._verdict
-        is_unreadable = snapshot.phase is Phase.UNREADABLE or (
-            was_unreadable and snapshot.phase is Phase.WAITING
+        is_unreadable = (
+            snapshot.phase is Phase.UNREADABLE
+            or (was_unreadable and snapshot.phase is Phase.WAITING)
+            or (snapshot.summary is not None and snapshot.summary.cannot_tell is CannotTell.NOT_RECORDING)
         )
         wait_s = self._waits.long_s if is_unreadable else self._waits.usual_s
         self._unreadable.see(_flag(is_unreadable), now_s, wait_s)

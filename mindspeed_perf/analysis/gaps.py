@@ -12,6 +12,7 @@ from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.analysis.numbers import median
 from mindspeed_perf.analysis.sources.rank_log import Array, RankLog
 from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.schema.files import HEARTBEAT_SUFFIX
 
 FEWEST_STEPS_FOR_A_VERDICT = 5
 _MOST_STEPS_BEHIND, _MOST_MS_BEHIND = 5, 10_000
@@ -52,6 +53,8 @@ class CannotTell(enum.Enum):
     LARGE_PART = enum.auto()
     TOO_RECENT = enum.auto()
     SILENT_RANKS = enum.auto()
+    RESTARTING = enum.auto()
+    NOT_RECORDING = enum.auto()
 
 
 def missing_records(run: StepTable) -> list[Note]:
@@ -88,6 +91,19 @@ def missing_measurements(run: StepTable, rows: Array) -> list[Note]:
     if np.isnan(run.table["data_ms"][rows]).all() and not untimed.all():
         notes.append(PlainNote.MISSING_DATA_WAIT)
     return notes
+
+
+def why_steps_are_outdated(job: StepTable, state: str) -> CannotTell | None:
+    """None if the latest recorded steps show how the job is doing now, or did at its end."""
+    if job.trace is not None or not job.reaches_the_end:
+        return None
+    launch = job.launches[-1]
+    if state == "running" and not len(launch.steps):
+        return CannotTell.RESTARTING
+    # A copy that holds no heartbeats at all is judged by its steps, as a trace is.
+    if state == "unknown" and any(log.files_named(HEARTBEAT_SUFFIX) for log in launch.logs.values()):
+        return CannotTell.NOT_RECORDING
+    return None
 
 
 def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from mindspeed_perf.analysis.comparison import Comparison, Throughput, Unit
+from mindspeed_perf.analysis.comparison import Comparison, SharedSteps, Throughput, Unit
 from mindspeed_perf.analysis.difference import BETWEEN_LAUNCHES, FEWEST_STEPS
 
 
@@ -20,6 +20,7 @@ class Result(str, enum.Enum):
 class Doubt(enum.Enum):
     B_IS_DOWN = enum.auto()
     B_HAS_NOT_TRAINED = enum.auto()
+    SHARED_STEPS = enum.auto()
     FEW_STEPS = enum.auto()
     NO_THROUGHPUT = enum.auto()
     NOISE = enum.auto()
@@ -51,6 +52,8 @@ def _doubt(comparison: Comparison, limit: float) -> Doubt | None:
         return Doubt.FEW_STEPS
     if b.reaches_the_end and not comparison.latest_launch_of_b_trained:
         return Doubt.B_HAS_NOT_TRAINED
+    if any(isinstance(note, SharedSteps) for note in comparison.notes):
+        return Doubt.SHARED_STEPS
     if throughput is None:
         return Doubt.NO_THROUGHPUT
     if throughput.figure.noise is None:

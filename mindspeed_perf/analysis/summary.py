@@ -111,6 +111,7 @@ def summarize(
         per_second(step_tokens(run, rows), step_ms),
     )
     spent = job_time(job, job_rows)
+    health = health or check_health(run.launches)
     return Summary(
         title=run.title,
         ranks=len(run.ranks),
@@ -133,9 +134,9 @@ def summarize(
         job_time=spent,
         efficiency=efficiency(run, totals.samples_per_second, peak_tflops),
         timers=user_timers(run, rows),
-        health=health or check_health(run.launches),
+        health=health,
         reaches_the_end=job.reaches_the_end,
-        cannot_tell=gaps.why_cannot_tell(run, rows),
+        cannot_tell=gaps.why_steps_are_outdated(job, health.state) or gaps.why_cannot_tell(run, rows),
         notes=[
             *run.notes,
             *([PlainNote.LATEST_CONFIGURATION] if len(rows) < len(job_rows) else []),

@@ -35,6 +35,8 @@ _WHY_CANNOT_TELL = {
     "so compute times are not measured",
     CannotTell.MISSING_RANKS: "some ranks left no records",
     CannotTell.SILENT_RANKS: "some ranks have no records of the latest steps",
+    CannotTell.RESTARTING: "it has restarted, and no step has finished since",
+    CannotTell.NOT_RECORDING: "it has stopped recording, as on a full disk, or its heartbeats are damaged",
     CannotTell.TOO_RECENT: "its last steps were much slower, and it is too early to say whether that lasts",
     CannotTell.INSIDE_GROUPS: "the waits inside its TP, CP or EP groups are not measured, "
     "so a slow rank or a busy expert there would not show",

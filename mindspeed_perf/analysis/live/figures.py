@@ -97,7 +97,9 @@ def _slowest_ranks(run: StepTable, rows: Array) -> list[RankPace]:
     compute_ms, stage_of = median(own_ms, axis=0), rank_attribute(run, "stage")
     usual_ms = np.full(len(compute_ms), median(compute_ms))
     for stage in np.flatnonzero(np.bincount(stage_of) > 1):
-        usual_ms[stage_of == stage] = median(compute_ms[stage_of == stage])
+        stage_ms = compute_ms[stage_of == stage]
+        # The median of two would hold half of the slow one's excess.
+        usual_ms[stage_of == stage] = median(stage_ms) if len(stage_ms) > 2 else stage_ms.min()
     excess = compute_ms / np.where(usual_ms > 0, usual_ms, math.nan) - 1
     return [
         RankPace(run.ranks[column], float(compute_ms[column]), float(excess[column]))

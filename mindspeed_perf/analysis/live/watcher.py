@@ -21,7 +21,7 @@ from mindspeed_perf.analysis.sources.step_file import StaleIndex
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import summarize
 from mindspeed_perf.analysis.verdict import State, Verdict, judge
-from mindspeed_perf.schema.errors import UserError
+from mindspeed_perf.schema.errors import NoRunYet, UserError
 
 _INCONCLUSIVE = Verdict(State.INCONCLUSIVE)
 
@@ -48,7 +48,7 @@ class Watcher:
         try:
             snapshot, launch = self._look()
         except (UserError, OSError) as error:
-            snapshot, launch = self._without_a_run(str(error)), None
+            snapshot, launch = self._without_a_run(str(error), isinstance(error, NoRunYet)), None
         except Exception as error:
             # Files that change under the reader can fail in any way, and a watch must outlast that.
             self._run, self._analysis = None, _Analysis(self._peak_tflops, self._analysis.history)
@@ -57,8 +57,8 @@ class Watcher:
             self._phase, self._phase_began_s = (snapshot.phase, launch), time.monotonic()
         return replace(snapshot, phase_s=time.monotonic() - self._phase_began_s)
 
-    def _without_a_run(self, problem: str) -> Snapshot:
-        is_waiting = self._phase[0] is Phase.WAITING and self._run is None
+    def _without_a_run(self, problem: str, may_start_later: bool = False) -> Snapshot:
+        is_waiting = may_start_later and self._phase[0] is Phase.WAITING and self._run is None
         phase = Phase.WAITING if is_waiting else Phase.UNREADABLE
         return Snapshot(_INCONCLUSIVE, phase, problem=problem, history=self._analysis.history)
 

@@ -12,7 +12,7 @@ from typing import Dict, List, Sequence
 
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources.run_notes import EmptyFolder, PackedFiles, StrayFiles, UnreachablePaths
-from mindspeed_perf.schema.errors import UserError
+from mindspeed_perf.schema.errors import NoRunYet, UserError
 from mindspeed_perf.schema.files import (
     DETAILS_SUFFIX,
     HEARTBEAT_SUFFIX,
@@ -194,7 +194,7 @@ def find_step_files(
         if len(search.found) == before:
             notes.append(EmptyFolder(folder))
     if not search.found:
-        raise UserError(
+        raise (UserError if search.unreachable else NoRunYet)(
             f"no run is recorded in {', '.join(map(str, folders))}{_why_nothing_is_found(search)}"
         )
     if search.unreachable:
@@ -227,7 +227,7 @@ def _refuse_non_folder(folder: Path) -> None:
         cause = (
             f"it is a broken link to {os.readlink(folder)}" if folder.is_symlink() else "it does not exist"
         )
-        raise UserError(f"{folder} is not a run directory: {cause}") from error
+        raise NoRunYet(f"{folder} is not a run directory: {cause}") from error
     except NotADirectoryError as error:
         refuse_packed_run_or_part(str(folder))
         raise UserError(f"{folder} is not a run directory: it is a file") from error

@@ -12,6 +12,8 @@ _DOUBTS = {
     Doubt.B_IS_DOWN: "B has stalled, stopped or failed, so its steps do not show that it works. "
     "To judge them all the same, end --steps-b before its last step",
     Doubt.B_HAS_NOT_TRAINED: "B's latest launch has finished no step, so the figures are of an earlier one",
+    Doubt.SHARED_STEPS: "A and B share steps of one run, which hides a loss. "
+    "Use --steps-a and --steps-b to set them apart",
     Doubt.FEW_STEPS: f"There are too few steps to tell: each run needs {FEWEST_STEPS} after its warm-up",
     Doubt.NO_THROUGHPUT: "The runs have no measure of throughput in common",
     Doubt.BETWEEN_LAUNCHES: "The loss of throughput is above the limit, but two launches of one job "

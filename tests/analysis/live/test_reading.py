@@ -90,7 +90,7 @@ def test_lines_that_come_in_pieces_give_the_same_table(tmp_path, format_version)
             path.write_bytes(content[: int(share * len(content))])
         snapshot = watcher.refresh()
         assert snapshot.verdict.state in (State.INCONCLUSIVE, State.HEALTHY)
-        assert (snapshot.phase is Phase.WAITING) == (share < 0.4)
+        assert (snapshot.phase is Phase.UNREADABLE) == (share < 0.4)
     for name, values in whole.table.items():
         np.testing.assert_array_equal(snapshot.run.table[name], values)
     assert snapshot.run.notes == []
