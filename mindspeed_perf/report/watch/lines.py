@@ -63,8 +63,7 @@ def _state_lines(snapshot: Snapshot) -> list[str]:
         lines.append(f"  {texts.job_text(snapshot.summary)}")
     lines += [f"  {line}" for line in texts.trouble_lines(snapshot)]
     for number, finding in enumerate(texts.current_findings(snapshot), 1):
-        advice = finding.advice.replace("\n", " ")
-        lines.append(f"  {number}. {finding.title}, {finding.gain}. {finding.evidence} {advice}")
+        lines.append(f"  {number}. {finding.title}, {finding.gain}. {finding.evidence} {finding.advice}")
     return lines
 
 

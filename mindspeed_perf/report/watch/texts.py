@@ -50,7 +50,8 @@ def job_text(summary: Summary) -> str:
 
 def current_findings(snapshot: Snapshot) -> list[FindingText]:
     texts = finding_texts(snapshot.diagnosis) if snapshot.diagnosis is not None else []
-    return [text for text in texts if not text.has_ended]
+    # Advice may put a command on a line of its own, and `one_line` would glue a \n to that.
+    return [text._replace(advice=text.advice.replace("\n", " ")) for text in texts if not text.has_ended]
 
 
 def trouble_lines(snapshot: Snapshot) -> list[str]:
