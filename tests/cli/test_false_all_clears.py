@@ -7,6 +7,7 @@ from mindspeed_perf.analysis.live.snapshot import Phase
 from mindspeed_perf.analysis.live.watcher import Watcher
 from mindspeed_perf.cli import main
 from tests.support.growing_run import GrowingRun
+from tests.support.run_edits import edit_lines
 from tests.support.synthetic_job import Job, SlowCompute, SlowRank, When, restarted, write_run
 
 JOB = Job(dp=2, steps=20)
@@ -62,3 +63,10 @@ def test_the_log_gives_the_whole_excess_of_one_of_two_ranks(tmp_path, capsys):
     assert main(["watch", str(tmp_path), "--once"]) == 0
     log = capsys.readouterr().out
     assert "slowest rank 1 (node-000) +50%" in log and "runs: mindspeed-perf profile" in log
+
+
+def test_the_log_shows_a_loss_that_stopped_being_a_number(tmp_path, capsys):
+    write_run(tmp_path, Job(steps=12))
+    edit_lines(tmp_path, "step", lambda line: line.update(loss="nan") if line["step"] > 9 else None)
+    assert main(["watch", str(tmp_path), "--once"]) == 0
+    assert "loss NaN" in capsys.readouterr().out

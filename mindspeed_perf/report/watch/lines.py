@@ -72,7 +72,7 @@ def _progress_line(snapshot: Snapshot) -> str:
     figures = [
         ("step", texts.step_text(snapshot)),
         ("step time", milliseconds(last.step_ms if last else None)),
-        ("loss", texts.loss_text(last.loss if last else None)),
+        ("loss", _loss(snapshot)),
         ("throughput", texts.throughput_text(snapshot)),
         ("MFU", percent(snapshot.mfu_fraction)),
         ("goodput", percent(snapshot.goodput_fraction)),
@@ -82,3 +82,10 @@ def _progress_line(snapshot: Snapshot) -> str:
     ]
     known = [f"{label} {text}" for label, text in figures if text != MISSING]
     return " | ".join([snapshot.verdict.state.value, texts.phase_text(snapshot), *known])
+
+
+def _loss(snapshot: Snapshot) -> str:
+    losses = [step.loss for step in snapshot.history]
+    if any(loss is not None for loss in losses) and losses[-1] is None:
+        return "NaN, infinite or not recorded"
+    return texts.loss_text(losses[-1] if losses else None)
