@@ -108,7 +108,7 @@ def why_steps_are_outdated(job: StepTable, state: str) -> CannotTell | None:
 
 def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:
     """None if every rank's compute was measured in most of its steps."""
-    if len(rows) < FEWEST_STEPS_FOR_A_VERDICT:
+    if len(rows) < 2:  # The last step may lack its device times in any job.
         return CannotTell.FEW_STEPS
     if run.missing_ranks:
         return CannotTell.MISSING_RANKS
@@ -118,7 +118,7 @@ def why_cannot_tell(run: StepTable, rows: Array) -> CannotTell | None:
     unmeasured = recorded & (graphed | ~(compute_ms > 0))
     hidden_ranks = unmeasured.any(axis=0) & (2 * unmeasured.sum(axis=0) >= recorded.sum(axis=0))
     if not hidden_ranks.any():
-        return None
+        return CannotTell.FEW_STEPS if len(rows) < FEWEST_STEPS_FOR_A_VERDICT else None
     unmeasured &= hidden_ranks
     steps_lost_to = {
         CannotTell.CUDA_GRAPH: (unmeasured & graphed).sum(),

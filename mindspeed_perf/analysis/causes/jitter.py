@@ -13,7 +13,7 @@ from mindspeed_perf.analysis.causes.slow_rank import SlowRank
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.gains import fixed_delays, work_after
 from mindspeed_perf.analysis.groups import group_ids, group_means
-from mindspeed_perf.analysis.numbers import largest, median, percentile
+from mindspeed_perf.analysis.numbers import largest, mean, median, percentile
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.spans import SpanKind
@@ -78,7 +78,7 @@ def find(context: Context) -> list[Finding[Jitter]]:
         active = context.positions(episode.rows)
         late_groups = len(np.unique(np.argmax(np.nan_to_num(late_ms[active]), axis=1)))
         evidence = Jitter(
-            float(np.nanmean(lost_ms[active])),
+            float(mean(lost_ms[active])),
             late_groups,
             len(context.stage_of_group),
             _couplings(context),

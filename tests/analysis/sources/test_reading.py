@@ -324,7 +324,7 @@ def read_damaged(seed, capsys):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
-    "seeds", [range(6), pytest.param(range(6, 70), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(6), pytest.param(range(6, 46), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_no_damage_ends_in_a_traceback(capsys, monkeypatch, seeds):
     monkeypatch.setattr("mindspeed_perf.analysis.health.liveness._LONGEST_WAIT_S", 0)

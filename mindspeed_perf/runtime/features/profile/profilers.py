@@ -140,26 +140,26 @@ class TorchProfiler(Profiler):
 class NpuProfiler(Profiler):
     def __init__(self, folder: str, rank: int) -> None:
         super().__init__(folder, rank)
-        self._api: Any = sys.modules["torch_npu"].profiler
+        self._module: Any = sys.modules["torch_npu"].profiler
 
     def refusal(self) -> str | None:
-        if "analyse_flag" not in inspect.signature(self._api.tensorboard_trace_handler).parameters:
+        if "analyse_flag" not in inspect.signature(self._module.tensorboard_trace_handler).parameters:
             return "this torch_npu would parse the trace inside the job, which can take many minutes"
         if os.environ.get("PROF_CONFIG_PATH"):
             return "PROF_CONFIG_PATH is set, so torch_npu takes such requests itself"
         # All of torch_npu's profilers share one output folder, so even one that is waiting counts.
-        if any(not getattr(one, "stopped", False) for one in _instances(self._api.profile)):
+        if any(not getattr(one, "stopped", False) for one in _instances(self._module.profile)):
             return _IN_USE
         return None
 
     def _entry_points(self) -> list[tuple[Any, str]]:
-        return [(self._api.profile, "__init__")]
+        return [(self._module.profile, "__init__")]
 
     def _start(self) -> None:
-        api = self._api
-        self._profile = api.profile(
-            activities=[api.ProfilerActivity.CPU, api.ProfilerActivity.NPU],
-            on_trace_ready=api.tensorboard_trace_handler(self._folder, self._name, analyse_flag=False),
+        profiler = self._module
+        self._profile = profiler.profile(
+            activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
+            on_trace_ready=profiler.tensorboard_trace_handler(self._folder, self._name, analyse_flag=False),
             record_shapes=True,
         )
         self._profile.start()
