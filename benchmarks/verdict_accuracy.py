@@ -3,7 +3,7 @@
     python benchmarks/verdict_accuracy.py [--seeds 0:500] [--processes 2] [--misses]
     python benchmarks/verdict_accuracy.py --seed 17       # shows that job, and keeps its folder
 
-Seeds below 10000 are for tuning. Published figures come from seeds of 100000 and above.
+Seeds below 200000 are for tuning. Published figures come from seeds that nothing was tuned on.
 
 A job has 2 to 32 ranks in any layout, and 60 to 160 steps. A quarter have no fault, and the others one to
 three, which last, start, end, drift, recur or strike at random. Three in ten restart, some on another host or
