@@ -14,6 +14,7 @@ from mindspeed_perf.analysis.simulation.replay import graph_of
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.analysis.summary import step_times_ms
 from mindspeed_perf.analysis.timeline import rows_with_spans
 from mindspeed_perf.schema.spans import SpanKind, Trait
 
@@ -102,7 +103,7 @@ def share_in_steps(run: StepTable, rows: Array) -> float:
     evaluation_ms = np.nan_to_num(mean(median(run.table["evaluate_ms"][rows[:-1]], axis=1)))
     if run.coverage.totals is not None:  # A sample would miss them, or give them too much weight.
         evaluation_ms = sum(log.evaluation_ms for log in logs) / sum(log.step_count for log in logs)
-    step_ms = mean(median(run.table["step_ms"][rows], axis=1))
+    step_ms = mean(step_times_ms(run, rows))
     share = ratio(step_ms, step_ms + evaluation_ms + saves_ms / (last - first + 1))
     return share if 0 < share <= 1 else 1.0
 

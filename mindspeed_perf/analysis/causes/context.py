@@ -94,6 +94,7 @@ class Context:
         self.may_be_routing = self.has_experts and (details is None or not (details.parts.tokens >= 0).any())
         self.stage_of = rank_attribute(run, "stage")
         self.group_of = compute_groups(run)
+        self.replica_of = group_ids(rank_attribute(run, "dp_rank"))
         self.stage_of_group = by_group(np.minimum, self.group_of, self.stage_of)
         #: Groups that are slow, for a reason that the detail steps do not give.
         self.unexplained: dict[int, Unexplained] = {}

@@ -103,8 +103,7 @@ def _pairs(context: Context) -> Iterator[_Pairs]:
     """The surest first."""
     if context.graph is not None:
         yield from _pairs_of_passes(context, context.graph)
-    replica_of = group_ids(rank_attribute(context.run, "dp_rank"))
-    tokens = np.log(by_group(np.fmax, replica_of, context.figure("tokens").T))
+    tokens = np.log(by_group(np.fmax, context.replica_of, context.figure("tokens").T))
     compute = np.log(_replica_compute_ms(context).T)
     if np.isfinite(tokens).all() and np.isfinite(compute).all():
         compute, tokens = compute - median(compute, axis=1)[:, None], tokens - median(tokens, axis=1)[:, None]
@@ -140,8 +139,7 @@ def _pairs_of_passes(context: Context, graph: StepGraph) -> Iterator[_Pairs]:
 
 def _replica_compute_ms(context: Context) -> Array:
     """By step and replica, on its busiest stage."""
-    replica_of = group_ids(rank_attribute(context.run, "dp_rank"))
-    return np.asarray(by_group(np.fmax, replica_of, context.group_compute_ms.T[context.group_of]).T)
+    return np.asarray(by_group(np.fmax, context.replica_of, context.group_compute_ms.T[context.group_of]).T)
 
 
 def _episodes(context: Context, pairs: _Pairs) -> list[Episode]:

@@ -195,14 +195,14 @@ def _part_that_grew(context: Context, before: Array, after: Array) -> Part:
     if not len(before):
         return Part.UNEXPLAINED
     samples = before[-_STEPS_COMPARED:], after[-_STEPS_COMPARED:]
+    if context.run.missing_ranks or not has_every_rank(context.run, samples[1]).any():
+        return Part.UNEXPLAINED
     graphs = [context.replays.graph_of_only(rows) for rows in samples]
     can_replay = all(graph is not None for graph in graphs)
     earlier, later = (
         step_parts_ms(context.run, rows, graph if can_replay else None, None)
         for rows, graph in zip(samples, graphs)
     )
-    if context.run.missing_ranks or not has_every_rank(context.run, samples[1]).any():
-        return Part.UNEXPLAINED
     grown_ms = {part: (later.get(part) or 0.0) - (earlier.get(part) or 0.0) for part in Part}
     return max(grown_ms, key=grown_ms.__getitem__) if max(grown_ms.values()) > 0 else Part.UNEXPLAINED
 

@@ -138,9 +138,9 @@ def _compute(context: Context, is_named: Array, is_uneven: Array, data_noise: Ar
         _rise_among_similar_steps(np.log(typical), log_tokens, is_uneven),
     )
     # Where a step has few microbatches in all, uneven ones make some whole steps long.
-    is_spike = rise > without_spikes(rise)
+    smooth = without_spikes(rise)
     by_chance = _SPIKE_DEVIATIONS * data_noise / np.sqrt(context.run.layout.dp_size)
-    rise = np.where(is_spike & (rise < by_chance), without_spikes(rise), rise)
+    rise = np.where((rise > smooth) & (rise < by_chance), smooth, rise)
     added_ms = largest(context.group_compute_ms[:, groups], axis=1) * (1 - np.exp(-rise))
     return PartGrowth(Part.COMPUTE, context.rows, np.exp(rise), added_ms, lambda graph: graph.compute[0])
 

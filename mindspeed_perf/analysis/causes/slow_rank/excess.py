@@ -9,7 +9,7 @@ import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.groups import by_group, group_ids, over_groups
-from mindspeed_perf.analysis.job_facts import host_numbers, rank_attribute
+from mindspeed_perf.analysis.job_facts import host_numbers
 from mindspeed_perf.analysis.levels import lowest_so_far
 from mindspeed_perf.analysis.noise import step_noise, step_noises
 from mindspeed_perf.analysis.numbers import median, smallest
@@ -150,6 +150,5 @@ def _own_loss_ms(context: Context) -> Array | float:
 
 def _group_tokens(context: Context) -> Array:
     """Middle stages read no data, so each group gets the count of its replica."""
-    replica_of = group_ids(rank_attribute(context.run, "dp_rank"))
-    by_replica = by_group(np.fmax, replica_of, context.figure("tokens").T)
-    return np.asarray(by_replica[by_group(np.minimum, context.group_of, replica_of)].T)
+    by_replica = by_group(np.fmax, context.replica_of, context.figure("tokens").T)
+    return np.asarray(by_replica[by_group(np.minimum, context.group_of, context.replica_of)].T)
