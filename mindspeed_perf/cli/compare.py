@@ -35,12 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     formats.add_argument("--markdown", action="store_true", help="print Markdown, for a pull request")
 
 
-def _percent(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        percent = float(text.strip().rstrip("%"))
-        if 0 <= percent < 100:
-            return percent
-    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage from 0 to below 100, such as 5 or 2.5")
+_percent = reading.number(
+    lambda percent: 0 <= percent < 100, "a percentage from 0 to below 100, such as 5 or 2.5", "%"
+)
 
 
 @reading.without_collections()

@@ -11,7 +11,7 @@ import math
 import os
 import re
 import sys
-from typing import Iterator
+from typing import Callable, Iterator
 
 from mindspeed_perf.schema.errors import UserError
 
@@ -69,16 +69,22 @@ def add_peak(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--peak-tflops",
         metavar="N",
-        type=_peak,
+        type=number(lambda peak: peak > 0, "a number of TFLOPS above 0, such as 989"),
         help="what MFU is divided by (default: the device's bf16 peak)",
     )
 
 
-def _peak(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of TFLOPS above 0, such as 989")
+def number(is_accepted: Callable[[float], bool], expected: str, unit: str = "") -> Callable[[str], float]:
+    """An argument's `type`. `expected` ends the sentence "... is not", and `unit` may follow the digits."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            value = float(text.strip().rstrip(unit))
+            if math.isfinite(value) and is_accepted(value):
+                return value
+        raise argparse.ArgumentTypeError(f"{text!r} is not {expected}")
+
+    return parse
 
 
 def window(text: str) -> tuple[float, float]:

@@ -38,11 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     watch_outputs.add_arguments(parser)
 
 
-def _interval(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) <= _LONGEST_INTERVAL_S:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to a day")
+_interval = reading.number(
+    lambda seconds: 0 < seconds <= _LONGEST_INTERVAL_S, "a number of seconds above 0 and up to a day"
+)
 
 
 def execute(options: argparse.Namespace) -> int:

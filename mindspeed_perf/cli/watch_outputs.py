@@ -5,13 +5,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib.util
-import math
 import os
 import re
 import time
 from typing import TYPE_CHECKING, Callable, Iterator, Protocol, Sequence
 
-from mindspeed_perf.cli import alert_command
+from mindspeed_perf.cli import alert_command, reading
 from mindspeed_perf.schema.errors import UserError
 
 if TYPE_CHECKING:
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--alert-after",
         metavar="SECONDS",
-        type=_seconds,
+        type=reading.number(lambda seconds: seconds >= 0, "a number of seconds, such as 60"),
         help=f"how long a state must last before its alert; {_LONG_WAIT_FACTOR} times as long in start-up, "
         f"checkpoints and evaluations (default: {_ALERT_AFTER_S:g})",
     )
@@ -50,13 +49,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_address,
         help="serve /metrics for Prometheus, on loopback unless a host is given",
     )
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, such as 60")
 
 
 def _address(text: str) -> tuple[str, int]:
