@@ -9,6 +9,7 @@ from mindspeed_perf.analysis.notes import Note, PlainNote
 from mindspeed_perf.analysis.sources import trace_run
 from mindspeed_perf.analysis.sources.trace_checks import quoted
 from mindspeed_perf.report import details, run_notes
+from mindspeed_perf.report.plan import notes as plan_notes
 from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.wording import ranks_text
 
@@ -39,7 +40,7 @@ def note_text(note: Note) -> str:
     raise NotImplementedError(f"no sentence is registered for {type(note).__name__}")
 
 
-for sentence in (*run_notes.SENTENCES, *details.SENTENCES):
+for sentence in (*run_notes.SENTENCES, *details.SENTENCES, *plan_notes.SENTENCES):
     note_text.register(sentence)
 
 
