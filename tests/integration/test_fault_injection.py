@@ -10,7 +10,7 @@ from tests.support.launch import JOBS, ROOT, pretrain
 FLAGS = (
     "--train-iters 90 --eval-interval 5 --num-layers-per-virtual-pipeline-stage 1 --timing-log-level 1 "
     "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather --log-timers-to-tensorboard "
-    "--recompute-granularity selective"
+    "--recompute-granularity selective --global-batch-size 4"
 )
 SETTINGS = {
     "MINDSPEED_PERF_CLEAN": "always",
