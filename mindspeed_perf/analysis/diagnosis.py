@@ -135,7 +135,6 @@ def _is_comparable(run: StepTable, earlier_rows: Array, rows: Array, earlier: Di
 def _goes_on(finding: Finding[Evidence], later: Diagnosis) -> bool:
     return finding.continues and any(
         (each.cause, each.places) == (finding.cause, finding.places)
-        and each.episode is not None
         and each.episode.pattern is not Pattern.SHIFT
         for each in later.continuing_faults
     )
@@ -143,7 +142,7 @@ def _goes_on(finding: Finding[Evidence], later: Diagnosis) -> bool:
 
 def _as_ended(run: StepTable, finding: Finding[Evidence]) -> Finding[Evidence]:
     episode = finding.episode
-    if episode is None or not episode.continues:
+    if not episode.continues:
         return finding
     ended = replace(episode, last_step=int(run.steps[episode.between[-1]]))
     return replace(finding, episode=ended, gain_after_first=None)

@@ -38,13 +38,12 @@ class Finding(Generic[EvidenceT]):
     evidence: EvidenceT
     #: In order of rank. Empty where the whole job is concerned.
     places: Sequence[Rank]
+    episode: Episode
     #: The share of its episode's time that fixing this alone would save. None if no estimate can be trusted.
     gain_fraction: float | None
     remedy: Remedy = Remedy()
     #: Orders a finding that has no estimated gain.
     rough_gain: float = 0.0
-    #: None stands for all the analysed steps. The diagnosis fills it in.
-    episode: Episode | None = None
     fix: Fix | None = None
     #: The gain in its latest steps.
     latest_gain: float = 0.0
@@ -61,12 +60,11 @@ class Finding(Generic[EvidenceT]):
     def has_changed(self) -> bool:
         """Whether its latest steps lose clearly more, or less, than its episode does on average."""
         low, high = sorted((self.best_estimate, self.latest_gain))
-        is_lasting = self.episode is not None and self.episode.is_lasting
-        return self.continues and is_lasting and low > 0 and high >= 1.3 * low + 0.02
+        return self.continues and self.episode.is_lasting and low > 0 and high >= 1.3 * low + 0.02
 
     @property
     def continues(self) -> bool:
-        return self.episode is None or self.episode.continues
+        return self.episode.continues
 
     @property
     def cause(self) -> str:

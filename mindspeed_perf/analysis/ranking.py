@@ -14,13 +14,12 @@ _MUCH_MORE = 1.3
 
 def in_order(context: Context) -> list[Finding[Evidence]]:
     """Faults that continue, then what is lost by design, then faults that have ended; each by gain."""
-    findings = [replace(each, episode=each.episode or context.throughout) for each in context.findings]
-    findings = sorted((_over_all_time(context, each) for each in findings), key=sort_key)
+    findings = sorted((_over_all_time(context, each) for each in context.findings), key=sort_key)
     first = findings[:1]
     for index, finding in enumerate(findings[1:], 1):
         if finding.continues and finding.evidence.is_fault and finding.gain_fraction is not None:
             gain_after_first = context.gain_after(finding, first) or 0.0
-            gain_after_first *= share_in_steps(context.run, (finding.episode or context.throughout).between)
+            gain_after_first *= share_in_steps(context.run, finding.episode.between)
             if gain_after_first >= _MUCH_MORE * finding.gain_fraction + context.least_gain:
                 findings[index] = replace(finding, gain_after_first=gain_after_first)
     return findings
@@ -28,7 +27,7 @@ def in_order(context: Context) -> list[Finding[Evidence]]:
 
 def _over_all_time(context: Context, finding: Finding[Evidence]) -> Finding[Evidence]:
     """A cause inside the steps gains nothing while the job saves or evaluates."""
-    if isinstance(finding.evidence, Checkpoint) or not finding.evidence.is_fault or finding.episode is None:
+    if isinstance(finding.evidence, Checkpoint) or not finding.evidence.is_fault:
         return finding
     share = share_in_steps(context.run, finding.episode.between)
     gain = None if finding.gain_fraction is None else finding.gain_fraction * share

@@ -40,7 +40,7 @@ def with_findings(parts: Parts, context: Context) -> Parts:
     """Steps without spans leave waiting unexplained. A finding in them says what was waited for."""
     parts = dict(parts)
     for finding in context.findings:
-        evidence, episode = finding.evidence, finding.episode or context.throughout
+        evidence, episode = finding.evidence, finding.episode
         if finding.gain_fraction is None and context.graph is not None:
             part = evidence.part if isinstance(evidence, JobSlowdown) else None
             part = Part.STRAGGLER_WAIT if isinstance(evidence, SlowRank) else part

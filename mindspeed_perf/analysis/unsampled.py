@@ -11,7 +11,7 @@ import numpy as np
 from mindspeed_perf.analysis.causes import CAUSES
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.coincidences import coinciding
-from mindspeed_perf.analysis.episodes import Episode, Pattern
+from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.numbers import ratio
 from mindspeed_perf.analysis.simulation.engine import Unreplayable
@@ -32,11 +32,7 @@ def with_slow_steps(context: Context) -> Findings:
         shown = np.flatnonzero(np.isin(run.steps, slow.shown) & ~run.is_disturbed)
         if len(run.configurations(np.union1d(context.rows, shown))) > 1:
             continue
-        found = [
-            _for_all(slow, each, each.episode, run)
-            for each in _findings_in(run, shown)
-            if each.episode is not None and _is_about(slow, each, run)
-        ]
+        found = [_for_all(slow, each, run) for each in _findings_in(run, shown) if _is_about(slow, each, run)]
         if found:
             findings = [each for each in findings if not _is_about(slow, each, run)]
             findings += [each for each in found if each.best_estimate >= context.least_gain]
@@ -54,7 +50,7 @@ def _findings_in(run: StepTable, rows: Array) -> Findings:
 
 
 def _is_about(slow: SlowSteps, finding: Finding[Evidence], run: StepTable) -> bool:
-    return finding.episode is not None and _slow_share(slow, run, finding.episode.rows, 1) >= _LEAST_SHARE
+    return _slow_share(slow, run, finding.episode.rows, 1) >= _LEAST_SHARE
 
 
 def _slow_share(slow: SlowSteps, run: StepTable, rows: Array, reach: int = 0) -> float:
@@ -64,8 +60,9 @@ def _slow_share(slow: SlowSteps, run: StepTable, rows: Array, reach: int = 0) ->
     return ratio(step_ms[slow.holds(near).any(axis=1)].sum(), step_ms.sum())
 
 
-def _for_all(slow: SlowSteps, finding: Finding[Evidence], seen: Episode, run: StepTable) -> Finding[Evidence]:
+def _for_all(slow: SlowSteps, finding: Finding[Evidence], run: StepTable) -> Finding[Evidence]:
     """From the steps that were shown to all that they stand for."""
+    seen = finding.episode
     episode = replace(
         seen,
         first_step=slow.first_step,

@@ -44,7 +44,7 @@ def finding_texts(diagnosis: Diagnosis) -> list[FindingText]:
             # A gain without a fix comes from a formula or from the step times, not from the replay.
             if finding.fix is not None and not diagnosis.estimates_reliable:
                 gain += " (unreliable)"
-        if finding.episode is not None and not finding.continues:
+        if not finding.continues:
             cost = "" if finding.gain_fraction is None else f", cost about {finding.gain_fraction:.0%} then"
             gain = f"ended at step {finding.episode.last_step}{cost}"
         words = _words(finding)
@@ -57,7 +57,7 @@ def _words(finding: Finding[Evidence]) -> Description:
     """With the sentences that all causes share."""
     words = describe(finding.evidence, finding)
     sentences = [words.evidence]
-    if finding.episode is not None and len(finding.episode.rows) and finding.evidence.is_fault:
+    if len(finding.episode.rows) and finding.evidence.is_fault:
         sentences += _when(finding.episode)
     if finding.has_changed:
         sentences.append(f"In the latest steps it costs {finding.latest_gain:.0%}.")
@@ -102,7 +102,6 @@ def diagnosis_json(diagnosis: Diagnosis) -> Json:
 
 def _finding_json(finding: Finding[Evidence]) -> Json:
     words, episode = _words(finding), finding.episode
-    assert episode is not None
     return {
         "cause": finding.cause,
         "ranks": finding.ranks,

@@ -100,7 +100,7 @@ def _down(health: Health) -> str:
 def _degraded(diagnosis: Diagnosis) -> str:
     first, text = diagnosis.findings[0], finding_texts(diagnosis)[0]
     sentence = text.title
-    if first.episode is not None and first.episode.pattern is not Pattern.THROUGHOUT:
+    if first.episode.pattern is not Pattern.THROUGHOUT:
         sentence += f", since step {first.episode.first_step}"
     if first.gain_fraction is not None:
         gain, when = (first.latest_gain, "now ") if first.has_changed else (first.gain_fraction, "")

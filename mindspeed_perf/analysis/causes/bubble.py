@@ -63,7 +63,7 @@ def find(context: Context) -> list[Finding[Bubble]]:
         return []
     convert = best.change is Change.MORE_CHUNKS and context.options.checkpoint_is_tied_to_split
     remedy = Remedy(best.flags, convert_checkpoint=convert)
-    return [Finding(Bubble(int(microbatches), now, best), [], gain, remedy)]
+    return [Finding(Bubble(int(microbatches), now, best), [], context.throughout, gain, remedy)]
 
 
 def _options(context: Context, schedule: Schedule, microbatches: int) -> list[Option]:

@@ -75,7 +75,7 @@ def find(context: Context) -> list[Finding[Checkpoint]]:
         period=interval if is_regular else None,
     )
     remedy = Remedy(flags=saving.asynchronous_flags if saving.asynchronous_flags.add else rarer)
-    return [Finding(evidence, (), gain, remedy, gain, episode, latest_gain=gain)]
+    return [Finding(evidence, (), episode, gain, remedy, gain, latest_gain=gain)]
 
 
 def _saves(context: Context) -> tuple[Array, Array, Array]:

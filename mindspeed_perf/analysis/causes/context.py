@@ -119,12 +119,12 @@ class Context:
         rough = float(np.clip(share, 0, 1)) * episode.time_share
         gain = None if fix is None else self.replays.gain(fix, episode)
         if gain is None:
-            return Finding(evidence, places, None, remedy, rough, episode, fix, rough)
-        return Finding(evidence, places, max(0.0, gain.overall), remedy, rough, episode, fix, gain.latest)
+            return Finding(evidence, places, episode, None, remedy, rough, fix, rough)
+        return Finding(evidence, places, episode, max(0.0, gain.overall), remedy, rough, fix, gain.latest)
 
     def matters(self, finding: Finding[Evidence], after: Sequence[Finding[Evidence]] = ()) -> bool:
         """Whether it is worth naming: as things are, or once the earlier findings and `after` are fixed."""
-        gain, episode = finding.best_estimate, finding.episode or self.throughout
+        gain, episode = finding.best_estimate, finding.episode
         if not episode.continues:
             if episode.between[-1] == self.rows[-1]:  # Too brief to have lasted, and too new to have ended.
                 return False
@@ -141,14 +141,14 @@ class Context:
         fixes = self.fixes_of(fixed)
         if finding.fix is None or not fixes:
             return None
-        gain = self.replays.gain(finding.fix, finding.episode or self.throughout, fixes)
+        gain = self.replays.gain(finding.fix, finding.episode, fixes)
         return None if gain is None else gain.overall
 
     def fixes_of(self, findings: Sequence[Finding[Evidence]]) -> list[tuple[Fix, Episode]]:
-        return [(each.fix, each.episode or self.throughout) for each in findings if each.fix is not None]
+        return [(each.fix, each.episode) for each in findings if each.fix is not None]
 
     def rows_since_faults_ended(self) -> Array:
-        ended = [each.episode.between[-1] for each in self.findings if each.episode and not each.continues]
+        ended = [each.episode.between[-1] for each in self.findings if not each.continues]
         return np.asarray(self.rows[self.rows > max(ended, default=-1)])
 
     def positions(self, rows: Array) -> Array:

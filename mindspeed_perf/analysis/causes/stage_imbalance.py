@@ -127,7 +127,7 @@ def _work_ms(context: Context) -> Array:
     work_ms[:, list(context.unexplained)] = np.nan
     for finding in context.findings:
         if isinstance(finding.evidence, SlowRank):
-            steps = context.positions((finding.episode or context.throughout).rows)
+            steps = context.positions(finding.episode.rows)
             work_ms[np.ix_(steps, np.unique(context.group_of[context.columns(finding.places)]))] = np.nan
     return np.asarray(work_ms)
 

@@ -49,11 +49,7 @@ class SteadyFindings:
         if not (is_first_look or has_ended):
             findings = [each for each in findings if not _is_premature(each, before, step, len(rows))]
         faults = [finding for finding in findings if finding.continues and finding.evidence.is_fault]
-        self._shown = [
-            _Shown(finding, table.steps[finding.episode.rows], step)
-            for finding in faults
-            if finding.episode is not None
-        ]
+        self._shown = [_Shown(finding, table.steps[finding.episode.rows], step) for finding in faults]
         # A new fault may be the better explanation of one that has gone.
         is_explained_anew = any(all(not _is_same(each, one.finding) for one in before) for each in faults)
         if not (has_ended or is_explained_anew):
@@ -82,7 +78,7 @@ def _is_same(one: Finding[Evidence], other: Finding[Evidence]) -> bool:
 
 def _is_premature(finding: Finding[Evidence], before: list[_Shown], step: int, analysed_steps: int) -> bool:
     """A watch looks after every step, which gives noise many more chances than one report does."""
-    if finding.episode is None or finding.is_urgent or not (finding.continues and finding.evidence.is_fault):
+    if finding.is_urgent or not (finding.continues and finding.evidence.is_fault):
         return False
     if any(_is_same(finding, one.finding) for one in before):
         return False
@@ -92,7 +88,7 @@ def _is_premature(finding: Finding[Evidence], before: list[_Shown], step: int, a
 
 
 def _has_clearly_ended(finding: Finding[Evidence], shown: Finding[Evidence]) -> bool:
-    if finding.episode is None or finding.episode.last_step is None or shown.episode is None:
+    if finding.episode.last_step is None:
         return False
     return finding.episode.last_step >= shown.episode.first_step and finding.best_estimate >= _CLEAR_GAIN
 
@@ -101,7 +97,7 @@ def _with_first_step(finding: Finding[Evidence], before: list[_Shown], table: St
     """Once the steps around its beginning have left the table, what they showed stands."""
     earlier = next((one.finding.episode for one in before if _is_same(finding, one.finding)), None)
     episode = finding.episode
-    if earlier is None or episode is None or not episode.continues or table.coverage.totals is None:
+    if earlier is None or not episode.continues or table.coverage.totals is None:
         return finding
     gaps = np.flatnonzero(np.diff(table.steps) > 1)
     if not len(gaps) or max(earlier.first_step, episode.first_step) >= table.steps[gaps[-1] + 1] + 1:
@@ -112,7 +108,6 @@ def _with_first_step(finding: Finding[Evidence], before: list[_Shown], table: St
 
 def _in_table(shown: _Shown, table: StepTable, rows: Array) -> Finding[Evidence]:
     episode, steps = shown.finding.episode, table.steps[rows]
-    assert episode is not None
     episode = replace(
         episode, rows=rows[np.isin(steps, shown.steps)], between=rows[steps >= episode.first_step]
     )

@@ -50,7 +50,7 @@ def _slow_rank(slow: SlowRank, finding: Finding[Any]) -> Description:
         advice += _how_to_trace(to_trace)
     figures = {
         "factor": round(slow.factor, 3),
-        "from_step": finding.episode and finding.episode.first_step,
+        "from_step": finding.episode.first_step,
         "hosts": list(finding.remedy.hosts_to_check),
         "devices": [place.device for place in finding.places if place.device],
     }

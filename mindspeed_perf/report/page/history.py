@@ -81,7 +81,7 @@ def _episodes(diagnosis: Diagnosis) -> list[Json]:
     """When each fault was at work. Its number is that in the list of findings."""
     episodes = []
     for number, (finding, text) in enumerate(zip(diagnosis.findings, finding_texts(diagnosis)), 1):
-        if finding.evidence.is_fault and finding.episode is not None:
+        if finding.evidence.is_fault:
             episodes.append(
                 {
                     "chart": _chart_of(finding),

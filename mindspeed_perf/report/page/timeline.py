@@ -100,7 +100,7 @@ def _steps_with_faults(by_time: Array, diagnosis: Diagnosis) -> dict[str, int]:
     """A typical step of the whole job may not show a fault that began late, or strikes only sometimes."""
     picks = {}
     for number, finding in enumerate(diagnosis.findings[:_MOST_FINDINGS_WITH_A_STEP], 1):
-        if finding.evidence.is_fault and finding.continues and finding.episode is not None:
+        if finding.evidence.is_fault and finding.continues:
             struck = by_time[np.isin(by_time, finding.episode.rows)]
             if len(struck) and not _is_leak(finding) and finding.episode.pattern is not Pattern.THROUGHOUT:
                 picks[f"shows finding {number}"] = int(struck[len(struck) // 2])

@@ -72,7 +72,7 @@ def _replayed(context: Context, graph: StepGraph, axis: str, removed: Fix, hidde
 def _from_sums(context: Context, axis: str, exposed_ms: Array) -> Exposure:
     share = exposed_ms / context.step_times_ms
     for finding in _transfer_findings(context):
-        episode = finding.episode or context.throughout
+        episode = finding.episode
         share[context.positions(episode.rows)] -= max(
             finding.best_estimate / episode.time_share, finding.latest_gain
         )

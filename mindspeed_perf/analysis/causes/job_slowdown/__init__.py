@@ -134,7 +134,7 @@ def _lengthens_steps(finding: Finding[Evidence]) -> bool:
 
 def _steps_of(context: Context, finding: Finding[Evidence]) -> Array:
     """The positions of the steps that it may have lengthened."""
-    during = finding.episode or context.throughout
+    during = finding.episode
     # Of bursts, a replay's sample shows only some.
     active = context.positions(during.between if during.is_sampled else during.rows)
     if isinstance(finding.evidence, HostWork) and not finding.evidence.on_all_ranks:
@@ -147,10 +147,7 @@ def _uneven_steps(context: Context, known: list[Finding[Evidence]]) -> Array:
     """By step: a known cause makes some of these far longer than others, so a long one says nothing new."""
     is_uneven = np.zeros(len(context.rows), dtype=bool)
     for finding in known:
-        if (
-            isinstance(finding.evidence, _VARY_BY_STEP)
-            or not (finding.episode or context.throughout).is_lasting
-        ):
+        if isinstance(finding.evidence, _VARY_BY_STEP) or not finding.episode.is_lasting:
             is_uneven[_steps_of(context, finding)] = True
     return is_uneven
 
@@ -166,7 +163,7 @@ def _remainder(
     added_ms, step_ms = _by_analysed_step(context, growth, growth.added_ms), context.step_times_ms
     explained_ms = np.zeros(len(added_ms))
     for finding in known:
-        during = finding.episode or context.throughout
+        during = finding.episode
         share = max(finding.best_estimate, finding.latest_gain, finding.rough_gain) / during.time_share
         if during.pattern is Pattern.THROUGHOUT and episode.rows[0] > context.rows[0]:
             # Only its growth explains a change.

@@ -54,7 +54,7 @@ def growths(context: Context) -> list[PartGrowth]:
     lengthen_compute = (Jitter, SequenceImbalance) if context.run.layout.ep_size > 1 else (Jitter,)
     is_uneven = np.zeros(len(history.rows), dtype=bool)
     for finding in context.findings:
-        if isinstance(finding.evidence, lengthen_compute) and finding.episode is not None:
+        if isinstance(finding.evidence, lengthen_compute):
             is_uneven |= np.isin(history.rows, finding.episode.between)
     every = [
         _compute(history, _explained_groups(context, history.rows), is_uneven, data_noise),
@@ -111,7 +111,7 @@ def _explained_groups(context: Context, rows: Array) -> Array:
     """By row and group: an earlier finding explains why its compute changed."""
     is_named = np.zeros((len(rows), len(context.stage_of_group)), dtype=bool)
     for finding in context.findings:
-        evidence, episode = finding.evidence, finding.episode or context.throughout
+        evidence, episode = finding.evidence, finding.episode
         is_in_groups = isinstance(evidence, SlowLink) and evidence.axis not in ("pp", "dp")
         if is_in_groups or isinstance(evidence, (SlowRank, ExpertImbalance, StageImbalance, MemoryPressure)):
             may_drift = isinstance(evidence, ExpertImbalance)

@@ -24,9 +24,7 @@ class SpeedUp(Note):
 
 
 def largest_speed_up(context: Context, findings: Sequence[Finding[Evidence]], least: float) -> SpeedUp | None:
-    if not all(
-        finding.continues and (finding.episode or context.throughout).is_lasting for finding in findings
-    ):
+    if not all(finding.continues and finding.episode.is_lasting for finding in findings):
         return None
     parts = stretches(np.log(context.step_times_ms), least)
     levels_ms = np.array([median(context.step_times_ms[part]) for part in parts])

@@ -33,9 +33,9 @@ def with_death(run: StepTable, findings: list[Finding[Evidence]]) -> list[Findin
     finding: Finding[Evidence] = Finding(
         evidence,
         places,
+        Episode(no_rows, no_rows, step, None, Pattern.SHIFT),
         None,
         remedy_for(evidence),
-        episode=Episode(no_rows, no_rows, step, None, Pattern.SHIFT),
         is_urgent=True,
     )
     # The pressure that led up to it is the same fault.

@@ -141,7 +141,7 @@ def _judged(context: Context, pool: Pool, stretches: list[_Stretch]) -> list[Fin
     in_the_job = step + steps_left <= (evidence.planned_steps or math.inf)
     is_near = steps_left <= step - launch_start or (in_the_job and steps_left * context.step_ms < _SOON_MS)
     is_urgent = bool(continues and (is_near or evidence.out_of_memory_step))
-    return [Finding(evidence, places, None, episode=episode, is_urgent=is_urgent)]
+    return [Finding(evidence, places, episode, None, is_urgent=is_urgent)]
 
 
 def _would_show(context: Context, pool: Pool, leak: _Stretch, rows: Array) -> bool:

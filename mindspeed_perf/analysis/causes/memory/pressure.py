@@ -129,7 +129,7 @@ def _filled_by_leak(context: Context, total_bytes: Array) -> Array:
     filled = np.zeros((len(context.rows), len(total_bytes)), dtype=bool)
     for finding in context.findings:
         leak = finding.evidence
-        if isinstance(leak, MemoryLeak) and not leak.on_host and finding.episode is not None:
+        if isinstance(leak, MemoryLeak) and not leak.on_host:
             is_named = np.isin([place.rank for place in context.run.ranks], finding.ranks)
             is_much = leak.grown_bytes >= (1 - _FULL) * total_bytes
             filled[context.positions(finding.episode.between)] = is_named & is_much

@@ -49,7 +49,7 @@ class Pauses:
 
     def finding(self, evidence: _EvidenceT, places: Sequence[Rank], remedy: Remedy) -> Finding[_EvidenceT]:
         gain, fix = (self.gain, self.fix) if self.is_replayed else (None, None)
-        return Finding(evidence, places, gain, remedy, self.gain, self.episode, fix, self.latest_gain)
+        return Finding(evidence, places, self.episode, gain, remedy, self.gain, fix, self.latest_gain)
 
 
 def costly_pauses(
