@@ -50,10 +50,6 @@ def _uses(options: LaunchOptions, *arguments: str) -> bool:
     return any(map(options.arguments.get, arguments))
 
 
-def _is_mindspeed(options: LaunchOptions) -> bool:
-    return options.is_mindspeed_llm or any(map(options.versions.get, ("mindspeed", "torch_npu")))
-
-
 def _for_replicas(options: LaunchOptions) -> list[str]:
     if _uses(options, *_OWN_GRADIENT_SYNC) or options.arguments.get("optimizer") == "muon":
         return []
@@ -70,7 +66,7 @@ def _for_replicas(options: LaunchOptions) -> list[str]:
 def _for_tensors(options: LaunchOptions) -> list[str]:
     if not _uses(options, "sequence_parallel"):
         return []
-    if _is_mindspeed(options):
+    if options.is_mindspeed:
         switch, is_possible = "use_ascend_mc2", not _uses(options, *_NOT_WITH_MC2)
     else:
         has_engine = options.arguments.get("transformer_impl") == "transformer_engine"
@@ -81,7 +77,7 @@ def _for_tensors(options: LaunchOptions) -> list[str]:
 def _for_experts(options: LaunchOptions) -> list[str]:
     if options.arguments.get("moe_token_dispatcher_type") != "alltoall":
         return []
-    if _is_mindspeed(options):
+    if options.is_mindspeed:
         switch = "moe_alltoall_overlap_comm"
         is_possible = _uses(options, "moe_grouped_gemm") and not _uses(options, *_NOT_WITH_ALL_TO_ALL_OVERLAP)
     else:

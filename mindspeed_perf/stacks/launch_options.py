@@ -62,6 +62,10 @@ class LaunchOptions:
         return bool(self.versions.get("mindspeed_llm"))
 
     @property
+    def is_mindspeed(self) -> bool:
+        return self.is_mindspeed_llm or any(map(self.versions.get, ("mindspeed", "torch_npu")))
+
+    @property
     def checkpoint_is_tied_to_split(self) -> bool:
         """Only a distributed checkpoint loads into another split."""
         distributed = self.arguments.get("ckpt_format") in ("torch_dist", "zarr", "fsdp_dtensor")

@@ -1,0 +1,61 @@
+"""The arguments that a plan can change, by Megatron's names, and which stacks have them."""
+
+from __future__ import annotations
+
+import re
+
+from mindspeed_perf.stacks.launch_options import LaunchOptions, flag_of
+
+LAYERS, STAGES = "num_layers", "pipeline_model_parallel_size"
+FIRST, LAST = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
+EMBEDDING_COUNTS = "account_for_embedding_in_pipeline_split"
+LOSS_COUNTS = "account_for_loss_in_pipeline_split"
+LAYOUT, LAYER_LIST, EMPTY_LAYERS = "pipeline_model_parallel_layout", "num_layer_list", "noop_layers"
+DENSE_LAYERS = "first_k_dense_replace"
+CHUNKS, CHUNK_LAYERS = "num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage"
+GROUP = "microbatch_group_size_per_vp_stage"
+GRANULARITY, METHOD, RECOMPUTED = "recompute_granularity", "recompute_method", "recompute_num_layers"
+#: Megatron turns it into a granularity, which it overrules, and forgets it.
+SELECTIVE = "recompute_activations"
+MICRO_BATCH, GLOBAL_BATCH = "micro_batch_size", "global_batch_size"
+SHARDED_OPTIMIZER = "use_distributed_optimizer"
+GRADIENT_OVERLAP, PARAMETER_OVERLAP = "overlap_grad_reduce", "overlap_param_gather"
+NO_TRANSFER_OVERLAP = "no_overlap_p2p_communication"
+TENSOR_OVERLAPS = ("tp_comm_overlap", "use_ascend_mc2")
+EXPERT_OVERLAPS = ("overlap_moe_expert_parallel_comm", "moe_alltoall_overlap_comm")
+
+SPLITTING = (FIRST, LAST, EMBEDDING_COUNTS, LOSS_COUNTS, LAYOUT, LAYER_LIST, EMPTY_LAYERS)
+PLACING = (LAYERS, DENSE_LAYERS, *SPLITTING, CHUNKS, CHUNK_LAYERS)
+RECOMPUTING = (GRANULARITY, METHOD, RECOMPUTED)
+
+# The first Megatron release with each argument.
+_SINCE = {
+    **dict.fromkeys((FIRST, LAST), (0, 9)),
+    GROUP: (0, 10),
+    **dict.fromkeys((CHUNKS, EMBEDDING_COUNTS, LOSS_COUNTS), (0, 11)),
+    LAYOUT: (0, 13),
+}
+
+
+def flag(argument: str) -> str:
+    return "--microbatch-group-size-per-virtual-pipeline-stage" if argument == GROUP else flag_of(argument)
+
+
+def is_before(options: LaunchOptions, release: tuple[int, int]) -> bool:
+    """False if the run does not name its Megatron release."""
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", str(options.versions.get("megatron")))
+    return found is not None and (int(found[1]), int(found[2])) < release
+
+
+def stack_has(options: LaunchOptions, argument: str) -> bool:
+    if argument in (LAYER_LIST, DENSE_LAYERS):
+        return options.is_mindspeed_llm
+    is_recorded = argument in options.accepts or argument in options.arguments
+    if argument == EMPTY_LAYERS:
+        return is_recorded or (options.is_mindspeed_llm and not is_before(options, (0, 8)))
+    if argument in (*TENSOR_OVERLAPS, *EXPERT_OVERLAPS):
+        return is_recorded
+    if argument not in _SINCE or options.arguments.get(argument):
+        return True
+    # Not every run says whether its stack knows the microbatch group.
+    return not is_before(options, _SINCE[argument]) and (is_recorded or argument == GROUP)
