@@ -39,7 +39,11 @@ def test_the_sampled_microbatches_are_scaled_to_the_step(run):
         **{"part": "mlp", "layer": 20, "chunk": 1, "recompute_ms": 0, "expert_load": None},
         **{"forward_ms": pytest.approx(1.5, abs=1e-3), "backward_ms": pytest.approx(3, abs=1e-3)},
         "communication_ms": pytest.approx(2 * JOB.collective_ms, abs=1e-3),
-        **{"parameters": layers.PARAMETERS, "activation_bytes": layers.ACTIVATION_BYTES},
+        **{
+            "parameters": layers.PARAMETERS,
+            "activation_bytes": layers.ACTIVATION_BYTES,
+            "recomputed_bytes": None,
+        },
     }
 
 

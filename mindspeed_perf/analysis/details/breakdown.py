@@ -46,6 +46,8 @@ class LayerCost:
     activation_bytes: int | None
     #: The tokens of the busiest rank's experts, over the mean of its group.
     expert_load: float | None
+    #: What its recomputation leaves allocated. None if it has none.
+    recomputed_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -240,6 +242,7 @@ def _layers(details: Details, rank_step_weight: Array) -> dict[int, list[LayerCo
             parameters=_count_or_none(parts.parameters[entries].max()),
             activation_bytes=_count_or_none(parts.activation_bytes[entries].max()),
             expert_load=float_or_none(_mean(load[entries], forwards), 3) if has_load else None,
+            recomputed_bytes=_count_or_none(parts.recomputed_bytes[entries].max()),
         )
         layers.setdefault(int(stage[first]), []).append(cost)
     return layers

@@ -58,6 +58,8 @@ class Parts:
     tokens: Array
     parameters: Array
     activation_bytes: Array
+    #: Only a backward has them.
+    recomputed_bytes: Array
 
 
 def split_passes(records: Records, collectives: Collectives) -> tuple[Passes, Parts]:
@@ -109,6 +111,8 @@ def _parts(records: Records, passes: Passes, waits: _Waits) -> Parts:
     is_counted = sums(of_experts, details["tokens"][experts] >= 0, count) > 0
     tokens = np.where(is_counted, sums(of_experts, details["tokens"][experts], count), -1)
     is_forward = details["kind"][chosen] == DetailKind.LAYER_FORWARD
+    has_bytes = recomputes & (details["bytes"][timed] >= 0)
+    recomputed_bytes = sums(of_timed, details["bytes"][timed] * has_bytes, count)
     return Parts(
         in_pass,
         part[example],
@@ -123,6 +127,7 @@ def _parts(records: Records, passes: Passes, waits: _Waits) -> Parts:
         ),
         parameters=by_group(np.maximum, entry, np.where(is_forward, details["parameters"][chosen], -1)),
         activation_bytes=by_group(np.maximum, entry, np.where(is_forward, details["bytes"][chosen], -1)),
+        recomputed_bytes=np.where(sums(of_timed, has_bytes, count) > 0, recomputed_bytes, -1),
     )
 
 

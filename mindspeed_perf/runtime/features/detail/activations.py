@@ -1,4 +1,4 @@
-"""The memory that each part of a forward leaves allocated, from the allocator's counters on the host."""
+"""The memory that each part of a forward or a recomputation leaves allocated, by the allocator's counters."""
 
 from __future__ import annotations
 
@@ -34,3 +34,23 @@ class RetainedBytes:
         for detail, allocated in reversed(parts):
             before = min(allocated, after)  # What a later part freed was not retained.
             detail.bytes, after = after - before, before
+
+
+class RecomputedBytes:
+    """What a forward would keep without recomputation. Each part is measured in one backward."""
+
+    def __init__(self) -> None:
+        self._backward_by_part: dict[tuple[str, int], Span] = {}
+        #: The bytes allocated as the open part began, if it is being measured.
+        self._before: int | None = None
+
+    def begin_part(self, name: str, layer: int, backward: Span) -> None:
+        if self._backward_by_part.setdefault((name, layer), backward) is backward:
+            stats = device.current().allocator_stats()
+            self._before = None if stats is None else stats.allocated_bytes
+
+    def end_part(self, detail: Detail) -> None:
+        before, self._before = self._before, None
+        stats = None if before is None else device.current().allocator_stats()
+        if before is not None and stats is not None:
+            detail.bytes = max(0, stats.allocated_bytes - before)

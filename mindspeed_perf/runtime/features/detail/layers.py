@@ -12,7 +12,7 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
-from mindspeed_perf.runtime.features.detail.activations import RetainedBytes
+from mindspeed_perf.runtime.features.detail.activations import RecomputedBytes, RetainedBytes
 from mindspeed_perf.runtime.features.detail.sampling import Sampler
 from mindspeed_perf.runtime.features.detail.tracker import Tracker
 from mindspeed_perf.runtime.hooks import HookSet, hooks_at
@@ -39,6 +39,7 @@ class LayerTiming:
         self._sampler = sampler
         self._backward_stopped = signals.timer_stopped[timer_names.BACKWARD]
         self._retained = RetainedBytes()
+        self._recomputed = RecomputedBytes()
         self._recomputation_hooks = HookSet()
         self._handles: list[Any] = []
         self._part: Part | None = None
@@ -201,6 +202,8 @@ class LayerTiming:
         if detail is not None:
             detail.layer = part.layer
             detail.span.flags |= SAMPLED
+            if kind is DetailKind.LAYER_RECOMPUTE:
+                self._recomputed.begin_part(part.name.value, part.layer, within)
 
     def _end_if_open(self, part: Part) -> None:
         if self._part is part:
@@ -210,6 +213,7 @@ class LayerTiming:
         detail, self._detail, self._part, self._tracker.parent = self._detail, None, None, None
         if detail is not None:
             self._tracker.end(detail)
+            self._recomputed.end_part(detail)
 
     def _wrap_checkpoint_backward(self, original: Function) -> Function:
         """It repeats `run_function`, and then runs that work's backward."""
