@@ -18,7 +18,7 @@ from mindspeed_perf.analysis.causes import (
 from mindspeed_perf.analysis.causes.communication import exposed_communication, slow_group_link, slow_link
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.memory import leak, pressure
-from mindspeed_perf.analysis.causes.pauses import data_wait, gc_pause, host_work
+from mindspeed_perf.analysis.causes.pauses import batch_preparation, data_wait, gc_pause, host_work
 from mindspeed_perf.analysis.finding import Evidence, Finding
 
 #: They run in this order, and each sees the earlier findings. Most leave out what those explain.
@@ -26,6 +26,7 @@ CAUSES: tuple[Callable[[Context], Sequence[Finding[Evidence]]], ...] = (
     slow_rank.find,
     slow_group_link.find,
     expert_imbalance.find,
+    batch_preparation.find,
     slow_end_stage.find,
     sequence_imbalance.find,
     stage_imbalance.find,

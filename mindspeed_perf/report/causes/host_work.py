@@ -7,6 +7,7 @@ from typing import Any
 from mindspeed_perf.analysis.causes.pauses.host_work import HostWork
 from mindspeed_perf.analysis.finding import Finding, hosts_of
 from mindspeed_perf.report.causes.description import Description, describe, who
+from mindspeed_perf.report.causes.slow_defaults import host_settings_advice
 from mindspeed_perf.report.wording import milliseconds, ranks_text
 
 
@@ -30,6 +31,8 @@ def _host_work(work: HostWork, finding: Finding[Any]) -> Description:
             "Look for logging, uploads or other file access there, and do it less often or in a background "
             "thread. A timer from mindspeed_perf.get_timers() around the code will be named here."
         )
+        if work.settings:
+            advice = f"{host_settings_advice(work.settings)} If work remains: {advice}"
         if work.may_be_loader:
             advice += " Data wait is not measured there, so it may also be the loader."
     figures = {

@@ -36,6 +36,8 @@ class Job:
     backward_ratio: float = 2.0
     transfer_ms: float = 0.5
     data_ms: float = 0.1
+    #: After each read, for copying and broadcasting the batch.
+    batch_ms: float = 0.0
     loss_ms: float = 0.1
     grad_sync_ms: float = 8.0
     embedding_sync_ms: float = 1.0

@@ -108,6 +108,7 @@ class Stage:
             tokens = np.where(reads, MICRO_BATCH_SIZE * SEQ_LENGTH, -1)
             loaded = at + costs.data_ms()
             self.record("data-wait", SpanKind.DATA, at, loaded, **place, detail=tokens, present=reads)
+            loaded = loaded + job.batch_ms
             self.record("batch-generator", SpanKind.BATCH, at, loaded)
             at = _together(loaded, axis=2)
             if self.layers:

@@ -9,6 +9,7 @@ import numpy as np
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.pauses.cost import Pauses, costly_pauses, worst_columns
 from mindspeed_perf.analysis.causes.pauses.host_timers import CoveringTimer, covering_timer
+from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.groups import over_groups
 from mindspeed_perf.analysis.host_time import between_steps_ms, host_work_ms
@@ -16,6 +17,8 @@ from mindspeed_perf.analysis.numbers import dense_ids, largest, mean, median, pe
 from mindspeed_perf.analysis.recorded_step import HOST_STALL
 from mindspeed_perf.analysis.simulation.step_graph import GAP, StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.stacks import slow_defaults
+from mindspeed_perf.stacks.slow_defaults import HostSetting
 
 # Every loop takes some time between its spans, and in CPU mode no backlog hides the schedule's own Python.
 # On all ranks and in all steps, this much is no fault: a share of the step, or so long for each span.
@@ -37,6 +40,8 @@ class HostWork(Evidence):
     timer: CoveringTimer | None
     #: A loader that no hook sees would look the same.
     may_be_loader: bool
+    #: The launch's own settings that can explain it.
+    settings: list[HostSetting]
 
 
 def find(context: Context) -> list[Finding[HostWork]]:
@@ -104,12 +109,28 @@ def _finding(context: Context, pauses: Pauses) -> Finding[HostWork]:
         elif 0 < is_between.sum() < everyone:
             columns = np.flatnonzero(is_between if is_between.mean() <= 0.5 else ~is_between)
     places, on_all_ranks = context.places(columns), len(columns) == everyone
+    work_ms, between_steps = float(mean(largest(by_step_ms, axis=1))), bool(is_between[columns].mean() > 0.5)
+    settings = [] if timer else _settings(context, pauses.episode, work_ms, between_steps, on_all_ranks)
     evidence = HostWork(
-        float(mean(largest(by_step_ms, axis=1))),
-        bool(is_between[columns].mean() > 0.5),
+        work_ms,
+        between_steps,
         on_all_ranks,
         everyone == 1,
         timer,
         may_be_loader=bool(np.isnan(context.run.table["data_ms"][rows][:, columns]).all()),
+        settings=settings,
     )
-    return pauses.finding(evidence, places, Remedy(hosts_to_check=() if on_all_ranks else hosts_of(places)))
+    remedy = Remedy(slow_defaults.flags_of(settings), hosts_to_check=() if on_all_ranks else hosts_of(places))
+    return pauses.finding(evidence, places, remedy)
+
+
+def _settings(
+    context: Context, episode: Episode, work_ms: float, between_steps: bool, on_all_ranks: bool
+) -> list[HostSetting]:
+    """The launch's settings that do work at those steps and in that place."""
+    if episode.period and between_steps:
+        is_on_multiples = (context.run.steps[episode.rows] % episode.period == 0).mean() > 0.5
+        return slow_defaults.settings_with_period(context.options, episode.period) if is_on_multiples else []
+    if on_all_ranks and episode.pattern is Pattern.THROUGHOUT:
+        return slow_defaults.settings_in_every_step(context.options, between_steps, work_ms)
+    return []
