@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Mapping
+from dataclasses import replace
+from typing import Any, Mapping, NamedTuple
 
 from mindspeed_perf.schema.model_shape import ModelShape
 
@@ -63,6 +64,41 @@ def flops_per_sample(model: ModelShape, arguments: Mapping[str, Any]) -> float |
         return _FLOPS_PER_WEIGHT * _size(model.seq_length) * _weights_per_token(model, arguments)
     except UnknownSize:
         return None
+
+
+class LayerSize(NamedTuple):
+    """Of a whole layer, before TP and EP divide it. Norms, biases and routers are left out."""
+
+    #: For one token's forward, and the part of that in attention's scores and values.
+    multiply_adds: float
+    core_attention: float
+    #: Those that every replica holds, and those of the routed experts.
+    parameters: float
+    expert_parameters: float
+
+
+def layer_sizes(model: ModelShape, arguments: Mapping[str, Any]) -> list[LayerSize] | None:
+    """For each layer that is not empty. None if they cannot be counted."""
+    if any(arguments.get(name) for name in _OTHER_LAYERS):
+        return None
+    count_attention = _latent_attention if model.multi_latent_attention else _attention
+    try:
+        attention, is_moe = count_attention(model, arguments), _moe_layers(model, arguments)
+        # Only the core grows with the sequence.
+        core = count_attention(replace(model, seq_length=2 * _size(model.seq_length)), arguments) - attention
+        sizes = {}
+        if not all(is_moe):
+            total = attention + _mlp_matrices(model) * _size(model.hidden_size) * _size(model.ffn_hidden_size)
+            sizes[False] = LayerSize(total, core, total - core, 0)
+        if any(is_moe):
+            total, routed = attention + _moe(model, arguments), _size(model.moe_router_topk)
+            expert = _moe(replace(model, moe_router_topk=routed + 1), arguments) - _moe(model, arguments)
+            sizes[True] = LayerSize(
+                total, core, total - core - routed * expert, _size(model.num_experts) * expert
+            )
+    except UnknownSize:
+        return None
+    return [sizes[each] for each in is_moe]
 
 
 def _weights_per_token(model: ModelShape, arguments: Mapping[str, Any]) -> float:

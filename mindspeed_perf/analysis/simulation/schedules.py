@@ -23,19 +23,24 @@ class Schedule:
     name: ClassVar[str]
     stages: int
     chunks: int = 1
+    #: How many microbatches go through every chunk before the next ones start. None: as many as stages.
+    microbatch_group: int | None = None
+
+    @property
+    def group_size(self) -> int:
+        return self.microbatch_group or self.stages
 
     def actions(self, stage: int, microbatches: int) -> list[Action]:
         """In a rank's order: some forwards, then forwards and backwards in turn, then the rest."""
-        # A group of as many microbatches as stages goes through every chunk before the next group starts.
         order = [
             (chunk, microbatch)
-            for first in range(0, microbatches, self.stages)
+            for first in range(0, microbatches, self.group_size)
             for chunk in range(self.chunks)
-            for microbatch in range(first, min(first + self.stages, microbatches))
+            for microbatch in range(first, min(first + self.group_size, microbatches))
         ]
         forwards = [Action(SpanKind.FORWARD, chunk, microbatch) for chunk, microbatch in order]
         backwards = [Action(SpanKind.BACKWARD, self.chunks - 1 - chunk, number) for chunk, number in order]
-        warm_up = min(self._warm_up_forwards(stage), len(order))
+        warm_up = min(self.warm_up_forwards(stage), len(order))
         in_turn = [action for pair in zip(forwards[warm_up:], backwards) for action in pair]
         return forwards[:warm_up] + in_turn + backwards[len(order) - warm_up :]
 
@@ -50,7 +55,7 @@ class Schedule:
         """The share of the schedule in which a stage is idle, with equal stages and free transfers."""
         return ratio(self.stages - 1, self.chunks * microbatches + self.stages - 1)
 
-    def _warm_up_forwards(self, stage: int) -> int:
+    def warm_up_forwards(self, stage: int) -> int:
         raise NotImplementedError
 
 
@@ -60,22 +65,22 @@ class NoPipeline(Schedule):
     def bubble_fraction(self, microbatches: float) -> float:
         return 0.0
 
-    def _warm_up_forwards(self, stage: int) -> int:
+    def warm_up_forwards(self, stage: int) -> int:
         return 0
 
 
 class OneForwardOneBackward(Schedule):
     name = "1f1b"
 
-    def _warm_up_forwards(self, stage: int) -> int:
+    def warm_up_forwards(self, stage: int) -> int:
         return self.stages - stage - 1
 
 
 class Interleaved(Schedule):
     name = "interleaved"
 
-    def _warm_up_forwards(self, stage: int) -> int:
-        return 2 * (self.stages - stage - 1) + (self.chunks - 1) * self.stages
+    def warm_up_forwards(self, stage: int) -> int:
+        return 2 * (self.stages - stage - 1) + (self.chunks - 1) * self.group_size
 
 
 def schedule_named(name: str, stages: int, chunks: int) -> Schedule | None:
@@ -83,3 +88,10 @@ def schedule_named(name: str, stages: int, chunks: int) -> Schedule | None:
         if schedule.name == name:
             return schedule(stages, chunks)
     return None
+
+
+def schedule_for(stages: int, chunks: int, microbatch_group: int | None = None) -> Schedule:
+    """The one that Megatron picks."""
+    if stages == 1:
+        return NoPipeline(1)
+    return Interleaved(stages, chunks, microbatch_group) if chunks > 1 else OneForwardOneBackward(stages)
