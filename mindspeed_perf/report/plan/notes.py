@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
+from mindspeed_perf.analysis.planning.memory import MemoryGrows, MemoryNote
 from mindspeed_perf.analysis.planning.time import TimeNote
+from mindspeed_perf.report.wording import size
 
 _ABOUT_TIME = {
     TimeNote.EQUAL_LAYERS: "No detail step timed every layer, so layers count as equal and ranges are wider.",
@@ -14,11 +16,34 @@ _ABOUT_TIME = {
         "If `report` names a fault, fix that first."
     ),
 }
+_ABOUT_MEMORY = {
+    MemoryNote.FROM_SHAPE: (
+        "No detail step measured every layer's activations. They come from the model's shape, scaled to the "
+        "recorded peaks, so memory ranges are wider."
+    ),
+    MemoryNote.UNEXPLAINED: "The layers' bytes do not add up to the recorded memory, so ranges are wider.",
+    MemoryNote.VARIES: "Memory varies with the experts' routing or the data, so later steps may need more.",
+    MemoryNote.NO_STEADY_PEAK: (
+        "Fewer than two steps finished, and a first step needs less memory than later ones. "
+        "The current peaks are estimates too."
+    ),
+}
 
 
 def about_time(note: TimeNote) -> str:
     return _ABOUT_TIME[note]
 
 
+def about_memory(note: MemoryNote) -> str:
+    return _ABOUT_MEMORY[note]
+
+
+def memory_grows(note: MemoryGrows) -> str:
+    return (
+        f"Memory grows by {size(note.bytes_per_step)} in each step. A configuration fits only if it has room "
+        "for that until the job's last step."
+    )
+
+
 #: A function for each kind of note, which its argument's annotation names.
-SENTENCES: tuple[Callable[[Any], str], ...] = (about_time,)
+SENTENCES: tuple[Callable[[Any], str], ...] = (about_time, about_memory, memory_grows)

@@ -1,0 +1,165 @@
+"""The parameters and activations of each part of the model, measured where the run allows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mindspeed_perf.analysis.details.breakdown import LayerCost
+from mindspeed_perf.analysis.planning.memory.formulas import Formulas
+from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.schema.details import ModelPart
+from mindspeed_perf.stacks.configuration.choices import RecomputeMethod
+
+#: The parts that are no layers come after the layers.
+EMBEDDING, MTP, OUTPUT = -3, -2, -1
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """On one rank, for one microbatch of the recorded size. The last axis is by part."""
+
+    dense_parameters: Array
+    expert_parameters: Array
+    #: What a forward keeps without recomputation, and with the selective one.
+    whole_bytes: Array
+    selective_bytes: Array
+    #: What its backward needs for a moment, beside those.
+    working_bytes: Array
+    selective_working_bytes: Array
+    #: Of its largest weight.
+    largest_parameters: Array
+    #: The stage that it was on.
+    stage: Array
+    has_experts: Array
+    #: Whether every layer's parameters and `whole_bytes` were measured, and its `selective_bytes` too.
+    is_measured: bool
+    is_selective_measured: bool
+
+
+def part_sizes(job: RecordedJob, formulas: Formulas) -> Sizes:
+    placement, recomputation = job.configuration.placement, job.configuration.recomputation
+    is_selective = recomputation.method is RecomputeMethod.SELECTIVE
+    measured, ends = _measured_parts(job)
+    rows, stages, has_experts, is_measured = [], [], [], True
+    for position, count in enumerate(placement.layers):
+        for place in range(count):
+            attention, mlp = measured[position][place] if measured[position] else (None, None)
+            has_experts.append(mlp.part is ModelPart.MOE if mlp else formulas.has_experts(len(rows)))
+            is_repeated = place < recomputation.whole_layers(count)
+            kept = [_activation_bytes(part, is_repeated, is_selective) for part in (attention, mlp)]
+            is_measured &= None not in kept
+            rows.append(_layer(formulas, has_experts[-1], attention, mlp, kept, is_selective))
+            stages.append(position % placement.stages)
+    last = rows[-1] if rows else _layer(formulas, False, None, None, [None, None], False)
+    rows += _ends(job, formulas, ends, last)
+    stages += [0, placement.mtp_position % placement.stages, placement.stages - 1]
+    dense, experts, whole, selective, working, selective_working, largest = np.array(rows, dtype=float).T
+    return Sizes(
+        dense,
+        experts,
+        whole,
+        selective,
+        working,
+        selective_working,
+        largest,
+        np.array(stages),
+        np.array([*has_experts, False, False, False]),
+        is_measured,
+        is_selective_measured=is_measured and is_selective,
+    )
+
+
+def _measured_parts(
+    job: RecordedJob,
+) -> tuple[list[list[tuple[LayerCost, LayerCost]]], dict[ModelPart, LayerCost]]:
+    """By position: each layer's attention and MLP, or none unless all are there. And the other parts."""
+    placement = job.configuration.placement
+    layers: list[list[tuple[LayerCost, LayerCost]]] = [[] for _ in placement.layers]
+    ends = {}
+    for stage, breakdown in job.breakdown.stages.items() if job.breakdown else ():
+        parts = breakdown.layers or []
+        ends.update({part.part: part for part in parts if part.layer is None})
+        attentions = {part.layer: part for part in parts if part.part is ModelPart.ATTENTION}
+        mlps = [part for part in parts if part.part in (ModelPart.MLP, ModelPart.MOE)]
+        pairs = [(attentions[mlp.layer], mlp) for mlp in mlps if mlp.layer in attentions]
+        if stage < placement.stages and len(pairs) == placement.layers_by_stage[stage]:
+            for position in range(stage, len(layers), placement.stages):
+                count = placement.layers[position]
+                layers[position], pairs = pairs[:count], pairs[count:]
+    return layers, ends
+
+
+def _activation_bytes(part: LayerCost | None, is_repeated: bool, is_selective: bool) -> float | None:
+    if part is None or is_repeated:
+        return part.recomputed_bytes if part else None
+    if part.activation_bytes is None:
+        return None
+    return part.activation_bytes + ((part.recomputed_bytes or 0) if is_selective else 0)
+
+
+def _layer(
+    formulas: Formulas,
+    has_experts: bool,
+    attention: LayerCost | None,
+    mlp: LayerCost | None,
+    kept: list[float | None],
+    is_selective: bool,
+) -> list[float]:
+    usual = formulas.mlp(has_experts)
+    usual_attention_bytes = formulas.attention_bytes + formulas.core_bytes
+    attention_bytes = usual_attention_bytes if kept[0] is None else kept[0]
+    whole = attention_bytes + (usual.activation_bytes if kept[1] is None else kept[1])
+    core = attention_bytes * formulas.core_bytes / usual_attention_bytes
+    parameters = formulas.attention_parameters + usual.dense_parameters + usual.expert_parameters
+    experts = usual.expert_parameters
+    if attention and mlp and attention.parameters is not None and mlp.parameters is not None:
+        parameters = attention.parameters + mlp.parameters
+        experts = max(0, mlp.parameters - usual.dense_parameters) if has_experts else 0
+        if is_selective and None not in kept:
+            core = (attention.recomputed_bytes or 0) + (mlp.recomputed_bytes or 0)
+    # The attention's backward comes when the MLP's activations are free again.
+    in_attention = 2 * formulas.scores_bytes - (whole - attention_bytes)
+    working = [max(usual.widest_bytes, in_attention + repeated) for repeated in (0, core)]
+    return [parameters - experts, experts, whole, whole - core, *working, usual.largest_parameters]
+
+
+def _ends(
+    job: RecordedJob, formulas: Formulas, measured: dict[ModelPart, LayerCost], layer: list[float]
+) -> list[list[float]]:
+    """The embedding, MTP, whose layers are like the last one, and the output layer."""
+
+    def counted(part: ModelPart, parameters: float, kept_bytes: float) -> tuple[float, float]:
+        cost = measured.get(part)
+        if cost is None:
+            return parameters, kept_bytes
+        return cost.parameters or parameters, cost.activation_bytes or kept_bytes
+
+    table, depth, hidden = formulas.table_parameters, formulas.mtp_layers, formulas.hidden_bytes
+    embedding, embedding_bytes = counted(ModelPart.EMBEDDING, table, hidden)
+    output, output_bytes = counted(ModelPart.OUTPUT_LAYER, table, (1 + depth) * formulas.loss_bytes)
+    dense, experts, whole, selective = (depth * size for size in layer[:4])
+    dense += depth * formulas.mtp_projection_parameters
+    mtp, _ = counted(ModelPart.MTP, dense + experts, 0)
+    cost, joining_bytes = measured.get(ModelPart.MTP), 6 * depth * hidden
+    if (
+        cost
+        and cost.activation_bytes
+        and job.configuration.recomputation.method is not RecomputeMethod.UNIFORM
+    ):
+        is_selective = job.configuration.recomputation.method is RecomputeMethod.SELECTIVE
+        joining_bytes = max(0, cost.activation_bytes - int(selective if is_selective else whole))
+    experts = min(experts, mtp)
+    return [
+        [embedding, 0, embedding_bytes, embedding_bytes, 0, 0, table],
+        [
+            mtp - experts,
+            experts,
+            whole + joining_bytes,
+            selective + joining_bytes,
+            *(layer[4:] if depth else [0, 0, 0]),
+        ],
+        [output, 0, output_bytes, output_bytes, formulas.logits_bytes, formulas.logits_bytes, table],
+    ]
