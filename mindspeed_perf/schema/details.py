@@ -8,6 +8,10 @@ from typing import NamedTuple
 
 from mindspeed_perf.schema.spans import SPAN_FIELDS
 
+DETAIL_EVERY_VARIABLE = "MINDSPEED_PERF_DETAIL_EVERY"
+#: Not a round number, or it would fall on the steps that log and save.
+DEFAULT_DETAIL_EVERY = 101
+
 
 class DetailKind(enum.IntEnum):
     """The number is what a record stores, and means nothing else. It never changes."""

@@ -22,6 +22,7 @@ from mindspeed_perf.analysis.sources.rank_log import RankLog, read_heartbeat
 from mindspeed_perf.analysis.sources.records import Heartbeat, integer
 from mindspeed_perf.analysis.sources.run import Run
 from mindspeed_perf.schema import profiles
+from mindspeed_perf.schema.details import DEFAULT_DETAIL_EVERY, DETAIL_EVERY_VARIABLE
 from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.profiles import Answer, Request
 
@@ -34,8 +35,6 @@ _UNANSWERED_S = 90.0
 _TIMED_STEPS = 32
 #: How much later a trace may begin, to avoid an evaluation, a checkpoint or a detail step.
 _LONGEST_DELAY_S = 60.0
-#: The header holds only the settings that were given.
-_DEFAULT_DETAIL_EVERY = 101
 _NOT_RUNNING = {"failed": "it has failed", "off": "it no longer records", None: "it has no heartbeat"}
 
 
@@ -179,9 +178,7 @@ class RunningJob:
         header = self._launch.first.header
         periods = [integer(header.arguments.get(name)) for name in ("eval_interval", "save_interval")]
         with contextlib.suppress(ValueError):
-            periods.append(
-                int(str(header.settings.get("MINDSPEED_PERF_DETAIL_EVERY", _DEFAULT_DETAIL_EVERY)))
-            )
+            periods.append(int(str(header.settings.get(DETAIL_EVERY_VARIABLE, DEFAULT_DETAIL_EVERY))))
         return [period for period in periods if period is not None and period > 1]
 
 

@@ -9,12 +9,12 @@ from mindspeed_perf.runtime.feature import Feature, FeatureHost
 from mindspeed_perf.runtime.guard import SKIPPED
 from mindspeed_perf.runtime.recording.settings import DISK_MB, RECORD
 from mindspeed_perf.runtime.signals import Signals, StepCall
+from mindspeed_perf.schema.details import DEFAULT_DETAIL_EVERY, DETAIL_EVERY_VARIABLE
 
 if TYPE_CHECKING:
     from mindspeed_perf.runtime.features.detail.step import DetailStep
 
-# Not a round number, or it would fall on the steps that log and save.
-DETAIL_EVERY = settings.number("MINDSPEED_PERF_DETAIL_EVERY", 101, int, 0, 1e9, "steps")
+DETAIL_EVERY = settings.number(DETAIL_EVERY_VARIABLE, DEFAULT_DETAIL_EVERY, int, 0, 1e9, "steps")
 # By then the optimizer has its state and the communicators are open.
 EARLY_STEP = 3
 
