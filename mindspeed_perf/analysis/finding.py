@@ -18,6 +18,24 @@ class Evidence:
     cause: ClassVar[str]
     #: False for time that a job loses by design.
     is_fault: ClassVar[bool] = True
+    #: False for time that is no part of any step's.
+    is_inside_steps: ClassVar[bool] = True
+    #: It makes some steps far longer than others, even while it lasts.
+    varies_by_step: ClassVar[bool] = False
+
+    @property
+    def lengthens_steps(self) -> bool:
+        return self.is_fault and self.is_inside_steps
+
+    @property
+    def explains_slow_compute(self) -> bool:
+        """Whether it says why the forwards and backwards of its ranks take longer."""
+        return False
+
+    @property
+    def reaches_next_step(self) -> bool:
+        """Whether other ranks may wait for it in the step after its own."""
+        return False
 
 
 EvidenceT = TypeVar("EvidenceT", bound=Evidence, covariant=True)

@@ -23,6 +23,7 @@ _LEAST_SHARE, _ADVISED_SHARE = 0.05, 0.02
 @dataclass(frozen=True)
 class Checkpoint(Evidence):
     cause = "checkpoint"
+    is_inside_steps = False
     saves: int
     save_ms: float
     #: The steps from one save to the next, and their time.

@@ -37,6 +37,7 @@ _PASSES_PER_FORWARD = 3
 @dataclass(frozen=True)
 class ExpertImbalance(InsideCompute):
     cause = "expert_imbalance"
+    explains_slow_compute = True
     #: The busy layers, the costliest first, each with the busiest rank's tokens over the mean in `last_step`.
     layers: Sequence[tuple[int, float]]
     #: The same over all those layers, in the first detail step that was read and the last that was uneven.

@@ -39,6 +39,7 @@ class Coupling(enum.Enum):
 @dataclass(frozen=True)
 class Jitter(Evidence):
     cause = "jitter"
+    varies_by_step = True
     #: In a step, the mean of what the latest rank computes beyond its usual time.
     late_ms: float
     #: How many groups were the latest at some time, and how many there are.

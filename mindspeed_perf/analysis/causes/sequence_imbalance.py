@@ -40,6 +40,7 @@ class Sign(enum.Enum):
 @dataclass(frozen=True)
 class SequenceImbalance(Evidence):
     cause = "sequence_imbalance"
+    varies_by_step = True
     #: The standard deviation of a microbatch's cost, over its mean. With Sign.TOKENS, that of a replica's.
     variation: float
     sign: Sign

@@ -48,6 +48,7 @@ class AdvisedSplit:
 @dataclass(frozen=True)
 class StageImbalance(Evidence):
     cause = "stage_imbalance"
+    explains_slow_compute = True
     #: By stage, in a step.
     compute_ms: Sequence[float]
     #: The heavy stage's compute over the mean of the others.

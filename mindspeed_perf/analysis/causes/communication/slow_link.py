@@ -35,6 +35,7 @@ _MOST_FAULTS = 6
 @dataclass(frozen=True)
 class SlowLink(InsideCompute):
     cause = "slow_link"
+    varies_by_step = True
     #: "pp", "dp", "tp", "cp" or "ep".
     axis: str
     slowest: Sequence[Rank]
@@ -47,6 +48,10 @@ class SlowLink(InsideCompute):
     #: Every slow link has an end on this host, and on no other.
     shared_host: str | None = None
     compute_share: Array | float = 0.0
+
+    @property
+    def explains_slow_compute(self) -> bool:
+        return self.axis not in ("pp", "dp")
 
 
 class _Link(NamedTuple):

@@ -8,16 +8,9 @@ import numpy as np
 
 from mindspeed_perf.analysis.accounting.parts import Part
 from mindspeed_perf.analysis.accounting.step_time import step_parts_ms
-from mindspeed_perf.analysis.causes.checkpoint import Checkpoint
-from mindspeed_perf.analysis.causes.communication.slow_link import SlowLink
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.jitter import Jitter
 from mindspeed_perf.analysis.causes.job_slowdown.parts import PartGrowth, growths
 from mindspeed_perf.analysis.causes.job_slowdown.speed_ups import largest_speed_up
-from mindspeed_perf.analysis.causes.memory.pressure import MemoryPressure
-from mindspeed_perf.analysis.causes.pauses.gc_pause import GcPause
-from mindspeed_perf.analysis.causes.pauses.host_work import HostWork
-from mindspeed_perf.analysis.causes.sequence_imbalance import SequenceImbalance
 from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.levels import FEWEST_STEPS
@@ -29,7 +22,6 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 # A job's speed wanders by a few percent, and on CPUs with whatever else the machine does.
 _LEAST_LOSS, _LEAST_LOSS_ON_CPU = 0.05, 0.25
 _STEPS_COMPARED = 10
-_VARY_BY_STEP = (GcPause, Jitter, MemoryPressure, SequenceImbalance, SlowLink)
 
 
 @dataclass(frozen=True)
@@ -60,7 +52,7 @@ def find(context: Context) -> list[Finding[JobSlowdown]]:
             if is_large and is_new and context.matters(finding):
                 findings.append(finding)
     # Whatever slowed the step, it must not go unnamed.
-    known = [each for each in (*context.findings, *findings) if _lengthens_steps(each)]
+    known = [each for each in (*context.findings, *findings) if each.evidence.lengthens_steps]
     calm = of_step._replace(added_ms=np.where(_uneven_steps(context, known), np.nan, of_step.added_ms))
     lasting = [each for each in _episodes(context, of_step, least) if each.is_lasting]
     bursts = [each for each in _episodes(context, calm, least) if not _overlaps(each, lasting)]
@@ -128,17 +120,12 @@ def _in_a_part(context: Context, growth: PartGrowth, episode: Episode) -> Findin
     )
 
 
-def _lengthens_steps(finding: Finding[Evidence]) -> bool:
-    return finding.evidence.is_fault and not isinstance(finding.evidence, Checkpoint)
-
-
 def _steps_of(context: Context, finding: Finding[Evidence]) -> Array:
     """The positions of the steps that it may have lengthened."""
     during = finding.episode
     # Of bursts, a replay's sample shows only some.
     active = context.positions(during.between if during.is_sampled else during.rows)
-    if isinstance(finding.evidence, HostWork) and not finding.evidence.on_all_ranks:
-        # The other ranks may wait for it in the next step.
+    if finding.evidence.reaches_next_step:
         return np.union1d(active, np.minimum(active + 1, len(context.rows) - 1))
     return active
 
@@ -147,7 +134,7 @@ def _uneven_steps(context: Context, known: list[Finding[Evidence]]) -> Array:
     """By step: a known cause makes some of these far longer than others, so a long one says nothing new."""
     is_uneven = np.zeros(len(context.rows), dtype=bool)
     for finding in known:
-        if isinstance(finding.evidence, _VARY_BY_STEP) or not finding.episode.is_lasting:
+        if finding.evidence.varies_by_step or not finding.episode.is_lasting:
             is_uneven[_steps_of(context, finding)] = True
     return is_uneven
 

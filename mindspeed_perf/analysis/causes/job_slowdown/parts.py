@@ -11,10 +11,7 @@ from mindspeed_perf.analysis.causes.communication.slow_link import SlowLink
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.expert_imbalance import ExpertImbalance
 from mindspeed_perf.analysis.causes.jitter import Jitter
-from mindspeed_perf.analysis.causes.memory.pressure import MemoryPressure
 from mindspeed_perf.analysis.causes.sequence_imbalance import SequenceImbalance
-from mindspeed_perf.analysis.causes.slow_rank import SlowRank
-from mindspeed_perf.analysis.causes.stage_imbalance import StageImbalance
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.groups import by_group, group_ids
 from mindspeed_perf.analysis.job_facts import microbatch_counts
@@ -112,8 +109,7 @@ def _explained_groups(context: Context, rows: Array) -> Array:
     is_named = np.zeros((len(rows), len(context.stage_of_group)), dtype=bool)
     for finding in context.findings:
         evidence, episode = finding.evidence, finding.episode
-        is_in_groups = isinstance(evidence, SlowLink) and evidence.axis not in ("pp", "dp")
-        if is_in_groups or isinstance(evidence, (SlowRank, ExpertImbalance, StageImbalance, MemoryPressure)):
+        if evidence.explains_slow_compute:
             may_drift = isinstance(evidence, ExpertImbalance)
             if len(context.earlier_rows) or may_drift or episode.pattern is not Pattern.THROUGHOUT:
                 groups = context.group_of[context.columns(finding.places)]

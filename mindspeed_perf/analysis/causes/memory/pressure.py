@@ -67,6 +67,8 @@ class Usage:
 @dataclass(frozen=True)
 class MemoryPressure(Evidence):
     cause = "memory_pressure"
+    explains_slow_compute = True
+    varies_by_step = True
     #: None if only cleaning costs time.
     shortage: Shortage | None
     #: On the fullest of the finding's ranks.

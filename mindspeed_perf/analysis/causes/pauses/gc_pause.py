@@ -18,6 +18,7 @@ _LEAST_TOGETHER = 0.7
 @dataclass(frozen=True)
 class GcPause(Evidence):
     cause = "gc_pause"
+    varies_by_step = True
     #: The most that one rank paused in one step.
     longest_ms: float
     #: The mean rank's pauses over the longest: 1 if all pause in the same steps.

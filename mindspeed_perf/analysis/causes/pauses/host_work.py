@@ -43,6 +43,10 @@ class HostWork(Evidence):
     #: The launch's own settings that can explain it.
     settings: list[HostSetting]
 
+    @property
+    def reaches_next_step(self) -> bool:
+        return not self.on_all_ranks
+
 
 def find(context: Context) -> list[Finding[HostWork]]:
     work_ms = host_work_ms(context.run, context.rows)

@@ -32,6 +32,7 @@ _MOST_FINDINGS = 6
 @dataclass(frozen=True)
 class SlowRank(Evidence):
     cause = "slow_rank"
+    explains_slow_compute = True
     #: Of the slowest group, or the slowest member of one.
     factor: float
     reference: Reference
