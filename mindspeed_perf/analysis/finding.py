@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, Sequence, TypeVar
 
 from mindspeed_perf.analysis.episodes import Episode
-from mindspeed_perf.analysis.gains import Fix
+from mindspeed_perf.analysis.gains import Fix, share_in_steps
+from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.stacks.launch_options import FlagChange
 
@@ -69,6 +70,16 @@ class Finding(Generic[EvidenceT]):
     gain_after_first: float | None = None
     #: It has ended the job or soon will, so it comes before any gain.
     is_urgent: bool = False
+
+    def over_all_time(self, run: StepTable) -> Finding[EvidenceT]:
+        """A cause inside the steps gains nothing while the job saves or evaluates."""
+        if not self.evidence.lengthens_steps:
+            return self
+        share = share_in_steps(run, self.episode.between)
+        gain = None if self.gain_fraction is None else self.gain_fraction * share
+        return replace(
+            self, gain_fraction=gain, rough_gain=self.rough_gain * share, latest_gain=self.latest_gain * share
+        )
 
     @property
     def best_estimate(self) -> float:

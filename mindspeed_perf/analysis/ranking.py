@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from mindspeed_perf.analysis.causes.checkpoint import Checkpoint
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.gains import share_in_steps
@@ -14,7 +13,7 @@ _MUCH_MORE = 1.3
 
 def in_order(context: Context) -> list[Finding[Evidence]]:
     """Faults that continue, then what is lost by design, then faults that have ended; each by gain."""
-    findings = sorted((_over_all_time(context, each) for each in context.findings), key=sort_key)
+    findings = sorted((each.over_all_time(context.run) for each in context.findings), key=sort_key)
     first = findings[:1]
     for index, finding in enumerate(findings[1:], 1):
         if finding.continues and finding.evidence.is_fault and finding.gain_fraction is not None:
@@ -23,20 +22,6 @@ def in_order(context: Context) -> list[Finding[Evidence]]:
             if gain_after_first >= _MUCH_MORE * finding.gain_fraction + context.least_gain:
                 findings[index] = replace(finding, gain_after_first=gain_after_first)
     return findings
-
-
-def _over_all_time(context: Context, finding: Finding[Evidence]) -> Finding[Evidence]:
-    """A cause inside the steps gains nothing while the job saves or evaluates."""
-    if isinstance(finding.evidence, Checkpoint) or not finding.evidence.is_fault:
-        return finding
-    share = share_in_steps(context.run, finding.episode.between)
-    gain = None if finding.gain_fraction is None else finding.gain_fraction * share
-    return replace(
-        finding,
-        gain_fraction=gain,
-        rough_gain=finding.rough_gain * share,
-        latest_gain=finding.latest_gain * share,
-    )
 
 
 def sort_key(finding: Finding[Evidence]) -> tuple[bool, bool, bool, float]:
