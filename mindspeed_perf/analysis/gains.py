@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Callable, NamedTuple, Sequence, Tuple, Union
+from typing import Callable, Iterator, NamedTuple, Sequence, Tuple, Union
 
 import numpy as np
 
@@ -110,17 +110,23 @@ def share_in_steps(run: StepTable, rows: Array) -> float:
 
 def fixed_delays(graph: StepGraph, fixes: Fixes) -> Array:
     """The graph's delays with each fix made in the steps of its episode."""
-    return _fixed(graph, fixes)[0]
+    delays = graph.baseline.copy()
+    for events, saved_ms in _savings(graph, fixes, graph.compute[1].copy()):
+        delays[events] = np.maximum(delays[events] - saved_ms, 0)
+    return delays
 
 
 def work_after(graph: StepGraph, fixes: Fixes) -> Array:
     """The times of `graph.compute`, less what those fixes take out of them."""
-    return np.maximum(_fixed(graph, fixes)[1] if fixes else graph.compute[1], 1e-6)
+    left_ms = graph.compute[1].copy()
+    for _ in _savings(graph, fixes, left_ms):
+        pass
+    return np.maximum(left_ms, 1e-6, out=left_ms)
 
 
-def _fixed(graph: StepGraph, fixes: Fixes) -> tuple[Array, Array]:
-    delays, (computes, work_ms) = graph.baseline.copy(), graph.compute
-    left_ms = work_ms.copy()
+def _savings(graph: StepGraph, fixes: Fixes, left_ms: Array) -> Iterator[tuple[Array | slice, Array]]:
+    """Each fix's events and what they save. It takes the savings in compute out of `left_ms`."""
+    computes, work_ms = graph.compute
     for fix, episode in fixes:
         if not (is_active := np.isin(graph.rows, episode.rows)).any():
             continue
@@ -131,5 +137,4 @@ def _fixed(graph: StepGraph, fixes: Fixes) -> tuple[Array, Array]:
             own = np.searchsorted(computes, events)
             saved_ms = saved_ms * left_ms[own] / np.maximum(work_ms[own], 1e-6)
             left_ms[own] -= saved_ms
-        delays[events] = np.maximum(delays[events] - saved_ms, 0)
-    return delays, left_ms
+        yield events, saved_ms
