@@ -8,6 +8,7 @@ import sys
 
 from mindspeed_perf.cli.reading import escape_what_stdout_cannot_encode, require_report_extra
 from mindspeed_perf.cli.stopping import interrupted_by_signals
+from mindspeed_perf.schema.errors import UserError
 from mindspeed_perf.schema.profiles import MOST_RANKS, MOST_STEPS, POLL_S
 
 _INTERRUPTED = 130
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     require_report_extra()
-    from mindspeed_perf.analysis.profiling.job import RunningJob
+    from mindspeed_perf.analysis.profiling.job import RunningJob, Untraceable
     from mindspeed_perf.analysis.profiling.request_file import pending
     from mindspeed_perf.report import profiling as words
 
@@ -43,6 +44,8 @@ def execute(options: argparse.Namespace) -> int:
             with pending(request, job.run_folders, job.is_over) as is_pending:
                 print(words.asked(request, job.seconds_until(request.first_step)), flush=True)
                 outcomes = job.wait_for(request, is_pending)
+    except Untraceable as error:
+        raise UserError(words.untraceable(error)) from None
     except KeyboardInterrupt:
         if request is not None:
             print(

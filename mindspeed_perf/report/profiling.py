@@ -4,9 +4,24 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from mindspeed_perf.analysis.profiling.job import Outcome
+from mindspeed_perf.analysis.profiling.job import Obstacle, Outcome, Problem, Untraceable
 from mindspeed_perf.report.wording import duration, printable, ranks_text, size
 from mindspeed_perf.schema.profiles import Request
+
+_OBSTACLES = {
+    Obstacle.FAILED: "it has failed",
+    Obstacle.NOT_RECORDING: "it no longer records",
+    Obstacle.NO_HEARTBEAT: "it has no heartbeat",
+    Obstacle.FINISHED: "it has finished",
+    Obstacle.SILENT: "it is not running: its heartbeat has stopped",
+    Obstacle.STALLED: "it is stalled, and a trace needs steps; `mindspeed-perf report` shows where",
+    Obstacle.OLDER_RELEASE: "it runs an older release of mindspeed_perf, which takes no requests",
+    Obstacle.REQUESTS_OFF: "it refuses requests: {}",
+    Obstacle.REFUSED: "it refused, because {}",
+    Obstacle.REQUEST_REMOVED: "the request was removed or replaced",
+    Obstacle.REQUEST_UNSEEN: "it did not see the request; is this the folder that the job writes to?",
+    Obstacle.NOTHING_WRITTEN: "its profiler left no trace in {}; the job's log may say why",
+}
 
 
 def asked(request: Request, wait_s: float) -> str:
@@ -37,7 +52,18 @@ def traces(outcomes: list[Outcome], device_kind: str | None) -> Iterator[str]:
 
 
 def failures(outcomes: list[Outcome]) -> list[str]:
-    return [printable(f"no trace of rank {one.rank}: {one.problem}") for one in outcomes if one.problem]
+    return [printable(f"no trace of rank {one.rank}: {_why(one.problem)}") for one in outcomes if one.problem]
+
+
+def untraceable(error: Untraceable) -> str:
+    return f"cannot trace rank {error.rank}: {_why(error.problem)}"
+
+
+def _why(problem: Problem) -> str:
+    detail = problem.detail
+    if problem.obstacle is Obstacle.REQUESTS_OFF:
+        detail = detail or "MINDSPEED_PERF_PROFILE=0"
+    return _OBSTACLES[problem.obstacle].format(detail)
 
 
 def _steps(first: int | None, last: int | None) -> str:

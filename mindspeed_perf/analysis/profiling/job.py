@@ -6,12 +6,13 @@ Steps are named by number and silence is timed here, so no two machines' clocks 
 from __future__ import annotations
 
 import contextlib
+import enum
 import math
 import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable
+from typing import Callable, NamedTuple
 
 import numpy as np
 
@@ -35,14 +36,46 @@ _UNANSWERED_S = 90.0
 _TIMED_STEPS = 32
 #: How much later a trace may begin, to avoid an evaluation, a checkpoint or a detail step.
 _LONGEST_DELAY_S = 60.0
-_NOT_RUNNING = {"failed": "it has failed", "off": "it no longer records", None: "it has no heartbeat"}
+
+
+class Obstacle(enum.Enum):
+    """Why a rank leaves no trace."""
+
+    FAILED = enum.auto()
+    NOT_RECORDING = enum.auto()
+    NO_HEARTBEAT = enum.auto()
+    FINISHED = enum.auto()
+    SILENT = enum.auto()
+    STALLED = enum.auto()
+    OLDER_RELEASE = enum.auto()
+    REQUESTS_OFF = enum.auto()
+    REFUSED = enum.auto()
+    REQUEST_REMOVED = enum.auto()
+    REQUEST_UNSEEN = enum.auto()
+    NOTHING_WRITTEN = enum.auto()
+
+
+_NOT_RUNNING = {"failed": Obstacle.FAILED, "off": Obstacle.NOT_RECORDING, None: Obstacle.NO_HEARTBEAT}
+
+
+class Problem(NamedTuple):
+    obstacle: Obstacle
+    #: The rank's own reason, or the folder in which its trace should be.
+    detail: str | None = None
+
+
+class Untraceable(Exception):
+    """A rank cannot take a request."""
+
+    def __init__(self, rank: int, problem: Problem) -> None:
+        super().__init__(rank, problem)
+        self.rank, self.problem = rank, problem
 
 
 @dataclass(frozen=True)
 class Outcome:
     rank: int
-    #: Why there is no trace.
-    problem: str | None = None
+    problem: Problem | None = None
     answer: Answer | None = None
     path: Path | None = None
     size_bytes: int = 0
@@ -62,25 +95,25 @@ class _FollowedRank:
         self.beat, self._heard_s = beat, time.monotonic()
         return True
 
-    def problem(self) -> str | None:
+    def problem(self) -> Problem | None:
         """Why waiting for this rank is of no use."""
         beat, answer, silent_s = self.beat, self.beat.profile, time.monotonic() - self._heard_s
         if beat.state != "running" or beat.ended:
-            return _NOT_RUNNING.get(beat.state or None, "it has finished")
+            return Problem(_NOT_RUNNING.get(beat.state or None, Obstacle.FINISHED))
         if answer is None:
-            return "it runs an older release of mindspeed_perf, which takes no requests"
+            return Problem(Obstacle.OLDER_RELEASE)
         if answer.state == profiles.OFF:
-            return f"it refuses requests: {answer.reason or 'MINDSPEED_PERF_PROFILE=0'}"
+            return Problem(Obstacle.REQUESTS_OFF, answer.reason)
         longest_s = profiles.LONGEST_PAUSE_S if beat.profiled else _SILENT_S
         if silent_s > longest_s or (silent_s > 3 * _MARGIN_S and process_exists(self.log) is False):
-            return "it is not running: its heartbeat has stopped"
+            return Problem(Obstacle.SILENT)
         if beat.stack and (not beat.profiled or (beat.quiet_s or 0.0) > profiles.LONGEST_PAUSE_S):
-            return "it is stalled, and a trace needs steps; `mindspeed-perf report` shows where"
+            return Problem(Obstacle.STALLED)
         return None
 
 
 class RunningJob:
-    """Raises a UserError, here and in `plan`, unless every one of those ranks can take a request."""
+    """Raises Untraceable or a UserError, here and in `plan`, unless all those ranks can take a request."""
 
     def __init__(self, folder: str, ranks: list[int]) -> None:
         self._folder, self._rank_numbers = folder, ranks
@@ -149,7 +182,7 @@ class RunningJob:
         for one in self._ranks:
             one.listen()
             if one.beat.state == "running" and not signs[one.rank].alive:
-                raise UserError(f"cannot trace rank {one.rank}: it is not running: its heartbeat has stopped")
+                raise Untraceable(one.rank, Problem(Obstacle.SILENT))
 
     def _has_started(self) -> bool:
         """A launch's first step says nothing of its speed."""
@@ -161,7 +194,7 @@ class RunningJob:
             if one is not self._ranks[0]:
                 one.listen()
             if problem := one.problem():
-                raise UserError(f"cannot trace rank {one.rank}: {problem}")
+                raise Untraceable(one.rank, problem)
 
     def _quick_step_s(self) -> float:
         log = self._ranks[0].log
@@ -193,13 +226,13 @@ def _outcome(one: _FollowedRank, request: Request, is_pending: bool, waited_s: f
     if answer is not None and state == profiles.DONE:
         return _written_trace(one, answer)
     if answer is not None and state == profiles.REFUSED:
-        return Outcome(one.rank, f"it refused, because {answer.reason}")
+        return Outcome(one.rank, Problem(Obstacle.REFUSED, answer.reason))
     if problem := one.problem():
         return Outcome(one.rank, problem)
     if state != profiles.TRACING and not is_pending:
-        return Outcome(one.rank, "the request was removed or replaced")
+        return Outcome(one.rank, Problem(Obstacle.REQUEST_REMOVED))
     if state is None and waited_s > _UNANSWERED_S and (one.beat.step or 0) > request.first_step:
-        return Outcome(one.rank, "it did not see the request; is this the folder that the job writes to?")
+        return Outcome(one.rank, Problem(Obstacle.REQUEST_UNSEEN))
     return None
 
 
@@ -212,4 +245,4 @@ def _written_trace(one: _FollowedRank, answer: Answer) -> Outcome:
             path = content[0] if len(content) == 1 else folder
             if path.suffix != ".tmp":
                 return Outcome(one.rank, None, answer, path, size_bytes)
-    return Outcome(one.rank, f"its profiler left no trace in {folder}; the job's log may say why")
+    return Outcome(one.rank, Problem(Obstacle.NOTHING_WRITTEN, str(folder)))
