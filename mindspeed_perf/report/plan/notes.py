@@ -6,6 +6,7 @@ from typing import Any, Callable
 
 from mindspeed_perf.analysis.planning.memory import MemoryGrows, MemoryNote
 from mindspeed_perf.analysis.planning.time import TimeNote
+from mindspeed_perf.report.plan import left_out
 from mindspeed_perf.report.wording import size
 
 _ABOUT_TIME = {
@@ -46,4 +47,4 @@ def memory_grows(note: MemoryGrows) -> str:
 
 
 #: A function for each kind of note, which its argument's annotation names.
-SENTENCES: tuple[Callable[[Any], str], ...] = (about_time, about_memory, memory_grows)
+SENTENCES: tuple[Callable[[Any], str], ...] = (about_time, about_memory, memory_grows, *left_out.SENTENCES)
