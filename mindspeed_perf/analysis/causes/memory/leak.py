@@ -10,10 +10,10 @@ import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.memory import shifts as memory_shifts
-from mindspeed_perf.analysis.causes.memory.growth import BLOCKS, Growth, steady_growth
 from mindspeed_perf.analysis.causes.memory.pools import Pool, pools
 from mindspeed_perf.analysis.episodes import Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.growth import BLOCKS, Growth, steady_growth
 from mindspeed_perf.analysis.health.out_of_memory import OutOfMemory, deaths_in
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import int_or_none, largest

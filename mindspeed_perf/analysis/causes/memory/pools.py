@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.memory.growth import without_gaps
 from mindspeed_perf.analysis.groups import by_group
+from mindspeed_perf.analysis.growth import without_gaps
 from mindspeed_perf.analysis.job_facts import rank_attribute
 from mindspeed_perf.analysis.numbers import largest, smallest
 from mindspeed_perf.analysis.sources.rank_log import Array

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.causes.memory.growth import without_gaps
 from mindspeed_perf.analysis.causes.memory.pools import Pool
 from mindspeed_perf.analysis.coincidences import Occasion, coinciding
+from mindspeed_perf.analysis.growth import without_gaps
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.sources.rank_log import Array
 

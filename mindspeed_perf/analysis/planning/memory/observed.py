@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes.memory.growth import steady_growth, without_gaps
+from mindspeed_perf.analysis.growth import steady_growth, without_gaps
 from mindspeed_perf.analysis.health.out_of_memory import deaths_in
 from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
 from mindspeed_perf.analysis.sources.figures import Figure
