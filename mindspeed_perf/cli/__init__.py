@@ -1,12 +1,13 @@
-"""The command line. Each subcommand is a module with `add_arguments` and `execute`."""
+"""The command line. Each subcommand is a module with `add_arguments`, `execute` and perhaps `parse`."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import os
 import sys
-from typing import Sequence
+from typing import Callable, Sequence
 
 from mindspeed_perf import __version__
 from mindspeed_perf.schema.errors import UserError
@@ -15,6 +16,7 @@ _COMMANDS = {
     "run": "run an unedited training script with the patches on",
     "report": "show where a run's time went",
     "watch": "follow a running job, with alerts and Prometheus metrics",
+    "plan": "predict the step time and memory of other configurations",
     "trace": "write a window of steps as a Perfetto trace",
     "profile": "ask a running job for a kernel trace of some ranks",
     "compare": "show what changed between two runs",
@@ -32,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    parse: Callable[[], argparse.Namespace] = functools.partial(parser.parse_args, words)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         # `run` is part of the training process, which must not load what other commands need.
@@ -39,8 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(execute=module.execute)
-    options = parser.parse_args(words)
+            if hasattr(module, "parse"):
+                parse = functools.partial(module.parse, command, words[1:])
     try:
+        options = parse()
         return int(options.execute(options))
     except UserError as error:
         print(f"mindspeed-perf: {error}", file=sys.stderr)

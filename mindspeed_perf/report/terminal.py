@@ -50,7 +50,7 @@ def verdict_line(state: State, sentence: str) -> Text:
 
 def show(summary: Summary, diagnosis: Diagnosis) -> None:
     screen = console()
-    _show_prose(screen, verdict_line(*verdict_text(summary, diagnosis)))
+    show_prose(screen, verdict_line(*verdict_text(summary, diagnosis)))
     screen.print()
     screen.print(printable(summary.title), style="bold", soft_wrap=True)
     screen.print(printable(headline(summary)), end="\n\n")
@@ -75,14 +75,14 @@ def show(summary: Summary, diagnosis: Diagnosis) -> None:
 
 def show_notes(screen: Console, notes: Iterable[Note]) -> None:
     for note in notes:
-        _show_prose(screen, Text(printable(f"Note: {note_text(note)}"), "yellow"))
+        show_prose(screen, Text(printable(f"Note: {note_text(note)}"), "yellow"))
 
 
-def _show_prose(screen: Console, text: Text, indent: str = "") -> None:
+def show_prose(screen: Console, text: Text, indent: str = "", hanging: str = "") -> None:
     """A terminal breaks it between words. In a file it stays one line, for grep."""
-    lines = text.wrap(screen, screen.width - len(indent)) if screen.is_terminal else [text]
-    for line in lines:
-        screen.print(Text(indent) + line, soft_wrap=True)
+    lines = text.wrap(screen, screen.width - len(indent + hanging)) if screen.is_terminal else [text]
+    for place, line in enumerate(lines):
+        screen.print(Text(indent + (hanging if place else "")) + line, soft_wrap=True)
 
 
 def _show_findings(screen: Console, diagnosis: Diagnosis) -> None:
@@ -92,13 +92,13 @@ def _show_findings(screen: Console, diagnosis: Diagnosis) -> None:
         if finding is first_ended:
             screen.print("Faults that have ended", style="bold")
         styles = ("none", "dim", "dim") if finding.has_ended else ("bold", "none", "green")
-        _show_prose(screen, Text(printable(f"{number}. {finding.title}, {finding.gain}"), styles[0]))
-        _show_prose(screen, Text(printable(finding.evidence), styles[1]), indent="   ")
+        show_prose(screen, Text(printable(f"{number}. {finding.title}, {finding.gain}"), styles[0]))
+        show_prose(screen, Text(printable(finding.evidence), styles[1]), indent="   ")
         for line in printable(finding.advice).splitlines():
             if "--" in line:  # Left to the terminal to wrap, so that flags and commands can be copied whole.
                 screen.print(Text("   ") + Text(line, styles[2]), soft_wrap=True)
             else:
-                _show_prose(screen, Text(line, styles[2]), indent="   ")
+                show_prose(screen, Text(line, styles[2]), indent="   ")
         screen.print()
 
 

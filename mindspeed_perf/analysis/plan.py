@@ -1,0 +1,84 @@
+"""What `plan` answers: the planner's predictions for one question, and what a reader must know first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+from mindspeed_perf.analysis.diagnosis import diagnose
+from mindspeed_perf.analysis.finding import Evidence, Finding
+from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.planning.planner import Prediction, planner_for
+from mindspeed_perf.analysis.planning.search import search
+from mindspeed_perf.analysis.sources.configurations import speed_changes
+from mindspeed_perf.analysis.sources.launches import RecordedLaunch
+from mindspeed_perf.analysis.sources.rank_log import Array
+from mindspeed_perf.analysis.sources.step_table import StepTable
+
+# The plan itself is the remedy for the first three, and a checkpoint lies outside the steps.
+_NO_FAULT_TO_FIX_FIRST = ("stage_imbalance", "memory_pressure", "exposed_communication", "checkpoint")
+
+
+@dataclass(frozen=True)
+class Question:
+    #: Megatron's flags with their values, laid over the recorded launch.
+    flags: Sequence[str] = ()
+    #: Flags to take away from it.
+    without: Sequence[str] = ()
+    devices: int | None = None
+
+    @property
+    def is_what_if(self) -> bool:
+        return bool(self.flags or self.without)
+
+
+@dataclass(frozen=True)
+class Plan:
+    question: Question
+    #: The steps that the predictions are made from.
+    run: StepTable
+    rows: Array
+    current: Prediction
+    #: The best first.
+    candidates: list[Prediction]
+    device_bytes: float | None
+    #: Those that continue, and that no configuration cures.
+    faults: list[Finding[Evidence]]
+    notes: list[Note]
+
+    @property
+    def launch(self) -> RecordedLaunch:
+        return self.run.launches[self.run.launch_of[self.rows[-1]]]
+
+    @property
+    def is_of_an_earlier_launch(self) -> bool:
+        """Whether the latest launch has other flags, as when it died before its first step."""
+        changes = speed_changes(self.launch, self.run.launches[-1])
+        return any(change.group == "arguments" for change in changes)
+
+    def devices(self, prediction: Prediction) -> int:
+        layout, configuration = self.run.layout, prediction.configuration
+        return layout.tp_size * layout.cp_size * configuration.stages * configuration.dp_size
+
+
+def make_plan(run: StepTable, rows: Array, question: Question) -> Plan:
+    """Raises `Refusal`."""
+    planner = planner_for(run, rows)
+    if question.is_what_if:
+        candidates = [planner.what_if(question.flags, question.devices, question.without)]
+    else:
+        candidates = search(planner, devices=question.devices)
+    return Plan(
+        question=question,
+        run=planner.job.run,
+        rows=planner.job.rows,
+        current=planner.current,
+        candidates=candidates,
+        device_bytes=planner.memory.device_bytes,
+        faults=[
+            finding
+            for finding in diagnose(*run.latest_configuration(rows)).continuing_faults
+            if finding.cause not in _NO_FAULT_TO_FIX_FIRST
+        ],
+        notes=[*planner.notes, *run.notes],
+    )

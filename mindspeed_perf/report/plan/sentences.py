@@ -1,0 +1,190 @@
+"""A plan's answer, and what each candidate changes, as plain text."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Iterator
+
+from mindspeed_perf.analysis.plan import Plan
+from mindspeed_perf.analysis.planning.estimate import Estimate
+from mindspeed_perf.analysis.planning.memory import Fit
+from mindspeed_perf.analysis.planning.planner import Prediction
+from mindspeed_perf.report.causes import describe
+from mindspeed_perf.report.plural import counted
+from mindspeed_perf.report.wording import milliseconds, size
+from mindspeed_perf.stacks.configuration.choices import (
+    Configuration,
+    Overlap,
+    Recomputation,
+    RecomputeMethod,
+)
+from mindspeed_perf.stacks.configuration.consequences import Numbers
+
+ESTIMATES = (
+    "Only the first row is measured. The others are estimates, with their ranges in brackets; "
+    "a gain is the share of time saved per sample. Try a change in a short run first."
+)
+_MOST_FAULTS = 3
+_NUMBERS = {
+    Numbers.SAME: "Losses should stay the same.",
+    Numbers.ROUNDING: "Losses will differ slightly, through rounding or dropout.",
+    Numbers.TRAINING: "This changes the training itself, so the losses will differ.",
+}
+_OVERLAPS = {
+    Overlap.GRADIENTS: "the gradient sync",
+    Overlap.PARAMETERS: "the parameter gather",
+    Overlap.TRANSFERS: "pipeline transfers",
+    Overlap.TENSOR: "TP transfers",
+    Overlap.EXPERT: "EP transfers",
+}
+
+
+def answer(plan: Plan) -> str:
+    if not plan.candidates:
+        return _nothing_found(plan)
+    best = plan.candidates[0]
+    times = f"{milliseconds(best.step_ms.value)} a step against {milliseconds(plan.current.step_ms.value)} now"
+    speed, memory = f"{_speed(best.gain)}: {times}.", _memory(plan, best)
+    if plan.question.is_what_if:
+        return f"{memory} It {speed}" if best.fit in (Fit.NO, Fit.MAYBE) else f"This change {speed} {memory}"
+    if plan.devices(best) != plan.devices(plan.current):
+        return f"On {counted(plan.devices(best), 'device')}, the best configuration {speed} {memory}"
+    if best.gain.low <= 0 and plan.current.fit is not Fit.YES:
+        return f"The job is short of memory. The best configuration that has room {speed}"
+    return f"The best configuration {speed} {memory}"
+
+
+def _nothing_found(plan: Plan) -> str:
+    devices = plan.question.devices
+    if devices not in (None, plan.devices(plan.current)):
+        return f"No configuration was found that keeps the global batch and surely fits on {devices:,} devices."
+    if plan.current.fit is Fit.NO:
+        return "The job is short of memory, and no configuration was found that surely fits."
+    return "Keep the current configuration: no other was found that is surely faster and fits."
+
+
+def _speed(gain: Estimate) -> str:
+    if gain.low > 0:
+        return f"saves about {_share(gain.value)} of the time per sample"
+    if gain.high < 0:
+        return f"takes about {_share(-gain.value)} more time per sample"
+    if gain.low == gain.high:
+        return "takes the same time"
+    return f"may be faster or slower, with a gain of {gain.low:.1%} to {gain.high:.1%}"
+
+
+def _share(fraction: float) -> str:
+    return f"{fraction:.0%}" if fraction >= 0.095 else f"{fraction:.1%}"
+
+
+def _memory(plan: Plan, prediction: Prediction) -> str:
+    peaks = prediction.peak_bytes
+    if not peaks:
+        return "Memory was not checked."
+    stage = max(range(len(peaks)), key=lambda stage: peaks[stage].value)
+    need = f"stage {stage} needs about {size(peaks[stage].value)}"
+    if plan.device_bytes:
+        need += f" of {size(plan.device_bytes)}"
+    return {
+        Fit.YES: f"It fits: {need}.",
+        Fit.MAYBE: f"It may not fit: {need}, which leaves too little room to be sure.",
+        Fit.NO: f"It does not fit: {need}, before the allocator's and the communicators' own.",
+        Fit.UNKNOWN: f"Whether it fits is not known: {need}.",
+    }[prediction.fit]
+
+
+def warnings(plan: Plan) -> list[str]:
+    """What a reader must know before acting on the answer."""
+    lines = []
+    if plan.faults:
+        titles = "; ".join(describe(fault.evidence, fault).title for fault in plan.faults[:_MOST_FAULTS])
+        lines.append(
+            f"Fix this first: {titles}. It continues, and makes these estimates less sure. "
+            "`mindspeed-perf report` says what to do."
+        )
+    if plan.is_of_an_earlier_launch:
+        lines.append(
+            f"This plan starts from launch {plan.launch.name}. The latest launch has other flags, "
+            "so apply the changes to the flags of the earlier one."
+        )
+    return lines
+
+
+def recorded_job(plan: Plan) -> str:
+    configuration, steps = plan.current.configuration, plan.run.steps[plan.rows]
+    sizes = [f"{axis.upper()} {size}" for axis, size in plan.run.layout.parallel_sizes.items() if size > 1]
+    parts = [
+        counted(plan.devices(plan.current), "device"),
+        ", ".join(sizes),
+        f"global batch {configuration.global_batch_size:,}",
+        f"steps {steps[0]} to {steps[-1]}",
+    ]
+    return " | ".join(filter(None, parts))
+
+
+def changes(plan: Plan, candidate: Prediction) -> str:
+    """What differs from the current configuration."""
+    old, new = plan.current.configuration, candidate.configuration
+    parts = [*_sizes(old, new), *_layers(old, new), *_memory_options(old, new), *_overlaps(old, new)]
+    if plan.devices(candidate) != plan.devices(plan.current):
+        parts.insert(0, f"Launch on {counted(plan.devices(candidate), 'device')}")
+    text = "; ".join(parts) or "The same as now"
+    return text[0].upper() + text[1:]
+
+
+def _sizes(old: Configuration, new: Configuration) -> Iterator[str]:
+    for name, before, after in (
+        ("PP", old.stages, new.stages),
+        ("DP", old.dp_size, new.dp_size),
+        ("chunks", old.chunks, new.chunks),
+        ("micro-batch size", old.micro_batch_size, new.micro_batch_size),
+        ("global batch", old.global_batch_size, new.global_batch_size),
+    ):
+        if before != after:
+            yield f"{name} {before} -> {after}"
+    if new.microbatch_group not in (None, old.microbatch_group):
+        yield f"microbatches in groups of {new.microbatch_group}"
+
+
+def _layers(old: Configuration, new: Configuration) -> Iterator[str]:
+    before, after = old.placement.layers_by_stage, new.placement.layers_by_stage
+    if before != after and new.stages > 1:
+        yield f"layers by stage {_counts(after)}"
+    elif (old.stages, old.chunks) == (new.stages, new.chunks) and old.placement != new.placement:
+        yield "another split between the chunks"
+
+
+def _counts(layers: tuple[int, ...]) -> str:
+    """Such as "7, 8 (14 times), 6"."""
+    runs = [(str(count), len(list(equal))) for count, equal in groupby(layers)]
+    return ", ".join(
+        f"{count} ({length} times)" if length > 4 else ", ".join([count] * length) for count, length in runs
+    )
+
+
+def _memory_options(old: Configuration, new: Configuration) -> Iterator[str]:
+    if old.recomputation != new.recomputation:
+        yield _recomputation(new.recomputation)
+    if old.distributed_optimizer != new.distributed_optimizer:
+        yield f"{'with' if new.distributed_optimizer else 'without'} the distributed optimizer"
+
+
+def _recomputation(recomputation: Recomputation) -> str:
+    return {
+        RecomputeMethod.NONE: "no recomputation",
+        RecomputeMethod.SELECTIVE: "selective recomputation",
+        RecomputeMethod.UNIFORM: "recompute every layer",
+        RecomputeMethod.BLOCK: f"recompute {counted(recomputation.layers, 'layer')} of each chunk",
+    }[recomputation.method]
+
+
+def _overlaps(old: Configuration, new: Configuration) -> Iterator[str]:
+    gained, lost = new.overlaps - old.overlaps, old.overlaps - new.overlaps
+    for verb, overlaps in (("overlap", gained), ("no overlap of", lost)):
+        if overlaps:
+            yield f"{verb} {' and '.join(name for each, name in _OVERLAPS.items() if each in overlaps)}"
+
+
+def consequences(candidate: Prediction) -> str:
+    numbers = _NUMBERS[candidate.consequences.changes_numbers]
+    return f"Convert the checkpoint first. {numbers}" if candidate.consequences.convert_checkpoint else numbers

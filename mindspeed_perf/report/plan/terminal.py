@@ -1,0 +1,117 @@
+"""A plan as text: the answer, a table of candidates, their flags, and their memory by stage."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from mindspeed_perf.analysis.plan import Plan
+from mindspeed_perf.analysis.planning.memory import Fit
+from mindspeed_perf.analysis.planning.planner import Prediction
+from mindspeed_perf.report.plan import sentences
+from mindspeed_perf.report.terminal import console, show_notes, show_prose
+from mindspeed_perf.report.wording import MISSING, number, printable
+
+_FITS = {Fit.YES: "yes", Fit.MAYBE: "maybe", Fit.NO: "NO", Fit.UNKNOWN: "?"}
+_INDENT = " " * 3
+_STAGES_IN_A_ROW = 8
+
+
+def show(plan: Plan) -> None:
+    screen = console()
+    show_prose(screen, Text(sentences.answer(plan), "bold"))
+    for warning in sentences.warnings(plan):
+        show_prose(screen, Text(printable(warning), "bold red"))
+    screen.print()
+    screen.print(printable(plan.run.title), style="bold", soft_wrap=True)
+    screen.print(sentences.recorded_job(plan), end="\n\n")
+    rows = {"Now": plan.current, **{str(place): each for place, each in enumerate(plan.candidates, 1)}}
+    unit = _memory_unit(plan)
+    screen.print(_overview(rows, unit), "", sep="\n")
+    for place, candidate in enumerate(plan.candidates, 1):
+        show_prose(screen, Text(f"{place}. {sentences.changes(plan, candidate)}", "bold"), hanging=_INDENT)
+        _show_flags(screen, "Add:", candidate.flags.add)
+        _show_flags(screen, "Remove:", candidate.flags.remove)
+        show_prose(screen, Text(sentences.consequences(candidate)), _INDENT)
+        screen.print()
+    _show_memory(screen, plan, rows, unit)
+    if plan.candidates:
+        show_prose(screen, Text(sentences.ESTIMATES))
+    show_notes(screen, plan.notes)
+
+
+def _memory_unit(plan: Plan) -> tuple[str, int]:
+    most = max((peak.value for peak in plan.current.peak_bytes or ()), default=2**30)
+    return ("GiB", 2**30) if most >= 2**30 else ("MiB", 2**20)
+
+
+def _table(columns: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for place, name in enumerate(columns):
+        table.add_column(name, justify="right" if place else "left", overflow="fold")
+    return table
+
+
+def _overview(rows: dict[str, Prediction], unit: tuple[str, int]) -> Table:
+    table = _table(["", "PP", "DP", "Chunks", "Step, ms", "Gain, %", f"Peak, {unit[0]}", "Fits"])
+    digits = 1 if rows["Now"].step_ms.value < 100 else 0
+    for label, row in rows.items():
+        shape = row.configuration.stages, row.configuration.dp_size, row.configuration.chunks
+        step, gain = number(row.step_ms.value, digits), ""
+        if label != "Now":
+            gain = "{:.1f} ({:.1f} to {:.1f})".format(*(100 * each for each in row.gain))
+        peak = MISSING
+        if row.peak_bytes:
+            value, low, high = (max(each) / unit[1] for each in zip(*row.peak_bytes))
+            peak = f"{value:.1f}" if label == "Now" else f"{value:.1f} ({low:.1f} to {high:.1f})"
+        table.add_row(label, *map(str, shape), step, gain, peak, _FITS[row.fit])
+    return table
+
+
+def _show_flags(screen: Console, label: str, words: Sequence[str]) -> None:
+    """As a shell reads them. In a terminal, a backslash joins lines that break between two flags."""
+    flags: list[str] = []
+    for word in words:
+        if word.startswith("--") or not flags:
+            flags.append(shlex.quote(word))
+        else:
+            flags[-1] += f" {shlex.quote(word)}"
+    lead = f"{_INDENT}{label:8}"
+    room = screen.width - len(lead) - len(" \\")
+    lines: list[str] = []
+    for flag in map(printable, flags):
+        if lines and (not screen.is_terminal or len(f"{lines[-1]} {flag}") <= room):
+            lines[-1] += f" {flag}"
+        else:
+            lines.append(flag)
+    if lines:
+        text = f" \\\n{' ' * len(lead)}".join(lines)
+        screen.print(Text.assemble(lead, (text, "green")), soft_wrap=True)
+
+
+def _show_memory(screen: Console, plan: Plan, rows: dict[str, Prediction], unit: tuple[str, int]) -> None:
+    cells = {
+        label: [f"{peak.value / unit[1]:.1f}" for peak in row.peak_bytes]
+        for label, row in rows.items()
+        if row.peak_bytes
+    }
+    if not cells:
+        return
+    total = f", of {plan.device_bytes / unit[1]:.1f} on a device" if plan.device_bytes else ""
+    screen.print(f"Peak memory in {unit[0]}{total}", style="bold")
+    stages = max(map(len, cells.values()))
+    width = max(len(cell) for row in cells.values() for cell in row) + 2
+    # Twice as many where they fit, so that a row starts at a round stage.
+    in_a_row = _STAGES_IN_A_ROW * (2 if len("Stage") + 2 * _STAGES_IN_A_ROW * width <= screen.width else 1)
+    for first in range(0, stages, in_a_row):
+        shown = range(first, min(stages, first + in_a_row))
+        table = _table(["Stage", *map(str, shown)])
+        for label, row in cells.items():
+            if len(row) > first:
+                table.add_row(label, *row[first : shown.stop])
+        screen.print(table, "", sep="\n")
