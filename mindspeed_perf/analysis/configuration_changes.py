@@ -36,6 +36,11 @@ class ConfigurationChange:
     steps_after: tuple[int, int] | None
     step_ms: Difference
     samples_per_second: Difference
+    #: The share of the time per sample that was saved.
+    gain_fraction: float | None
+    #: From the earlier steps alone. `predicted_gains.py` fills these in.
+    predicted_gain_fraction: float | None = None
+    predicted_gain_fraction_range: tuple[float, float] | None = None
 
 
 class _Steps(NamedTuple):
@@ -66,6 +71,9 @@ def _change(run: StepTable, old: list[int], new: list[int], surviving: list[Arra
     old_hosts, new_hosts = (
         _hosts(launch, [*launch.logs] if resized else moved) for launch in (earlier, later)
     )
+    throughput = difference(
+        rate(before.samples, before.step_ms), rate(after.samples, after.step_ms), _FALSE_ALARMS
+    )
     return ConfigurationChange(
         launch=later.name,
         step=int(later.steps[0]),
@@ -76,9 +84,8 @@ def _change(run: StepTable, old: list[int], new: list[int], surviving: list[Arra
         steps_before=before.ends,
         steps_after=after.ends,
         step_ms=difference(before.step_ms, after.step_ms, _FALSE_ALARMS),
-        samples_per_second=difference(
-            rate(before.samples, before.step_ms), rate(after.samples, after.step_ms), _FALSE_ALARMS
-        ),
+        samples_per_second=throughput,
+        gain_fraction=round(1 - throughput.a / throughput.b, 4) if throughput.a and throughput.b else None,
     )
 
 

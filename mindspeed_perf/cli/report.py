@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @reading.with_progress()
 def execute(options: argparse.Namespace) -> int:
     from mindspeed_perf.analysis.diagnosis import diagnose
+    from mindspeed_perf.analysis.predicted_gains import with_predicted_gains
     from mindspeed_perf.analysis.sources.opening import open_run
     from mindspeed_perf.analysis.summary import summarize
     from mindspeed_perf.analysis.verdict import judge
@@ -40,6 +41,7 @@ def execute(options: argparse.Namespace) -> int:
     run = open_run(options.paths, options.steps, options.launch)
     rows = run.rows(options.steps)
     summary, diagnosis = summarize(run, rows, options.peak_tflops), diagnose(run, rows)
+    summary = with_predicted_gains(summary, run)
     with reading.ignoring_a_closed_pipe() if options.check else contextlib.nullcontext():
         try:
             if options.json:

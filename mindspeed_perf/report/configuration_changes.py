@@ -5,11 +5,12 @@ from __future__ import annotations
 from mindspeed_perf.analysis.changed_settings import ChangedSetting
 from mindspeed_perf.analysis.configuration_changes import ConfigurationChange
 from mindspeed_perf.analysis.difference import Difference
+from mindspeed_perf.analysis.predicted_gains import is_modelled
 from mindspeed_perf.report.plural import counted, plural
 from mindspeed_perf.report.wording import NOISE_VERDICTS, number, ranks_text, setting_value
 from mindspeed_perf.stacks.launch_options import flag_of
 
-_MOST_CHANGES, _MOST_SETTINGS, _MOST_HOSTS = 4, 6, 3
+_MOST_CHANGES, _MOST_SETTINGS, _MOST_HOSTS, _MOST_LEFT_OUT = 4, 6, 3, 3
 
 
 def change_figures(changes: list[ConfigurationChange]) -> list[tuple[str, str]]:
@@ -27,6 +28,7 @@ def _text(change: ConfigurationChange) -> str:
     effects = [
         _effect("Step time", change.step_ms, "ms"),
         _effect("Throughput", change.samples_per_second, "samples/s"),
+        _prediction(change),
     ]
     return " ".join(["; ".join(changed) + ".", *filter(None, effects)])
 
@@ -39,6 +41,22 @@ def _effect(title: str, figure: Difference, unit: str) -> str:
     )
     amounts = f"{number(figure.a, 1)} -> {number(figure.b, 1)} {unit}"
     return f"{title} {amounts} ({figure.change_fraction:+.1%}, {verdict})."
+
+
+def _prediction(change: ConfigurationChange) -> str:
+    if change.predicted_gain_fraction_range is None:
+        return ""
+    low, high = change.predicted_gain_fraction_range
+    text = f"{change.predicted_gain_fraction:.1%} predicted ({low:.1%} to {high:.1%})"
+    if change.gain_fraction is not None:
+        text += f", {change.gain_fraction:.1%} measured"
+    others = [_name(setting) for setting in change.settings if not is_modelled(setting)]
+    if len(others) > _MOST_LEFT_OUT:
+        others[_MOST_LEFT_OUT:] = [counted(len(others) - _MOST_LEFT_OUT, "more setting")]
+    if change.moved_ranks and change.hosts_removed and change.hosts_added:
+        others.append("the hosts")
+    left_out = f" The prediction leaves out the change of {', '.join(others)}." if others else ""
+    return f"Gain per sample: {text}.{left_out}"
 
 
 def _hosts(change: ConfigurationChange) -> list[str]:
@@ -56,8 +74,10 @@ def _listed(hosts: list[str]) -> str:
 
 
 def _setting(change: ChangedSetting) -> str:
+    return f"{_name(change)} {setting_value(change.a)} -> {setting_value(change.b)}"
+
+
+def _name(change: ChangedSetting) -> str:
     if change.group == "arguments":
-        name = flag_of(change.name)
-    else:
-        name = f"device {change.name}" if change.group == "device" else change.name
-    return f"{name} {setting_value(change.a)} -> {setting_value(change.b)}"
+        return flag_of(change.name)
+    return f"device {change.name}" if change.group == "device" else change.name

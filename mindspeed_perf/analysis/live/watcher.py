@@ -16,6 +16,7 @@ from mindspeed_perf.analysis.live.phase import phase_of
 from mindspeed_perf.analysis.live.sample import settled_step
 from mindspeed_perf.analysis.live.snapshot import Phase, Snapshot, Step
 from mindspeed_perf.analysis.live.steady_findings import SteadyFindings
+from mindspeed_perf.analysis.predicted_gains import KeptGains, with_predicted_gains
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_file import StaleIndex
 from mindspeed_perf.analysis.sources.step_table import StepTable
@@ -84,6 +85,7 @@ class _Analysis:
         self._peak_tflops = peak_tflops
         self._replay, self._findings = KeptReplay(), SteadyFindings()
         self._details: dict[str, Any] = {}
+        self._gains: KeptGains = {}
         self._first_launch: tuple[str, float] | None = None
         self._health_state: str | None = None
         #: A table that has its graph, and its rows.
@@ -98,6 +100,7 @@ class _Analysis:
             self._first_launch = first.name, first.first.header.start_s
             self._replay, self._findings, self._details = KeptReplay(), SteadyFindings(), {}
             self._prepared = self._latest = None
+            self._gains = {}
         run.has_news |= health.state != self._health_state or self._latest is None
         self._health_state = health.state
         cannot_wait = self._latest is None or phase is Phase.ENDED
@@ -141,7 +144,7 @@ class _Analysis:
         return table, rows
 
     def _diagnose(self, table: StepTable, rows: Array, health: Health, phase: Phase) -> Snapshot:
-        summary = summarize(table, rows, self._peak_tflops, health)
+        summary = with_predicted_gains(summarize(table, rows, self._peak_tflops, health), table, self._gains)
         diagnosis = self._findings.steadied(diagnose(table, rows), table, rows, phase is Phase.ENDED)
         table.graph_source = table.kept_details = None  # A snapshot that is kept should not keep these.
         snapshot = Snapshot(_INCONCLUSIVE, phase, run=table, rows=rows, summary=summary, diagnosis=diagnosis)

@@ -156,40 +156,49 @@ class Run:
         return table
 
     def _table(self, job: JobSteps, chosen: Array, extra: Sequence[int] = ()) -> StepTable:
-        steps = np.union1d(chosen, np.array(extra, dtype=np.int64))
-        places = np.searchsorted(job.steps, steps)
-        launch_of = job.launch_of[places]
-        cube = np.full((len(COLUMNS), len(steps), len(job.ranks)), math.nan)
-        timers: dict[str, Array] = {}
-        damaged = {}
-        own_steps = {index: steps[launch_of == index] for index in np.unique(launch_of).tolist()}
-        reads = [
-            _Read(column, index, log.file, own)
-            for column, place in enumerate(job.ranks)
-            for index, own in own_steps.items()
-            if (log := self.launches[index].logs.get(place.rank)) is not None and log.file is not None
-        ]
-        results = figures_of_ranks([(read.file, read.steps) for read in reads])
-        for figures, read in zip(results, tracked(reads, Work.READING_RANKS)):
-            rows = np.searchsorted(steps, figures.column("step").astype(np.int64))
-            rows = np.minimum(rows, len(steps) - 1)
-            cube[:, rows, read.column] = figures.rows.T
-            _add_timers(timers, figures, rows, read.column, cube.shape[1:])
-            damaged[read.launch, job.ranks[read.column].rank] = figures.damaged
-        table = StepTable(
-            title=self.title,
-            launches=self.launches,
-            ranks=job.ranks,
-            steps=steps,
-            launch_of=launch_of,
-            warm_up=job.warm_up[places],
-            table=dict(zip(COLUMNS, cube)),
-            header=job.header,
-            notes=[*self.notes(damaged), *job.notes],
-        )
-        table.coverage = Coverage(job.recorded, int(job.warm_up.sum()), np.isin(steps, chosen))
-        table.timers = {name: dict(zip(TIMER_FIGURES, values)) for name, values in timers.items()}
+        table, damaged = read_table(self.title, self.launches, job, chosen, extra)
+        table.notes[:0] = self.notes(damaged)
         return table
+
+
+def read_table(
+    title: str, launches: list[RecordedLaunch], job: JobSteps, chosen: Array, extra: Sequence[int] = ()
+) -> tuple[StepTable, dict[tuple[int, int], int]]:
+    """With the number of step lines that could not be read, by launch and rank."""
+    steps = np.union1d(chosen, np.array(extra, dtype=np.int64))
+    places = np.searchsorted(job.steps, steps)
+    launch_of = job.launch_of[places]
+    cube = np.full((len(COLUMNS), len(steps), len(job.ranks)), math.nan)
+    timers: dict[str, Array] = {}
+    damaged = {}
+    own_steps = {index: steps[launch_of == index] for index in np.unique(launch_of).tolist()}
+    reads = [
+        _Read(column, index, log.file, own)
+        for column, place in enumerate(job.ranks)
+        for index, own in own_steps.items()
+        if (log := launches[index].logs.get(place.rank)) is not None and log.file is not None
+    ]
+    results = figures_of_ranks([(read.file, read.steps) for read in reads])
+    for figures, read in zip(results, tracked(reads, Work.READING_RANKS)):
+        rows = np.searchsorted(steps, figures.column("step").astype(np.int64))
+        rows = np.minimum(rows, len(steps) - 1)
+        cube[:, rows, read.column] = figures.rows.T
+        _add_timers(timers, figures, rows, read.column, cube.shape[1:])
+        damaged[read.launch, job.ranks[read.column].rank] = figures.damaged
+    table = StepTable(
+        title=title,
+        launches=launches,
+        ranks=job.ranks,
+        steps=steps,
+        launch_of=launch_of,
+        warm_up=job.warm_up[places],
+        table=dict(zip(COLUMNS, cube)),
+        header=job.header,
+        notes=list(job.notes),
+    )
+    table.coverage = Coverage(job.recorded, int(job.warm_up.sum()), np.isin(steps, chosen))
+    table.timers = {name: dict(zip(TIMER_FIGURES, values)) for name, values in timers.items()}
+    return table, damaged
 
 
 def _most_steps(job: JobSteps) -> int:

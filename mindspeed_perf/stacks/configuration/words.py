@@ -23,6 +23,15 @@ _SWITCHES = (
     *(*known.TENSOR_OVERLAPS, *known.EXPERT_OVERLAPS),
 )
 _MODELLED = {flag(name): name for name in (*_COUNTS, *_LISTS, *_CHOICES, *_SWITCHES, known.LAYOUT)}
+# What Megatron works out from those flags and the number of devices.
+_DERIVED = (
+    *("virtual_pipeline_model_parallel_size", "transformer_pipeline_model_parallel_size", "overlap_p2p_comm"),
+    *("align_param_gather", "data_parallel_size", "world_size", "inprocess_active_world_size"),
+)
+
+
+def belongs_to_a_configuration(argument: str) -> bool:
+    return argument in _DERIVED or argument in _MODELLED.values()
 
 
 def read_words(options: LaunchOptions, sizes: dict[str, int], words: Sequence[str]) -> dict[str, Any]:
