@@ -9,7 +9,7 @@ from mindspeed_perf.analysis.diagnosis import diagnose
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.planning.planner import Prediction, planner_for
-from mindspeed_perf.analysis.planning.search import search
+from mindspeed_perf.analysis.planning.search import search_with_notes
 from mindspeed_perf.analysis.sources.configurations import speed_changes
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -64,10 +64,11 @@ class Plan:
 def make_plan(run: StepTable, rows: Array, question: Question) -> Plan:
     """Raises `Refusal`."""
     planner = planner_for(run, rows)
+    left_out: list[Note] = []
     if question.is_what_if:
         candidates = [planner.what_if(question.flags, question.devices, question.without)]
     else:
-        candidates = search(planner, devices=question.devices)
+        candidates, left_out = search_with_notes(planner, devices=question.devices)
     return Plan(
         question=question,
         run=planner.job.run,
@@ -80,5 +81,5 @@ def make_plan(run: StepTable, rows: Array, question: Question) -> Plan:
             for finding in diagnose(*run.latest_configuration(rows)).continuing_faults
             if finding.cause not in _NO_FAULT_TO_FIX_FIRST
         ],
-        notes=[*planner.notes, *run.notes],
+        notes=[*left_out, *planner.notes, *run.notes],
     )

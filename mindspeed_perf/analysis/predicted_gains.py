@@ -68,7 +68,7 @@ def _predicted_gain(run: StepTable, change: ConfigurationChange) -> Estimate | N
         planner = planner_for(earlier, earlier.rows())
         if target == planner.job.configuration:
             return None
-        return planner.gain(target, *planner.time.step_ms([target]))
+        return planner.predict([target])[0].gain
     except Refusal:
         return None
 

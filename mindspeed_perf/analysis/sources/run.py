@@ -24,6 +24,7 @@ from mindspeed_perf.analysis.sources.job_steps import (
     steps_to_analyse,
 )
 from mindspeed_perf.analysis.sources.launches import (
+    RecordedLaunch,
     drop_files_of_unknown_rank,
     group_into_launches,
     launches_of_one_model,

@@ -34,7 +34,7 @@ def _prediction(plan: Plan, prediction: Prediction) -> Json:
         "peak_memory_bytes_range": peaks and [[round(peak.low), round(peak.high)] for peak in peaks],
         "fits": _FITS.get(prediction.fit),
         "convert_checkpoint": prediction.consequences.convert_checkpoint,
-        "numbers": prediction.consequences.changes_numbers.value,
+        "numbers_change": prediction.consequences.changes_numbers.value,
         "layout": _layout(plan, prediction),
     }
 

@@ -18,7 +18,7 @@ from mindspeed_perf.stacks.configuration.choices import (
     Recomputation,
     RecomputeMethod,
 )
-from mindspeed_perf.stacks.configuration.consequences import Numbers
+from mindspeed_perf.stacks.configuration.consequences import NumbersChange
 
 ESTIMATES = (
     "Only the first row is measured. The others are estimates, with their ranges in brackets; "
@@ -26,9 +26,9 @@ ESTIMATES = (
 )
 _MOST_FAULTS = 3
 _NUMBERS = {
-    Numbers.SAME: "Losses should stay the same.",
-    Numbers.ROUNDING: "Losses will differ slightly, through rounding or dropout.",
-    Numbers.TRAINING: "This changes the training itself, so the losses will differ.",
+    NumbersChange.NONE: "Losses should stay the same.",
+    NumbersChange.ROUNDING: "Losses will differ slightly, through rounding or dropout.",
+    NumbersChange.TRAINING: "This changes the training itself, so the losses will differ.",
 }
 _OVERLAPS = {
     Overlap.GRADIENTS: "the gradient sync",
@@ -43,7 +43,9 @@ def answer(plan: Plan) -> str:
     if not plan.candidates:
         return _nothing_found(plan)
     best = plan.candidates[0]
-    times = f"{milliseconds(best.step_ms.value)} a step against {milliseconds(plan.current.step_ms.value)} now"
+    times = (
+        f"{milliseconds(best.step_ms.value)} a step against {milliseconds(plan.current.step_ms.value)} now"
+    )
     speed, memory = f"{_speed(best.gain)}: {times}.", _memory(plan, best)
     if plan.question.is_what_if:
         return f"{memory} It {speed}" if best.fit in (Fit.NO, Fit.MAYBE) else f"This change {speed} {memory}"
@@ -57,7 +59,9 @@ def answer(plan: Plan) -> str:
 def _nothing_found(plan: Plan) -> str:
     devices = plan.question.devices
     if devices not in (None, plan.devices(plan.current)):
-        return f"No configuration was found that keeps the global batch and surely fits on {devices:,} devices."
+        return (
+            f"No configuration was found that keeps the global batch and surely fits on {devices:,} devices."
+        )
     if plan.current.fit is Fit.NO:
         return "The job is short of memory, and no configuration was found that surely fits."
     return "Keep the current configuration: no other was found that is surely faster and fits."
@@ -187,4 +191,6 @@ def _overlaps(old: Configuration, new: Configuration) -> Iterator[str]:
 
 def consequences(candidate: Prediction) -> str:
     numbers = _NUMBERS[candidate.consequences.changes_numbers]
-    return f"Convert the checkpoint first. {numbers}" if candidate.consequences.convert_checkpoint else numbers
+    return (
+        f"Convert the checkpoint first. {numbers}" if candidate.consequences.convert_checkpoint else numbers
+    )
