@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import math
 import re
-from typing import Any, Collection, Mapping
+from typing import Any, Collection, Mapping, Sequence
 
 from mindspeed_perf.schema.model_shape import ModelShape, count_listed
 from mindspeed_perf.stacks.detail_limits import FUSED_SCHEDULES
@@ -101,6 +101,14 @@ def recorded(values: Mapping[str, Any], choices: Mapping[str, Collection[Any]]) 
         if name in _LISTED or isinstance(value, bool) or _is_harmless(name, value, choices.get(name, ())):
             kept[name] = _as_json(value)
     return kept
+
+
+def forgotten_switches(command_line: Sequence[str]) -> dict[str, bool]:
+    """Flags whose effect other flags have too, and of which Megatron's checks leave no other trace."""
+    switches = {"recompute_activations": "--recompute-activations" in command_line}
+    if "--no-overlap-p2p-communication" in command_line:
+        switches["no_overlap_p2p_communication"] = True
+    return switches
 
 
 def parser_choices(parser: Any) -> dict[str, Collection[Any]]:

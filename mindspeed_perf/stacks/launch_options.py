@@ -84,6 +84,11 @@ class LaunchOptions:
         return any(map(self.arguments.get, _RECOMPUTING))
 
     @property
+    def recomputes_by_stage(self) -> bool:
+        """`block` counts one chunk's layers. With this flag of MindSpeed's, it counts a stage's."""
+        return bool(self.arguments.get("enable_recompute_layers_per_pp_rank"))
+
+    @property
     def overlaps_gradient_sync(self) -> bool:
         return bool(self.arguments.get("overlap_grad_reduce"))
 

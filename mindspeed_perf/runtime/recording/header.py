@@ -38,7 +38,10 @@ def read_options(parser: Any, config: Any) -> Options:
     if job_state.arguments() is None and config is not None:
         return Options(arguments.config_values(config), arguments.config_choices(config))
     names = [*arguments.MAIN_ARGUMENTS, *getattr(job_state.arguments(), "__dict__", ())]
-    return Options({name: job_state.option(name) for name in names}, arguments.parser_choices(parser))
+    values = {name: job_state.option(name) for name in names}
+    if parser is not None:
+        values.update(arguments.forgotten_switches(sys.argv))
+    return Options(values, arguments.parser_choices(parser))
 
 
 def describe(settings: Sequence[Setting], options: Options, chunks: int | None = None) -> dict[str, Any]:

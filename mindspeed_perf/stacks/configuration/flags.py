@@ -7,9 +7,10 @@ from typing import Any, Collection, Mapping
 from mindspeed_perf.schema.layout import Layout
 from mindspeed_perf.stacks.configuration import known_flags as known
 from mindspeed_perf.stacks.configuration import reading
-from mindspeed_perf.stacks.configuration.checks import check
+from mindspeed_perf.stacks.configuration.checks import batch_size_varies, check
 from mindspeed_perf.stacks.configuration.choices import Configuration, Overlap, RecomputeMethod
 from mindspeed_perf.stacks.configuration.known_flags import flag
+from mindspeed_perf.stacks.configuration.numbering import check_numbering
 from mindspeed_perf.stacks.configuration.splits import placing_arguments
 from mindspeed_perf.stacks.launch_options import FlagChange, LaunchOptions
 
@@ -25,16 +26,17 @@ def flags_for(
     wanted = {**given, **_sizes(target), known.SHARDED_OPTIMIZER: target.distributed_optimizer}
     if target.placement != current.placement:
         wanted.update(dict.fromkeys(known.PLACING), **placing_arguments(options, given, target.placement))
-    if target.recomputation != reading.recomputation_of(options, given, target.chunks):
+    recounts = options.recomputes_by_stage and target.chunks != current.chunks
+    if recounts or target.recomputation != current.recomputation:
         wanted.update(dict.fromkeys(known.RECOMPUTING), **_recomputing(options, target))
     if target.microbatch_group != reading.group_of(given, target.stages, target.chunks):
         wanted[known.GROUP] = target.microbatch_group
     if target.chunks > 1:
         wanted[known.NO_TRANSFER_OVERLAP] = Overlap.TRANSFERS not in target.overlaps
     for overlap in (current.overlaps ^ target.overlaps) - {Overlap.TRANSFERS}:
-        names = reading.OVERLAP_SWITCHES[overlap]
-        wanted.update(dict.fromkeys(names))
-        wanted[names[-1 if options.is_mindspeed else 0]] = overlap in target.overlaps
+        wanted.update(dict.fromkeys(reading.OVERLAP_SWITCHES[overlap]))
+        wanted[reading.overlap_switch(options, overlap)] = overlap in target.overlaps
+    check_numbering(options, given, wanted, target)
     return difference(options, current, target, given, wanted)
 
 
@@ -54,12 +56,16 @@ def difference(
     added = [name for name, value in wanted.items() if value and value != given.get(name)]
     removed = [name for name in given if not wanted.get(name)]
     # A launch without the flag has one microbatch, whatever the other sizes are.
-    may_be_unset = current.microbatches == 1 and target.microbatches > 1
-    if may_be_unset and known.GLOBAL_BATCH not in added:
+    may_be_unset = current.microbatches == 1 and not batch_size_varies(options)
+    if may_be_unset and target.microbatches > 1 and known.GLOBAL_BATCH not in added:
         added.append(known.GLOBAL_BATCH)
-    # The record does not say which of its two flags gave selective recomputation.
+    if known.SPREAD_INPUTS in given and wanted.get(known.GRANULARITY) != "full":
+        removed.append(known.SPREAD_INPUTS)
     if given.get(known.GRANULARITY) == "selective" != wanted.get(known.GRANULARITY):
-        removed.append(known.SELECTIVE)
+        # Older runs do not say which of its two flags gave selective recomputation.
+        by_switch = options.arguments.get(known.SELECTIVE)
+        removed = [name for name in removed if not (by_switch and name == known.GRANULARITY)]
+        removed += [] if by_switch is False else [known.SELECTIVE]
     added = [name for name in added if name not in apart_from]
     words = [[flag(name)] if wanted[name] is True else [flag(name), str(wanted[name])] for name in added]
     return FlagChange(tuple(word for pair in words for word in pair), tuple(map(flag, removed)))
@@ -79,6 +85,6 @@ def _recomputing(options: LaunchOptions, target: Configuration) -> dict[str, Any
         return {}
     if method is RecomputeMethod.SELECTIVE:
         return {known.GRANULARITY: "selective"}
-    if method is RecomputeMethod.BLOCK:
-        layers *= reading.chunks_in_a_block(options, target.chunks)
+    if method is RecomputeMethod.BLOCK and options.recomputes_by_stage:
+        layers *= target.chunks
     return {known.GRANULARITY: "full", known.METHOD: method.value, known.RECOMPUTED: layers}

@@ -17,6 +17,8 @@ GROUP = "microbatch_group_size_per_vp_stage"
 GRANULARITY, METHOD, RECOMPUTED = "recompute_granularity", "recompute_method", "recompute_num_layers"
 #: Megatron turns it into a granularity, which it overrules, and forgets it.
 SELECTIVE = "recompute_activations"
+#: Only with full recomputation.
+SPREAD_INPUTS = "distribute_saved_activations"
 MICRO_BATCH, GLOBAL_BATCH = "micro_batch_size", "global_batch_size"
 SHARDED_OPTIMIZER = "use_distributed_optimizer"
 GRADIENT_OVERLAP, PARAMETER_OVERLAP = "overlap_grad_reduce", "overlap_param_gather"
@@ -41,21 +43,32 @@ def flag(argument: str) -> str:
     return "--microbatch-group-size-per-virtual-pipeline-stage" if argument == GROUP else flag_of(argument)
 
 
+def megatron_release(options: LaunchOptions) -> tuple[int, int] | None:
+    found = re.match(r"(\d{1,4})\.(\d{1,4})", str(options.versions.get("megatron")))
+    return (int(found[1]), int(found[2])) if found else None
+
+
 def is_before(options: LaunchOptions, release: tuple[int, int]) -> bool:
     """False if the run does not name its Megatron release."""
-    found = re.match(r"(\d{1,4})\.(\d{1,4})", str(options.versions.get("megatron")))
-    return found is not None and (int(found[1]), int(found[2])) < release
+    return (megatron_release(options) or release) < release
 
 
 def stack_has(options: LaunchOptions, argument: str) -> bool:
     if argument in (LAYER_LIST, DENSE_LAYERS):
         return options.is_mindspeed_llm
-    is_recorded = argument in options.accepts or argument in options.arguments
-    if argument == EMPTY_LAYERS:
-        return is_recorded or (options.is_mindspeed_llm and not is_before(options, (0, 8)))
-    if argument in (*TENSOR_OVERLAPS, *EXPERT_OVERLAPS):
-        return is_recorded
-    if argument not in _SINCE or options.arguments.get(argument):
+    if options.arguments.get(argument):
         return True
-    # Not every run says whether its stack knows the microbatch group.
-    return not is_before(options, _SINCE[argument]) and (is_recorded or argument == GROUP)
+    is_known = argument in options.accepts or argument in options.arguments
+    if argument == EMPTY_LAYERS:
+        return (is_known or options.is_mindspeed_llm) and not is_before(options, (0, 8))
+    if argument in (*TENSOR_OVERLAPS, *EXPERT_OVERLAPS):
+        return options.is_mindspeed == (argument in (TENSOR_OVERLAPS[1], EXPERT_OVERLAPS[1]))
+    if argument == LAYOUT and options.is_mindspeed:
+        # MindSpeed has added it to Megatron 0.12 since its releases are named by the year.
+        release = options.versions.get("mindspeed_llm") or options.versions.get("mindspeed")
+        return is_known and not str(release).startswith(("1.", "2."))
+    if argument not in _SINCE:
+        return True
+    # Not every run says which arguments its stack knows, and the oldest never name the microbatch group.
+    by_release = megatron_release(options) is not None and (argument == GROUP or not options.accepts)
+    return (is_known or by_release) and not is_before(options, _SINCE[argument])

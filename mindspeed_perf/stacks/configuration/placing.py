@@ -44,14 +44,19 @@ def recorded_placing(options: LaunchOptions) -> dict[str, Any]:
             given[name] = None
     for name in (known.LAYER_LIST, known.EMPTY_LAYERS):
         if given[name]:
-            given[name] = ",".join(map(str, sorted_if_set(name, listed_numbers(name, given[name]))))
+            given[name] = as_list_text(name, given[name])
+    if given[known.LAYOUT]:
+        # A stack may derive these from the layout.
+        given.update(dict.fromkeys((known.FIRST, known.LAST, known.CHUNKS, known.CHUNK_LAYERS)))
     if not given[known.LAYERS]:
         raise Refusal("The run does not say how many layers the model has (--num-layers).")
     return {name: value for name, value in given.items() if value}
 
 
-def sorted_if_set(name: str, numbers: list[int]) -> list[int]:
-    return sorted(set(numbers)) if name == known.EMPTY_LAYERS else numbers
+def as_list_text(name: str, value: Any) -> str:
+    """One spelling for each list. Empty layers are a set."""
+    numbers = listed_numbers(name, value)
+    return ",".join(map(str, sorted(set(numbers)) if name == known.EMPTY_LAYERS else numbers))
 
 
 def listed_numbers(name: str, value: Any) -> list[int]:
@@ -75,7 +80,7 @@ def chunks_of(given: Mapping[str, Any], stages: int) -> int:
     """As the two flags for interleaving say. A layout has its own count."""
     if not (size := given.get(known.CHUNK_LAYERS)):
         return int(given.get(known.CHUNKS, 1))
-    slots = _slots(given)
+    slots = slots_of(given)
     if slots % (stages * size):
         raise Refusal(
             f"{flag(known.CHUNK_LAYERS)} {size} needs a multiple of {stages * size} layers on {stages} "
@@ -104,17 +109,17 @@ def place(options: LaunchOptions, given: Mapping[str, Any], stages: int, chunks:
     return Placement(stages, tuple(n - gone for n, gone in zip(counts, empties)), tuple(empties))
 
 
-def _slots(given: Mapping[str, Any]) -> int:
+def slots_of(given: Mapping[str, Any]) -> int:
     return int(given[known.LAYERS]) + (known.EMBEDDING_COUNTS in given) + (known.LOSS_COUNTS in given)
 
 
 def _described(given: Mapping[str, Any]) -> str:
     counted = [flag(name) for name in (known.EMBEDDING_COUNTS, known.LOSS_COUNTS) if name in given]
-    return f"{_slots(given)} layers" + (f" (with {' and '.join(counted)})" if counted else "")
+    return f"{slots_of(given)} layers" + (f" (with {' and '.join(counted)})" if counted else "")
 
 
 def _even(given: Mapping[str, Any], stages: int, chunks: int) -> list[int]:
-    each, rest = divmod(_slots(given), stages * chunks)
+    each, rest = divmod(slots_of(given), stages * chunks)
     if rest:
         parts = f"{flag(known.STAGES)} {stages}" + (f" with {flag(known.CHUNKS)} {chunks}" * (chunks > 1))
         raise Refusal(f"{parts} cannot divide {_described(given)} evenly.")
@@ -138,10 +143,13 @@ def _with_ends(given: Mapping[str, Any], stages: int, chunks: int) -> list[int]:
     first, last = ([given[name]] if name in given else [] for name in (known.FIRST, known.LAST))
     flags = " and ".join(f"{flag(name)} {given[name]}" for name in (known.FIRST, known.LAST) if name in given)
     others, left = stages - len(first + last), given[known.LAYERS] - sum(first + last)
-    if others < 0 or left < 0 or bool(left) != bool(others) or left % max(others, 1):
+    if others < 0:
+        raise Refusal(f"{flags} need a {flag(known.STAGES)} above 1.")
+    if left < 0 or (left and not others):
+        raise Refusal(f"With {flags}, the layers do not add up to the model's {given[known.LAYERS]}.")
+    if others and (not left or left % others):
         raise Refusal(
-            f"With {flags}, the other {max(others, 0)} of {stages} stages cannot share the rest of the "
-            f"{given[known.LAYERS]} layers evenly."
+            f"With {flags}, {left} layers are left, which {others} other stages cannot share evenly."
         )
     by_stage = first + [left // max(others, 1)] * others + last
     if any(count % chunks for count in by_stage):

@@ -16,13 +16,17 @@ from mindspeed_perf.stacks.configuration.choices import (
 from mindspeed_perf.stacks.configuration.placing import place, recorded_placing
 from mindspeed_perf.stacks.launch_options import LaunchOptions
 
+#: Megatron's, then MindSpeed's if it has its own.
 OVERLAP_SWITCHES = {
     Overlap.GRADIENTS: (known.GRADIENT_OVERLAP,),
     Overlap.PARAMETERS: (known.PARAMETER_OVERLAP,),
     Overlap.TENSOR: known.TENSOR_OVERLAPS,
     Overlap.EXPERT: known.EXPERT_OVERLAPS,
 }
-_SWITCHES = (known.SHARDED_OPTIMIZER, *(name for names in OVERLAP_SWITCHES.values() for name in names))
+_SWITCHES = (
+    *(known.SHARDED_OPTIMIZER, known.SPREAD_INPUTS, known.NO_TRANSFER_OVERLAP),
+    *(name for names in OVERLAP_SWITCHES.values() for name in names),
+)
 
 
 def read_configuration(
@@ -63,10 +67,9 @@ def recorded_arguments(options: LaunchOptions) -> dict[str, Any]:
     given.update({name: True for name in _SWITCHES if options.arguments.get(name)})
     given.update({name: options.count(name) for name in (known.GROUP, known.RECOMPUTED)})
     given.update({name: options.arguments.get(name) for name in (known.GRANULARITY, known.METHOD)})
-    # Without interleaving Megatron turns the overlap off by itself, so the flag leaves no trace.
-    given[known.NO_TRANSFER_OVERLAP] = (
-        options.chunks > 1 and options.arguments.get("overlap_p2p_comm") is False
-    )
+    # Without interleaving Megatron turns the overlap off by itself.
+    if options.chunks > 1 and options.arguments.get("overlap_p2p_comm") is False:
+        given[known.NO_TRANSFER_OVERLAP] = True
     return {name: value for name, value in given.items() if value}
 
 
@@ -76,12 +79,13 @@ def recomputation_of(options: LaunchOptions, given: Mapping[str, Any], chunks: i
         return Recomputation(RecomputeMethod.SELECTIVE if granularity else RecomputeMethod.NONE)
     if given.get(known.METHOD) != "block":
         return Recomputation(RecomputeMethod.UNIFORM, layers)
-    return Recomputation(RecomputeMethod.BLOCK, -(-layers // chunks_in_a_block(options, chunks)))
+    return Recomputation(
+        RecomputeMethod.BLOCK, -(-layers // chunks) if options.recomputes_by_stage else layers
+    )
 
 
-def chunks_in_a_block(options: LaunchOptions, chunks: int) -> int:
-    """`block` counts the layers of one chunk. With this flag of MindSpeed's, a stage's chunks share them."""
-    return chunks if options.arguments.get("enable_recompute_layers_per_pp_rank") else 1
+def overlap_switch(options: LaunchOptions, overlap: Overlap) -> str:
+    return OVERLAP_SWITCHES[overlap][-1 if options.is_mindspeed else 0]
 
 
 def overlaps_of(given: Mapping[str, Any], chunks: int) -> frozenset[Overlap]:

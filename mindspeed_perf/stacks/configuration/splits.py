@@ -9,8 +9,9 @@ from typing import Any, Iterator, Mapping, Sequence
 from mindspeed_perf.stacks.configuration import known_flags as known
 from mindspeed_perf.stacks.configuration import placing
 from mindspeed_perf.stacks.configuration.choices import Placement, Recomputation, RecomputeMethod, Refusal
-from mindspeed_perf.stacks.configuration.known_flags import is_before, stack_has
+from mindspeed_perf.stacks.configuration.known_flags import megatron_release, stack_has
 from mindspeed_perf.stacks.configuration.layout_text import write_layout
+from mindspeed_perf.stacks.configuration.numbering import dense_layers_for, kinds_by_number
 from mindspeed_perf.stacks.launch_options import LaunchOptions
 
 
@@ -82,10 +83,11 @@ def split_rules(
         return rules
     if _can_size_ends(options, chunks) and layers % (chunks * step) == 0 and layers >= positions * step:
         rules.append(SplitRule(SplitKind.ENDS, stages, chunks, layers, step, step))
-    if stack_has(options, known.LAYOUT) and layers >= (positions - 2) * step:
-        rules.append(SplitRule(SplitKind.ANY, stages, chunks, layers, step, 0))
-    elif options.is_mindspeed_llm and chunks == 1 and layers >= positions * step:
-        if _keeps_layer_kinds(options, given):
+    if _can_write_layout(options, given):
+        if layers >= (positions - 2) * step:
+            rules.append(SplitRule(SplitKind.ANY, stages, chunks, layers, step, 0))
+    elif options.is_mindspeed_llm and chunks == 1:
+        if layers >= positions * step and not kinds_by_number(options):
             rules.append(SplitRule(SplitKind.ANY, stages, chunks, layers, step, step))
     elif _can_add_empty_layers(options) and layers >= positions * step:
         rules.append(SplitRule(SplitKind.ANY, stages, chunks, layers, step, step, fills_up=True))
@@ -99,8 +101,10 @@ def default_placement(options: LaunchOptions, stages: int, chunks: int) -> Place
 
 
 def layers_together(options: LaunchOptions, recomputation: Recomputation) -> int:
-    """A chunk must hold whole groups of this many layers. Another count passes the checks, then crashes."""
-    return max(recomputation.layers, 1) if recomputation.method is RecomputeMethod.UNIFORM else 1
+    """Before 0.17 a chunk must hold whole groups of layers. Another count passes the checks, then crashes."""
+    needs_whole_groups = options.is_mindspeed or (megatron_release(options) or (0, 0)) < (0, 17)
+    is_uniform = recomputation.method is RecomputeMethod.UNIFORM
+    return max(recomputation.layers, 1) if is_uniform and needs_whole_groups else 1
 
 
 def placing_arguments(
@@ -126,16 +130,6 @@ def placing_arguments(
     raise Refusal(f"This stack has no flags that split the layers as {counts} on {placement.stages} stages.")
 
 
-def dense_layers_for(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> int:
-    """--first-k-dense-replace counts empty layers too. The value that keeps as many real layers dense."""
-    before, after = placing.empty_layer_numbers(given), placing.empty_layer_numbers(wanted)
-    dense = len(set(range(given[known.DENSE_LAYERS])) - before)
-    real = [number for number in range(wanted[known.LAYERS]) if number not in after]
-    if before == after or not 0 < dense <= len(real):
-        return int(given[known.DENSE_LAYERS])
-    return real[dense - 1] + 1
-
-
 def _spellings(
     options: LaunchOptions, given: Mapping[str, Any], placement: Placement
 ) -> Iterator[dict[str, Any]]:
@@ -144,24 +138,20 @@ def _spellings(
         if _can_add_empty_layers(options):
             yield _with_empty_layers(placement)
         return
-    if not _keeps_layer_kinds(options, given):
-        return
     yield {}
     if _is_hybrid(options):
         return
     by_stage = placement.layers_by_stage
-    counted = [name for name in (known.EMBEDDING_COUNTS, known.LOSS_COUNTS) if stack_has(options, name)]
-    if options.is_mindspeed_llm:
-        if placement.chunks == 1 and min(by_stage) > 0:
-            yield {known.LAYER_LIST: ",".join(map(str, by_stage))}
-        return
+    if options.is_mindspeed_llm and placement.chunks == 1 and min(by_stage) > 0:
+        yield {known.LAYER_LIST: ",".join(map(str, by_stage))}
     if _can_size_ends(options, placement.chunks) and min(by_stage) > 0:
         first, last = {known.FIRST: by_stage[0]}, {known.LAST: by_stage[-1]}
         # Given both ends and no stage between them, 0.12 divides by zero.
         yield {**first, **last} if placement.stages > 2 else first
-    if len(counted) == 2:
+    if stack_has(options, known.EMBEDDING_COUNTS) and not options.is_mindspeed_llm:
+        counted = (known.EMBEDDING_COUNTS, known.LOSS_COUNTS)
         yield from (dict.fromkeys(names, True) for names in (counted[:1], counted[1:], counted))
-    if stack_has(options, known.LAYOUT):
+    if _can_write_layout(options, given):
         yield {known.LAYOUT: write_layout(placement, options.count("mtp_num_layers") or 0)}
 
 
@@ -182,8 +172,7 @@ def _interleaving(
         return {}
     if known.FIRST in wanted or (known.CHUNKS in given and not options.is_mindspeed_llm):
         return {known.CHUNKS: placement.chunks}
-    slots = wanted[known.LAYERS] + (known.EMBEDDING_COUNTS in wanted) + (known.LOSS_COUNTS in wanted)
-    return {known.CHUNK_LAYERS: max(slots // len(placement.layers), 1)}
+    return {known.CHUNK_LAYERS: max(placing.slots_of(wanted) // len(placement.layers), 1)}
 
 
 def _can_size_ends(options: LaunchOptions, chunks: int) -> bool:
@@ -196,18 +185,10 @@ def _is_hybrid(options: LaunchOptions) -> bool:
     return any(map(options.arguments.get, ("is_hybrid_model", "hybrid_override_pattern")))
 
 
-def _numbers_decide_kinds(options: LaunchOptions) -> bool:
-    """Whether a layer's number decides what it is, other than by --first-k-dense-replace."""
-    by_number = ("no_rope_freq", "interleave_sliding_window", "full_attention_interval", "cla_share_factor")
-    mixes_experts = options.has_experts and options.arguments.get("moe_layer_freq") not in (None, 1, -1, "1")
-    return mixes_experts or _is_hybrid(options) or any((options.count(name) or 0) > 1 for name in by_number)
-
-
 def _can_add_empty_layers(options: LaunchOptions) -> bool:
-    is_new_enough = options.is_mindspeed_llm or not is_before(options, (0, 8))
-    return stack_has(options, known.EMPTY_LAYERS) and is_new_enough and not _numbers_decide_kinds(options)
+    return stack_has(options, known.EMPTY_LAYERS) and not kinds_by_number(options)
 
 
-def _keeps_layer_kinds(options: LaunchOptions, given: Mapping[str, Any]) -> bool:
-    """Taking empty layers away gives the real ones other numbers."""
-    return known.EMPTY_LAYERS not in given or not _numbers_decide_kinds(options)
+def _can_write_layout(options: LaunchOptions, given: Mapping[str, Any]) -> bool:
+    """MindSpeed's own ways go with more of its features, so there only a launch with a layout gets one."""
+    return known.LAYOUT in given or (stack_has(options, known.LAYOUT) and not options.is_mindspeed)

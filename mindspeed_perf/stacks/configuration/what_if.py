@@ -8,10 +8,10 @@ from mindspeed_perf.schema.layout import Layout
 from mindspeed_perf.stacks.configuration import known_flags as known
 from mindspeed_perf.stacks.configuration import placing, reading
 from mindspeed_perf.stacks.configuration.checks import check
-from mindspeed_perf.stacks.configuration.choices import Configuration, Refusal
+from mindspeed_perf.stacks.configuration.choices import Configuration, Placement, Refusal
 from mindspeed_perf.stacks.configuration.flags import difference, launch_arguments
-from mindspeed_perf.stacks.configuration.known_flags import flag
-from mindspeed_perf.stacks.configuration.splits import dense_layers_for
+from mindspeed_perf.stacks.configuration.known_flags import flag, is_before, stack_has
+from mindspeed_perf.stacks.configuration.numbering import check_numbering, dense_layers_for
 from mindspeed_perf.stacks.configuration.words import modelled_argument, read_words
 from mindspeed_perf.stacks.launch_options import FlagChange, LaunchOptions
 
@@ -63,12 +63,24 @@ def what_if(
     if typed.pop(known.SELECTIVE, None):
         typed[known.GRANULARITY] = "selective"
     wanted = {**_without(options, given, remove), **typed}
-    _settle_conflicts(current, typed, wanted)
+    _settle_conflicts(options, current, typed, wanted)
     _settle_empty_layers(given, typed, wanted)
     _settle_recomputation(typed, wanted)
-    target = _configuration(options, layout, wanted, devices)
-    if target != current:
-        check(options, layout, current, target)
+    is_moved = any(given.get(name) != wanted.get(name) for name in (*known.PLACING, known.STAGES))
+    replicas = _replicas(layout, wanted[known.STAGES], devices)
+    placement = _placement(options, typed, wanted) if is_moved else current.placement
+    target = Configuration(
+        placement,
+        replicas,
+        wanted[known.MICRO_BATCH],
+        wanted[known.GLOBAL_BATCH],
+        reading.recomputation_of(options, wanted, placement.chunks),
+        known.SHARDED_OPTIMIZER in wanted,
+        reading.overlaps_of(wanted, placement.chunks),
+        reading.group_of(wanted, placement.stages, placement.chunks),
+    )
+    check(options, layout, current, target)
+    check_numbering(options, given, wanted, target)
     add, removed = difference(options, current, target, given, wanted, apart_from=typed)
     return WhatIf(target, FlagChange((*words, *add), removed))
 
@@ -88,7 +100,9 @@ def _without(options: LaunchOptions, given: Mapping[str, Any], flags: Sequence[s
     return {known.STAGES: 1, **left}
 
 
-def _settle_conflicts(current: Configuration, typed: Mapping[str, Any], wanted: dict[str, Any]) -> None:
+def _settle_conflicts(
+    options: LaunchOptions, current: Configuration, typed: Mapping[str, Any], wanted: dict[str, Any]
+) -> None:
     """A typed flag takes the place of the recorded ones that cannot go with it."""
     was_interleaved = any(name in wanted for name in (*_INTERLEAVING, known.LAYOUT)) and current.chunks > 1
     for left, right in _CONFLICTS:
@@ -100,6 +114,10 @@ def _settle_conflicts(current: Configuration, typed: Mapping[str, Any], wanted: 
     # Another split does not ask for another schedule.
     sets_chunks = any(name in wanted for name in (*_INTERLEAVING, known.LAYOUT, known.LAYER_LIST))
     if was_interleaved and not sets_chunks:
+        if not stack_has(options, known.CHUNKS):
+            raise Refusal(
+                f"This split needs {flag(known.CHUNKS)} to interleave, which the job's stack lacks."
+            )
         wanted[known.CHUNKS] = current.chunks
 
 
@@ -129,26 +147,28 @@ def _settle_recomputation(typed: Mapping[str, Any], wanted: dict[str, Any]) -> N
             wanted.pop(name, None)
 
 
-def _configuration(
-    options: LaunchOptions, layout: Layout, wanted: Mapping[str, Any], devices: int | None
-) -> Configuration:
-    stages = wanted[known.STAGES]
+def _replicas(layout: Layout, stages: int, devices: int | None) -> int:
     if devices is None:
         devices = layout.stages * layout.dp_size * layout.tp_size * layout.cp_size
     replica = stages * layout.tp_size * layout.cp_size
     if devices < replica or devices % replica:
         raise Refusal(
-            f"{devices} devices are not a multiple of the {replica} that one replica needs: "
+            f"The number of devices, {devices}, is not a multiple of the {replica} that one replica needs: "
             f"{flag(known.STAGES)} {stages}, with TP {layout.tp_size} and CP {layout.cp_size}."
         )
-    placement = placing.place(options, wanted, stages, placing.chunks_of(wanted, stages))
-    return Configuration(
-        placement,
-        devices // replica,
-        wanted[known.MICRO_BATCH],
-        wanted[known.GLOBAL_BATCH],
-        reading.recomputation_of(options, wanted, placement.chunks),
-        known.SHARDED_OPTIMIZER in wanted,
-        reading.overlaps_of(wanted, placement.chunks),
-        reading.group_of(wanted, stages, placement.chunks),
-    )
+    return devices // replica
+
+
+def _placement(options: LaunchOptions, typed: Mapping[str, Any], wanted: Mapping[str, Any]) -> Placement:
+    stages = wanted[known.STAGES]
+    try:
+        placement = placing.place(options, wanted, stages, placing.chunks_of(wanted, stages))
+    except Refusal as refusal:
+        kept = [flag(name) for name in (*known.SPLITTING, *_INTERLEAVING) if name in wanted.keys() - typed]
+        hint = f" The job's own launch has {' and '.join(kept)}." if kept else ""
+        raise Refusal(f"{refusal}{hint}") from None
+    if options.is_mindspeed and known.CHUNK_LAYERS in wanted and placement.chunks == 1:
+        raise Refusal(f"MindSpeed refuses a {flag(known.CHUNK_LAYERS)} that leaves a stage one chunk.")
+    if stages == 2 and all(name in wanted for name in _ENDS) and is_before(options, (0, 13)):
+        raise Refusal(f"With two stages, this release fails on {' with '.join(map(flag, _ENDS))}. Give one.")
+    return placement

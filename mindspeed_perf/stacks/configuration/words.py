@@ -81,7 +81,7 @@ def _value(name: str, values: list[str]) -> Any:
         raise Refusal(f"{flag(name)} needs one value" + (f", not {' '.join(values)!r}." if values else "."))
     value = values[0]
     if name in _LISTS:
-        return ",".join(map(str, placing.sorted_if_set(name, placing.listed_numbers(name, value))))
+        return placing.as_list_text(name, value)
     if name in _CHOICES and value not in _CHOICES[name]:
         raise Refusal(f"{flag(name)} must be {' or '.join(_CHOICES[name])}, not {value!r}.")
     if name not in _COUNTS:
