@@ -14,12 +14,20 @@ import numpy as np
 from mindspeed_perf.analysis.planning.memory.footprint import Footprint, Footprints
 from mindspeed_perf.analysis.planning.memory.formulas import Formulas
 from mindspeed_perf.analysis.planning.memory.observed import Observed
-from mindspeed_perf.analysis.planning.memory.sizes import Sizes
+from mindspeed_perf.analysis.planning.memory.sizes import EMBEDDING, OUTPUT, Sizes
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks.configuration.choices import Configuration
 
 # From this share of what lies between the resting memory and the peak, the optimizer step may be the peak.
 _OPTIMIZER_EXPLAINS = 0.95
+# The most that a backward needs for a moment: so many of a layer's widest activation, or of the logits.
+_MOST_WIDEST_ACTIVATIONS, _MOST_LOGITS = 6, 2
+# Of the first, where no stage peaks in a layer.
+_UNSEEN_SHARE = 1 / 3
+# A smaller share of the peak is no evidence against a reading.
+_CLOSE = 0.03
+_MOST_BELOW = 0.15
+_HUGE_BYTES = 2.0**48
 
 
 class Totals(NamedTuple):
@@ -32,20 +40,20 @@ class Totals(NamedTuple):
     doubt: Array
 
 
-def totals(observed: Observed, modelled: Footprint, formulas: Formulas, error: float) -> Totals:
+def totals(observed: Observed, modelled: Footprint, moments_share: float, error: float) -> Totals:
     """`error` is the share by which the modelled activations may be wrong."""
     resting = _filled(observed.resting, modelled.resident)
-    step_peak = np.where(np.isnan(observed.step_peak), observed.peak, observed.step_peak)
-    if np.isfinite(observed.leak_per_step).any():  # An early step's peak lay on less.
-        step_peak = np.where(np.isnan(observed.leak_per_step), step_peak, observed.peak)
-    least = most = np.maximum(step_peak - resting, 0)
-    if observed.steps == 1:  # The optimizer's moments did not exist yet.
-        most = most + resting * formulas.moment_bytes / formulas.bytes_per_parameter(1)
-    least = np.where(modelled.optimizer >= _OPTIMIZER_EXPLAINS * most, 0, least)
+    # Under a leak, an early step's peak lay on less than rests now.
+    is_known = np.isfinite(observed.step_peak) & np.isnan(observed.leak_per_step)
+    most = np.maximum(np.where(is_known, observed.step_peak, observed.peak) - resting, 0)
+    least = np.where(modelled.optimizer >= _OPTIMIZER_EXPLAINS * most, 0, most)
+    if observed.steps == 1:  # The optimizer's moments did not exist yet, unless a checkpoint had them.
+        most = most + moments_share * resting
+        least = np.where((least > 0) & (observed.last_step == 1), most, least)
     refused = np.where(np.isinf(observed.refused), observed.device, observed.refused) - resting
     least, most = np.fmax(least, refused), np.maximum(most, np.nan_to_num(refused))
     guess = _filled(np.where(least == most, least, np.nan), modelled.passes)
-    least, most = np.nan_to_num(least), np.where(np.isnan(most), np.inf, most)
+    least, most = np.fmax(least, 0), np.where(np.isnan(most), np.inf, most)
     passes = np.clip(guess, least, most)
     doubt = np.minimum(most - passes, error * passes) + np.isnan(observed.resting) * error * resting / 2
     return Totals(resting, passes, np.fmax(observed.peak, resting + passes), doubt)
@@ -65,40 +73,49 @@ class Reading(NamedTuple):
     passes_share: float
     #: The most by which the activations may be larger than modelled. The rest is a peak outside the passes.
     most_scale: float = np.inf
+    #: Whether what is needed for a moment, and was hidden below the peak, is as much as it can be.
+    fears_the_hidden: bool = False
 
 
 class Calibrated:
+    """The model under one reading. For the recorded configuration it gives the totals."""
+
     def __init__(
         self, sizes: Sizes, formulas: Formulas, recorded: Configuration, needed: Totals, reading: Reading
     ) -> None:
-        self._recorded, layers = recorded, np.array([recorded.placement.layers])
-
-        def modelled(footprints: Footprints) -> Footprint:
-            return Footprint(*(values[0] for values in footprints.of(recorded, layers)))
-
-        before = modelled(Footprints(sizes, formulas, recorded.micro_batch_size))
+        self._formulas, self._recorded = formulas, recorded
+        before = self._modelled(sizes)
         parameters = _scale(needed.resting, before.resident, 0, reading.resting_share)[sizes.stage]
-        scale = _scale(needed.passes, before.passes, min(reading.passes_share, 0.15), reading.passes_share)
+        below = min(reading.passes_share, _MOST_BELOW)
+        scale = _scale(needed.passes, before.passes, below, reading.passes_share)
         activations = np.minimum(scale, reading.most_scale)[sizes.stage]
-        scaled = replace(
+        sizes = replace(
             sizes,
             dense_parameters=sizes.dense_parameters * parameters,
             expert_parameters=sizes.expert_parameters * parameters,
             whole_bytes=sizes.whole_bytes * activations,
             selective_bytes=sizes.selective_bytes * activations,
             working_bytes=sizes.working_bytes * activations,
-            selective_working_bytes=sizes.selective_working_bytes * activations,
+            attention_working_bytes=sizes.attention_working_bytes * activations,
         )
-        self._footprints = Footprints(scaled, formulas, recorded.micro_batch_size)
-        after = modelled(self._footprints)
+        if reading.passes_share:
+            sizes = self._with_working_bytes(sizes, needed.passes, reading.fears_the_hidden)
+        self._footprints = Footprints(sizes, formulas, recorded.micro_batch_size)
+        after = self._footprints.of_placement(recorded)
         self._fixed = needed.resting - after.resident
         self._extra = np.where(scale > reading.most_scale, 0, needed.passes - after.passes)
+
         rise = needed.peak - needed.resting
-        self._optimizer_scale = np.minimum(rise / np.maximum(after.optimizer, 1), 1)
-        # A checkpoint or the optimizer step: it grows with the parameters.
-        self._outside_share = np.where(rise > after.passes + self._extra + 1, rise, 0) / np.maximum(
-            needed.resting, 1
-        )
+        # A fused optimizer needs nothing.
+        self._optimizer_scale = np.minimum(rise / np.maximum(after.optimizer, 1), bool(reading.passes_share))
+        explained = np.maximum(after.passes + self._extra, after.optimizer * self._optimizer_scale)
+        # What else raised the peak, such as a checkpoint, grows with the parameters.
+        outside = np.where(rise > explained + 1, rise, 0)
+        if reading.fears_the_hidden and formulas.may_use_torchs_optimizer:
+            outside = np.maximum(
+                outside, np.minimum(rise, needed.resting * formulas.moments_share(recorded) / 2)
+            )
+        self._outside_share = outside / np.maximum(needed.resting, 1)
 
     def footprint(self, configuration: Configuration, layers: Array) -> Footprint:
         like = recorded_stages(self._recorded.stages, configuration.stages)
@@ -107,6 +124,31 @@ class Calibrated:
         scale = configuration.micro_batch_size / self._recorded.micro_batch_size
         outside = np.maximum(optimizer * self._optimizer_scale[like], resident * self._outside_share[like])
         return Footprint(resident, np.maximum(passes + scale * self._extra[like], 0), outside)
+
+    def _modelled(self, sizes: Sizes) -> Footprint:
+        return Footprints(sizes, self._formulas, self._recorded.micro_batch_size).of_placement(self._recorded)
+
+    def _with_working_bytes(self, sizes: Sizes, passes: Array, fears_the_hidden: bool) -> Sizes:
+        """A stage peaks in a layer's backward or in the output layer. The other one is only bounded."""
+        is_output = np.arange(len(sizes.stage)) == len(sizes.stage) + OUTPUT
+        is_layer = ~is_output
+        is_layer[EMBEDDING] = False
+
+        def room(parts: Array) -> Array:
+            """By stage: how much more those parts can need before the stage has its peak in them."""
+            huge = replace(sizes, working_bytes=sizes.working_bytes + _HUGE_BYTES * parts)
+            return np.asarray(passes - (self._modelled(huge).passes - _HUGE_BYTES))
+
+        layer_room, output_room = room(is_layer), room(is_output)[-1]
+        most = _MOST_WIDEST_ACTIVATIONS * sizes.working_bytes[is_layer].max()
+        is_seen = (layer_room[:-1] < _HUGE_BYTES / 2).any() or (output_room > 0 and layer_room[-1] <= most)
+        in_layers = min(layer_room.min(), most if is_seen or fears_the_hidden else most * _UNSEEN_SHARE)
+        is_seen = layer_room[-1] - in_layers > min(_CLOSE * passes[-1], output_room)
+        in_output = min(
+            output_room, _MOST_LOGITS * self._formulas.logits_bytes * (is_seen or fears_the_hidden)
+        )
+        working = sizes.working_bytes + in_layers * is_layer + in_output * is_output
+        return replace(sizes, working_bytes=np.maximum(working, 0))
 
 
 def _scale(total: Array, modelled: Array, below: float, above: float) -> Array:

@@ -52,7 +52,15 @@ class Footprints:
         held = kept.reshape(shape).transpose(2, 0, 1) @ in_flight
         held += working.reshape(shape).transpose(2, 0, 1) @ backward_chunk
         passes = held.max(axis=2).T + self._buffer_bytes(configuration)
-        return Footprint(resident.reshape(shape).sum(axis=1), passes, optimizer.reshape(shape).max(axis=1))
+        scale = configuration.micro_batch_size / self._micro_batch_size
+        resident = resident.reshape(shape).sum(axis=1) + scale * self._formulas.buffer_bytes
+        return Footprint(resident, passes, optimizer.reshape(shape).max(axis=1))
+
+    def of_placement(self, configuration: Configuration) -> Footprint:
+        """By stage alone."""
+        return Footprint(
+            *(rows[0] for rows in self.of(configuration, np.array([configuration.placement.layers])))
+        )
 
     def _parameter_bytes(self, configuration: Configuration, starts: Array, ends: Array) -> list[Array]:
         """By position: what is resident, and what the optimizer step adds."""
@@ -60,10 +68,8 @@ class Footprints:
         dense_share, expert_share = formulas.state_shares(configuration)
         part_bytes = sizes.dense_parameters * formulas.bytes_per_parameter(dense_share)
         part_bytes += sizes.expert_parameters * formulas.bytes_per_parameter(expert_share)
-        resident, largest = (
-            _sums(part_bytes, starts, ends),
-            sizes.largest_parameters[ends - 1] * (ends > starts),
-        )
+        resident = _sums(part_bytes, starts, ends)
+        largest = sizes.largest_parameters[ends - 1] * (ends > starts)
         positions = starts.shape[1]
         parts = [(0, EMBEDDING)]
         if positions > 1 or not formulas.is_tied:
@@ -83,19 +89,22 @@ class Footprints:
         is_selective = recomputation.method is RecomputeMethod.SELECTIVE
         is_uniform = recomputation.method is RecomputeMethod.UNIFORM
         part_bytes = scale * (sizes.selective_bytes if is_selective else sizes.whole_bytes)
-        part_working = scale * (sizes.selective_working_bytes if is_selective else sizes.working_bytes)
-        part_working += sizes.largest_parameters * formulas.loose_gradient_bytes
+        in_attention = sizes.attention_working_bytes + is_selective * (
+            sizes.whole_bytes - sizes.selective_bytes
+        )
+        gradient = sizes.largest_parameters * formulas.loose_gradient_bytes
+        part_working = scale * np.maximum(sizes.working_bytes, in_attention) + gradient
         hidden, counts = scale * formulas.hidden_bytes, ends - starts
 
         repeated = np.minimum(counts, recomputation.whole_layers(int(counts.max())))
         group = max(1, recomputation.layers) if is_uniform else 1
         split = starts + repeated
-        plain = _sums(part_bytes, split, ends)
-        kept = plain + hidden * -(-repeated // group)
-        working = np.where(repeated < counts, part_working[ends - 1], 0)
+        kept = _sums(part_bytes, split, ends)
+        working = part_working[ends - 1] * (repeated < counts)
         if repeated.any():  # Their turn comes when the later layers' activations are free again.
             again = scale * self._heaviest_bytes[starts, split] * np.minimum(group, repeated)
-            working = np.maximum(working, np.where(repeated > 0, again + part_working[split - 1] - plain, 0))
+            working = np.maximum(working, (again + part_working[split - 1] - kept) * (repeated > 0))
+            kept += hidden * np.ceil(repeated / group)
 
         def append(position: int, kept_bytes: float, working_bytes: float) -> None:
             kept[:, position] += kept_bytes
@@ -108,11 +117,17 @@ class Footprints:
             append(
                 configuration.placement.mtp_position, few if is_uniform else whole, again + part_working[MTP]
             )
-        append(-1, part_bytes[OUTPUT], 0)
-        table_gradient = formulas.table_parameters * formulas.value_bytes
+        # A tied weight's first gradient waits for its second, from the embedding.
+        waiting = gradient[OUTPUT] if formulas.is_tied and starts.shape[1] == 1 else 0
+        working += waiting
+        # The fp32 logits are free again when the weight's gradient is made, unless they are its input.
+        with_gradient = gradient[OUTPUT] - (
+            scale * formulas.logits_bytes if formulas.half_logits_bytes else 0
+        )
+        append(-1, part_bytes[OUTPUT], scale * sizes.working_bytes[OUTPUT] + max(0, with_gradient))
         kept[:, 0] += part_bytes[EMBEDDING]
-        working[:, 0] = np.maximum(working[:, 0], table_gradient - kept[:, 0])
-        working[:, -1] = np.maximum(working[:, -1], part_working[OUTPUT])
+        table_gradient = formulas.table_parameters * formulas.value_bytes
+        working[:, 0] = np.maximum(working[:, 0], waiting + table_gradient - kept[:, 0])
         # A position keeps what it received, and frees what it sent.
         kept[:, 1:] += hidden
         kept[:, :-1] -= hidden

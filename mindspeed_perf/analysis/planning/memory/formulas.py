@@ -37,8 +37,9 @@ class Formulas:
         tokens = self._tokens = job.configuration.micro_batch_size * sequence / layout.cp_size
         vocabulary = (shape.padded_vocab_size or shape.vocab_size or 0) / tp
 
+        splits_sequence = bool(arguments.get("sequence_parallel"))
         #: A layer's input, which is also what goes from stage to stage.
-        self.hidden_bytes = tokens * hidden * value / (tp if arguments.get("sequence_parallel") else 1)
+        self.hidden_bytes = tokens * hidden * value / (tp if splits_sequence else 1)
         #: A norm's input and output, and the mask of the dropout.
         self._around_bytes = self.hidden_bytes * (2 + bool(arguments.get("hidden_dropout")) / value)
         self.attention_parameters = hidden * 2 * (query + key) / tp
@@ -46,10 +47,14 @@ class Formulas:
         #: The attention's scores. A fused kernel never stores them.
         self.scores_bytes = 0.0 if self._fuses_attention else tokens * sequence * heads * value / tp
         self.core_bytes = self.scores_bytes * (2 + 1 / value if arguments.get("attention_dropout") else 1)
+        self.core_output_bytes = tokens * query * value / tp
+        #: Megatron keeps a buffer for the scores, and one for the gathered sequence.
+        self.buffer_bytes = self.scores_bytes + self.hidden_bytes * tp * splits_sequence
         self.table_parameters = vocabulary * hidden
         self.is_tied = not shape.untie_embeddings_and_output_weights
-        self.logits_bytes = tokens * vocabulary * value
-        self.loss_bytes = tokens * vocabulary * _FP32 + self.hidden_bytes
+        #: The loss keeps the logits in fp32. Those in half precision exist for a moment.
+        self.logits_bytes = tokens * vocabulary * _FP32
+        self.half_logits_bytes = 0 if is_fp32 else tokens * vocabulary * value
         self.mtp_layers = shape.mtp_num_layers or 0
         self.mtp_projection_parameters = 2 * hidden**2 / tp
         #: For each parameter: a weight's gradient exists by itself before it is added to the others.
@@ -58,20 +63,27 @@ class Formulas:
         in_fp32 = is_fp32 or arguments.get("accumulate_allreduce_grads_in_fp32", not arguments.get("fp16"))
         self._replicated_bytes = value + (_FP32 if in_fp32 else value)
         #: For each parameter. They are made in the first optimizer step.
-        self.moment_bytes = _FP32 if arguments.get("optimizer") == "sgd" else 2 * _FP32
+        self._moment_bytes = _FP32 if arguments.get("optimizer") == "sgd" else 2 * _FP32
         copy_bytes = 0 if is_fp32 else _FP32 - (value if arguments.get("reuse_fp32_param") else 0)
-        self.state_bytes = self.moment_bytes + copy_bytes + (0 if in_fp32 else _FP32)
+        self._state_bytes = self._moment_bytes + copy_bytes + (0 if in_fp32 else _FP32)
+
+    @property
+    def _is_ascend(self) -> bool:
+        return any(self._options.versions.get(name) for name in ("mindspeed", "mindspeed_llm"))
 
     @property
     def _fuses_attention(self) -> bool:
         arguments = self._options.arguments
-        if arguments.get("use_flash_attn") or arguments.get("use_fusion_attn_v2"):
+        if arguments.get("use_fusion_attn_v2") or (self._is_ascend and arguments.get("use_flash_attn", True)):
             return True
-        is_ascend = any(self._options.versions.get(name) for name in ("mindspeed", "mindspeed_llm"))
-        is_plain = arguments.get("transformer_impl") == "local" or (
-            is_ascend and "use_flash_attn" in arguments
-        )
-        return not is_plain and arguments.get("attention_backend") not in ("unfused", "local")
+        if self._is_ascend or arguments.get("attention_backend") in ("unfused", "local"):
+            return False
+        return arguments.get("transformer_impl") != "local" or bool(arguments.get("use_flash_attn"))
+
+    @property
+    def may_use_torchs_optimizer(self) -> bool:
+        """Megatron does without Transformer Engine and Apex. On a GPU it copies all of one moment at once."""
+        return self._options.arguments.get("transformer_impl") == "local" and not self._is_ascend
 
     @property
     def _expert_tensor_shards(self) -> int:
@@ -121,5 +133,10 @@ class Formulas:
         expert_replicas = replicas * layout.tp_size / (layout.ep_size * self._expert_tensor_shards)
         return 1 / max(1, replicas / instances), 1 / max(1, expert_replicas / instances)
 
+    def moments_share(self, configuration: Configuration) -> float:
+        """Of the resident memory."""
+        share = self.state_shares(configuration)[0]
+        return self._moment_bytes * share / self.bytes_per_parameter(share)
+
     def bytes_per_parameter(self, state_share: float) -> float:
-        return self._replicated_bytes + self.state_bytes * state_share
+        return self._replicated_bytes + self._state_bytes * state_share

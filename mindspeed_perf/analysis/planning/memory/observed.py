@@ -14,6 +14,7 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 
 # Growth counts as a leak from this share of the device, over so many steps.
 _LEAST_LEAK, _FEWEST_LEAKING_STEPS = 0.005, 5
+_NEARLY_FULL = 0.95
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Observed:
     def has_died(self) -> bool:
         return not np.isnan(self.refused).all()
 
+    @property
+    def is_short(self) -> bool:
+        return self.has_died or bool((self.peak >= _NEARLY_FULL * self.device).any())
+
 
 def observe(job: RecordedJob) -> Observed:
     run, stages = job.run, job.configuration.stages
@@ -61,14 +66,13 @@ def observe(job: RecordedJob) -> Observed:
     peak = highest("peak_allocated_bytes")
     own_steps = run.launches[launch].steps
     later = rows[run.steps[rows] > own_steps[0]] if len(rows) else rows
-    steady = later[np.isin(later, job.rows)]
     least = np.full(len(stage_of), _LEAST_LEAK * np.fmax(device, np.fmax.reduce(peak)))
-    growth = steady_growth(run.steps[steady], allocated[steady], least, _FEWEST_LEAKING_STEPS)
+    growth = steady_growth(run.steps[later], allocated[later], least, _FEWEST_LEAKING_STEPS)
     return Observed(
         np.where(resting > 0, resting, np.nan),
         np.where(peak > 0, np.maximum(peak, np.nan_to_num(resting)), np.nan),
         highest("step_peak_allocated_bytes", later),
-        np.maximum(highest("peak_reserved_bytes") - peak, 0),
+        np.maximum(np.minimum(highest("peak_reserved_bytes"), np.fmin(device, np.inf)) - peak, 0),
         by_stage(growth.per_step),
         _refused_bytes(job, launch),
         steps=int((own_steps <= run.steps[rows[-1]]).sum()) if len(rows) else 0,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from mindspeed_perf.stacks.configuration.choices import RecomputeMethod
 
 #: The parts that are no layers come after the layers.
 EMBEDDING, MTP, OUTPUT = -3, -2, -1
+# The embedding of the next tokens, two norms, their join and its projection.
+_TENSORS_BEFORE_MTP_LAYER = 6
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,9 @@ class Sizes:
     #: What a forward keeps without recomputation, and with the selective one.
     whole_bytes: Array
     selective_bytes: Array
-    #: What its backward needs for a moment, beside those.
+    #: What its backward needs for a moment, beside those: at its start, and in its attention.
     working_bytes: Array
-    selective_working_bytes: Array
+    attention_working_bytes: Array
     #: Of its largest weight.
     largest_parameters: Array
     #: The stage that it was on.
@@ -37,6 +40,18 @@ class Sizes:
     #: Whether every layer's parameters and `whole_bytes` were measured, and its `selective_bytes` too.
     is_measured: bool
     is_selective_measured: bool
+
+
+class _Part(NamedTuple):
+    """One entry of each of the first arrays of `Sizes`."""
+
+    dense_parameters: float = 0
+    expert_parameters: float = 0
+    whole_bytes: float = 0
+    selective_bytes: float = 0
+    working_bytes: float = 0
+    attention_working_bytes: float = 0
+    largest_parameters: float = 0
 
 
 def part_sizes(job: RecordedJob, formulas: Formulas) -> Sizes:
@@ -56,14 +71,14 @@ def part_sizes(job: RecordedJob, formulas: Formulas) -> Sizes:
     last = rows[-1] if rows else _layer(formulas, False, None, None, [None, None], False)
     rows += _ends(job, formulas, ends, last)
     stages += [0, placement.mtp_position % placement.stages, placement.stages - 1]
-    dense, experts, whole, selective, working, selective_working, largest = np.array(rows, dtype=float).T
+    dense, experts, whole, selective, working, in_attention, largest = np.array(rows, dtype=float).T
     return Sizes(
         dense,
         experts,
         whole,
         selective,
         working,
-        selective_working,
+        in_attention,
         largest,
         np.array(stages),
         np.array([*has_experts, False, False, False]),
@@ -107,28 +122,29 @@ def _layer(
     mlp: LayerCost | None,
     kept: list[float | None],
     is_selective: bool,
-) -> list[float]:
+) -> _Part:
     usual = formulas.mlp(has_experts)
     usual_attention_bytes = formulas.attention_bytes + formulas.core_bytes
     attention_bytes = usual_attention_bytes if kept[0] is None else kept[0]
-    whole = attention_bytes + (usual.activation_bytes if kept[1] is None else kept[1])
-    core = attention_bytes * formulas.core_bytes / usual_attention_bytes
-    parameters = formulas.attention_parameters + usual.dense_parameters + usual.expert_parameters
-    experts = usual.expert_parameters
+    mlp_bytes = usual.activation_bytes if kept[1] is None else kept[1]
+    whole = attention_bytes + mlp_bytes
+    selective = whole - attention_bytes * formulas.core_bytes / usual_attention_bytes
+    dense, experts = formulas.attention_parameters + usual.dense_parameters, usual.expert_parameters
     if attention and mlp and attention.parameters is not None and mlp.parameters is not None:
-        parameters = attention.parameters + mlp.parameters
         experts = max(0, mlp.parameters - usual.dense_parameters) if has_experts else 0
+        dense = attention.parameters + mlp.parameters - experts
         if is_selective and None not in kept:
-            core = (attention.recomputed_bytes or 0) + (mlp.recomputed_bytes or 0)
+            selective = (attention.activation_bytes or 0) + (mlp.activation_bytes or 0)
+            # The core's output was kept, and its recomputation made another.
+            whole -= min(attention.recomputed_bytes or 0, formulas.core_output_bytes)
     # The attention's backward comes when the MLP's activations are free again.
-    in_attention = 2 * formulas.scores_bytes - (whole - attention_bytes)
-    working = [max(usual.widest_bytes, in_attention + repeated) for repeated in (0, core)]
-    return [parameters - experts, experts, whole, whole - core, *working, usual.largest_parameters]
+    in_attention = 2 * formulas.scores_bytes - mlp_bytes
+    return _Part(dense, experts, whole, selective, usual.widest_bytes, in_attention, usual.largest_parameters)
 
 
 def _ends(
-    job: RecordedJob, formulas: Formulas, measured: dict[ModelPart, LayerCost], layer: list[float]
-) -> list[list[float]]:
+    job: RecordedJob, formulas: Formulas, measured: dict[ModelPart, LayerCost], last: _Part
+) -> list[_Part]:
     """The embedding, MTP, whose layers are like the last one, and the output layer."""
 
     def counted(part: ModelPart, parameters: float, kept_bytes: float) -> tuple[float, float]:
@@ -139,27 +155,24 @@ def _ends(
 
     table, depth, hidden = formulas.table_parameters, formulas.mtp_layers, formulas.hidden_bytes
     embedding, embedding_bytes = counted(ModelPart.EMBEDDING, table, hidden)
-    output, output_bytes = counted(ModelPart.OUTPUT_LAYER, table, (1 + depth) * formulas.loss_bytes)
-    dense, experts, whole, selective = (depth * size for size in layer[:4])
-    dense += depth * formulas.mtp_projection_parameters
-    mtp, _ = counted(ModelPart.MTP, dense + experts, 0)
-    cost, joining_bytes = measured.get(ModelPart.MTP), 6 * depth * hidden
-    if (
-        cost
-        and cost.activation_bytes
-        and job.configuration.recomputation.method is not RecomputeMethod.UNIFORM
-    ):
-        is_selective = job.configuration.recomputation.method is RecomputeMethod.SELECTIVE
-        joining_bytes = max(0, cost.activation_bytes - int(selective if is_selective else whole))
-    experts = min(experts, mtp)
+    output, output_bytes = counted(
+        ModelPart.OUTPUT_LAYER, table, (1 + depth) * (formulas.logits_bytes + hidden)
+    )
+    method = job.configuration.recomputation.method
+    layer_bytes = last.selective_bytes if method is RecomputeMethod.SELECTIVE else last.whole_bytes
+    usual_bytes = depth * (layer_bytes + _TENSORS_BEFORE_MTP_LAYER * hidden)
+    parameters = depth * (last.dense_parameters + last.expert_parameters + formulas.mtp_projection_parameters)
+    parameters, mtp_bytes = counted(ModelPart.MTP, parameters, usual_bytes)
+    joining_bytes = (usual_bytes if method is RecomputeMethod.UNIFORM else mtp_bytes) - depth * layer_bytes
+    experts = min(parameters, depth * last.expert_parameters)
+    mtp = last._replace(
+        dense_parameters=parameters - experts,
+        expert_parameters=experts,
+        whole_bytes=depth * last.whole_bytes + joining_bytes,
+        selective_bytes=max(0, depth * last.selective_bytes + joining_bytes),
+    )
     return [
-        [embedding, 0, embedding_bytes, embedding_bytes, 0, 0, table],
-        [
-            mtp - experts,
-            experts,
-            whole + joining_bytes,
-            selective + joining_bytes,
-            *(layer[4:] if depth else [0, 0, 0]),
-        ],
-        [output, 0, output_bytes, output_bytes, formulas.logits_bytes, formulas.logits_bytes, table],
+        _Part(embedding, 0, embedding_bytes, embedding_bytes, largest_parameters=table),
+        mtp if depth else _Part(),
+        _Part(output, 0, output_bytes, output_bytes, formulas.half_logits_bytes, largest_parameters=table),
     ]
