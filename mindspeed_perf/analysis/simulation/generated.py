@@ -16,6 +16,8 @@ from mindspeed_perf.schema.spans import RECV_NEXT, RECV_PREV, SEND_PREV, SpanKin
 
 # A longer step repeats its steady state. Three groups of microbatches are the fewest that show it whole.
 _FEWEST_GROUPS, _MOST_FORWARDS = 3, 128
+# Overlapped transfers let stages run ahead of each other, so uneven chunks take longer to settle.
+_SETTLING_GROUPS = 1
 #: Events times variants in one run of the engine.
 _MOST_TIMES = 4_000_000
 
@@ -140,8 +142,10 @@ def generated_step(schedule: Schedule, microbatches: int, overlaps_transfers: bo
     """It may have fewer microbatches, by whole groups. Its `step_ms` adds the others."""
     group = schedule.group_size
     groups = max(_FEWEST_GROUPS, _MOST_FORWARDS // (group * schedule.chunks))
+    overlaps_transfers &= schedule.chunks > 1
+    groups += _SETTLING_GROUPS * overlaps_transfers
     played = min(microbatches, groups * group + microbatches % group)
-    return _kept_step(schedule, played, overlaps_transfers and schedule.chunks > 1)
+    return _kept_step(schedule, played, overlaps_transfers)
 
 
 _kept_step = functools.lru_cache(maxsize=32)(GeneratedStep)
