@@ -138,13 +138,17 @@ class GeneratedStep:
         return np.asarray(times[-1] + more_microbatches / group * group_ms)
 
 
-def generated_step(schedule: Schedule, microbatches: int, overlaps_transfers: bool) -> GeneratedStep:
-    """It may have fewer microbatches, by whole groups. Its `step_ms` adds the others."""
+def played_microbatches(schedule: Schedule, microbatches: int, overlaps_transfers: bool) -> int:
+    """A long step is cut by whole groups."""
     group = schedule.group_size
     groups = max(_FEWEST_GROUPS, _MOST_FORWARDS // (group * schedule.chunks))
-    overlaps_transfers &= schedule.chunks > 1
     groups += _SETTLING_GROUPS * overlaps_transfers
-    played = min(microbatches, groups * group + microbatches % group)
+    return min(microbatches, groups * group + microbatches % group)
+
+
+def generated_step(schedule: Schedule, microbatches: int, overlaps_transfers: bool) -> GeneratedStep:
+    """It may have fewer microbatches. Its `step_ms` adds the others at the pace of the steady state."""
+    played = played_microbatches(schedule, microbatches, overlaps_transfers)
     return _kept_step(schedule, played, overlaps_transfers)
 
 

@@ -12,6 +12,7 @@ from mindspeed_perf.report.wording import size
 _ABOUT_TIME = {
     TimeNote.EQUAL_LAYERS: "No detail step timed every layer, so layers count as equal and ranges are wider.",
     TimeNote.NO_TRANSFER_TIMES: "No transfer between stages was timed, so ranges are wider.",
+    TimeNote.LOADER_BOUND: "The job waits for its data loader, so a faster model may only wait longer.",
     TimeNote.UNEXPLAINED_TIME: (
         "The schedule with healthy ranks misses the measured step by more than 10%, so ranges are wider. "
         "If `report` names a fault, fix that first."

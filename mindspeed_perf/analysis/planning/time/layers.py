@@ -21,6 +21,8 @@ EMBEDDING, MTP, OUTPUT = range(3)
 _ENDS = {ModelPart.EMBEDDING: EMBEDDING, ModelPart.MTP: MTP, ModelPart.OUTPUT_LAYER: OUTPUT}
 # Layers of one kind on one stage that differ by less than this differ by noise.
 _DISTINCT_SHARE = 0.15
+# The embedding only looks rows up. This is its usual time and its longest, in layers.
+_EMBEDDING_IN_LAYERS, _MOST_EMBEDDING_IN_LAYERS = 0.02, 0.25
 
 
 class PartCost(NamedTuple):
@@ -67,6 +69,10 @@ def recomputed(configuration: Configuration) -> Array:
     return np.asarray(np.arange(sum(counts)) < np.repeat(np.cumsum(counts) - counts + whole, counts))
 
 
+def recomputes_mtp(configuration: Configuration) -> bool:
+    return configuration.recomputation.method is RecomputeMethod.UNIFORM
+
+
 def end_positions(configuration: Configuration) -> tuple[int, int, int]:
     return 0, configuration.placement.mtp_position, -1
 
@@ -79,99 +85,124 @@ def layer_stages(configuration: Configuration) -> Array:
 def equal_layers(job: RecordedJob, measured: Measured, sizes: Sizes) -> Parts:
     """A stage's time beyond its layers is that of the embedding, MTP or the output layer."""
     current, placement = job.configuration, job.configuration.placement
-    counts, passes_ms = np.array(placement.layers_by_stage), measured.passes_ms.copy()
-    is_selective = current.recomputation.method is RecomputeMethod.SELECTIVE
-    repeated = by_stage(
-        by_position(sizes.core_share if is_selective else 1.0 * recomputed(current), placement),
-        current.stages,
+    counts, end_stages = (
+        np.array(placement.layers_by_stage),
+        np.array(end_positions(current)) % current.stages,
     )
     # The output layer runs once more for each MTP layer.
-    end_layers = np.array([0, sizes.mtp_layers, (1 + sizes.mtp_count) * sizes.output_layers])
-    end_stages = np.array(end_positions(current)) % current.stages
+    end_work = np.array([_EMBEDDING_IN_LAYERS, sizes.mtp_layers, (1 + sizes.mtp_count) * sizes.output_layers])
+    stage_end_work = np.bincount(end_stages, end_work, current.stages)
     holding = np.flatnonzero(counts)
-    # With a single stage of layers, only the count of operations can tell them from the ends.
-    shares = counts + (np.bincount(end_stages, end_layers, current.stages) if len(holding) == 1 else 0)
     middle = np.setdiff1d(holding, end_stages)
+    # With a single stage of layers, only the count of operations can tell them from the ends.
+    work = counts + stage_end_work * (len(holding) == 1)
 
     def layer_ms(stage_ms: Array) -> float:
-        each_ms = stage_ms / np.maximum(shares, 1)
-        if len(middle):
-            # An end stage holds more than layers, so it is an upper bound.
-            return float(
-                min(np.median(each_ms[middle]), each_ms[holding].min() if len(middle) == 1 else np.inf)
-            )
-        return float(each_ms[holding].min())
+        each_ms = stage_ms / np.maximum(work, 1)
+        # Each stage gives an upper bound. Two middle stages that agree are better than the least.
+        return float(
+            np.sort(each_ms[middle])[(len(middle) - 1) // 2] if len(middle) > 1 else each_ms[holding].min()
+        )
 
-    forward_ms = layer_ms(passes_ms[:, 0])
-    passes_ms[:, 1] = np.maximum(passes_ms[:, 1] - repeated * forward_ms, passes_ms[:, 1] / 4)
-    layer = np.array([forward_ms, layer_ms(passes_ms[:, 1])])
-    beyond_ms = np.maximum(passes_ms - counts[:, None] * layer, 0)
-    end_layers += 1e-9  # The embedding has its stage's share only where it is alone.
-    end_shares = end_layers / np.bincount(end_stages, end_layers)[end_stages]
-    end_shares[MTP] *= sizes.mtp_count > 0
+    forward_ms, backward_ms = measured.passes_ms.T
+    layer_forward_ms = layer_ms(forward_ms)
+    repeated = by_stage(by_position(_repeated_share(current, sizes), placement), current.stages)
+    repeated[end_stages[MTP]] += sizes.mtp_layers * recomputes_mtp(current)
+    backward_ms = _without_recomputation(backward_ms, repeated * layer_forward_ms)
+    layer = np.array([layer_forward_ms, layer_ms(backward_ms)])
+    beyond_ms = np.maximum(np.stack((forward_ms, backward_ms), axis=1) - np.outer(counts, layer), 0)
+    ends = beyond_ms[end_stages] * (end_work / stage_end_work[end_stages])[:, None]
+    # More than this is other work, which the stage keeps as its extra.
+    ends[EMBEDDING] = np.minimum(ends[EMBEDDING], _MOST_EMBEDDING_IN_LAYERS * layer)
     layers = np.tile(layer, (counts.sum(), 1))
-    return Parts(
-        layers,
-        beyond_ms[end_stages] * end_shares[:, None],
-        layers[:, 0],
-        layers[:, 0] * sizes.core_share,
-        0.0,
-    )
+    return Parts(layers, ends, layers[:, 0], layers[:, 0] * sizes.core_share, fixed=0.0)
+
+
+class _Timed(NamedTuple):
+    """From the detail steps, at the pace of ordinary ones."""
+
+    #: By layer, and by end of the model: the forward, the backward and the recomputation.
+    layers: Array
+    ends: Array
+    #: By layer: the same number for those with the same parts and parameters.
+    kind: Array
+    #: By stage: what its passes take outside those parts.
+    other_ms: Array
 
 
 def measured_layers(job: RecordedJob, measured: Measured, sizes: Sizes) -> Parts | None:
     """None unless detail steps timed every layer."""
-    current, breakdown = job.configuration, job.breakdown
-    stages = [breakdown.stages.get(stage) for stage in range(current.stages)] if breakdown else [None]
-    stage_of = layer_stages(current)
-    by_number: dict[int, list[LayerCost]] = {}
-    ends, other_ms, found_on = np.zeros((current.stages, 3, 3)), np.zeros(current.stages), {}
-    for number, stage in enumerate(stages):
+    current, timed = job.configuration, _timed(job, measured)
+    if timed is None:
+        return None
+    forward_ms, backward_ms, repeated_ms = timed.layers.T
+    expected = _repeated_share(current, sizes)
+    # Recomputation that no span showed lies inside the backward.
+    backward_ms = _without_recomputation(backward_ms, expected * forward_ms * (repeated_ms == 0))
+    passes = _pooled(np.stack((forward_ms, backward_ms), axis=1), timed.kind, layer_stages(current))
+    whole, selective = np.ones(len(passes)), sizes.core_share.copy()
+    shares = repeated_ms / np.maximum(forward_ms, 1e-9)
+    for members in members_of(timed.kind):
+        asked, others = members[expected[members] > 0], members[expected[members] == 0]
+        if shares[asked].any():
+            is_selective = current.recomputation.method is RecomputeMethod.SELECTIVE
+            (selective if is_selective else whole)[members] = np.median(shares[asked])
+        if len(others):  # What other flags recompute stays as it is.
+            passes[members, 1] += passes[members, 0] * np.median(shares[others])
+    ends, fixed_ms = timed.ends[:, :2].copy(), float(timed.other_ms.min())
+    # The last stage's other work is mostly the loss.
+    ends[OUTPUT, 0] += timed.other_ms[-1] - fixed_ms
+    ends[:, 1] += timed.ends[:, 2]
+    ends[MTP, 1] = _without_recomputation(ends[MTP, 1], ends[MTP, 0] * recomputes_mtp(current))
+    return Parts(
+        passes, ends, passes[:, 0] * whole, passes[:, 0] * selective, fixed_ms / (2 * current.chunks)
+    )
+
+
+def _repeated_share(configuration: Configuration, sizes: Sizes) -> Array:
+    """By layer: how much of its forward should run twice."""
+    is_selective = configuration.recomputation.method is RecomputeMethod.SELECTIVE
+    return sizes.core_share if is_selective else recomputed(configuration).astype(float)
+
+
+def _without_recomputation(backward_ms: Array, recompute_ms: Array) -> Array:
+    return np.asarray(np.maximum(backward_ms - recompute_ms, backward_ms / 4))
+
+
+def _timed(job: RecordedJob, measured: Measured) -> _Timed | None:
+    current, stage_of = job.configuration, layer_stages(job.configuration)
+    by_layer: dict[tuple[int, int], list[LayerCost]] = {}
+    ends, other_ms = np.zeros((current.stages, 3, 3)), np.zeros(current.stages)
+    for number in range(current.stages):
+        stage = job.breakdown.stages.get(number) if job.breakdown else None
         if stage is None or stage.layers is None or stage.compute_ms is None:
             return None
         for cost in stage.layers:
             if cost.part in _ENDS:
                 ends[number, _ENDS[cost.part]] += _times_ms(cost)
             elif cost.layer is not None and cost.forward_ms is not None:
-                by_number.setdefault(cost.layer, []).append(cost)
-                found_on[cost.layer] = number
-        other_ms[number] = (stage.compute_ms[OTHER] or 0.0) / current.microbatches
-    numbers = sorted(by_number)
-    if [found_on[number] for number in numbers] != stage_of.tolist():
+                by_layer.setdefault((cost.layer, number), []).append(cost)
+        # The detail steps may have had another number of microbatches.
+        microbatches = stage.usual_ms / measured.passes_ms[number].sum()
+        other_ms[number] = (stage.compute_ms[OTHER] or 0.0) / (microbatches if microbatches > 0 else np.inf)
+    if [number for _, number in sorted(by_layer)] != stage_of.tolist():
         return None
-    layers = np.array([sum(map(_times_ms, by_number[number])) for number in numbers])
+    in_order = [by_layer[key] for key in sorted(by_layer)]
+    layers = np.array([sum(map(_times_ms, costs)) for costs in in_order])
+    kinds = [str([(cost.part, cost.parameters) for cost in costs]) for costs in in_order]
 
     # Detail steps are slower than others, so each stage is brought to its ordinary passes.
     totals_ms = by_stage(by_position(layers, current.placement), current.stages) + ends.sum(axis=1)
-    detailed_ms = np.stack((totals_ms[:, 0], totals_ms[:, 1:].sum(axis=1)), axis=1) + other_ms[:, None] / 2
-    scale = (measured.passes_ms / np.maximum(detailed_ms, 1e-9))[:, [0, 1, 1]]
-    layers, ends = layers * scale[stage_of], (ends * scale[:, None]).sum(axis=0)
-    other_ms *= scale[:, :2].mean(axis=1)
-    is_whole = recomputed(current)
-    kinds = [str([(cost.part, cost.parameters) for cost in by_number[number]]) for number in numbers]
-    kind = np.unique(kinds, return_inverse=True)[1]
-    passes = _pooled(layers[:, :2], kind, stage_of)
-    recompute, selective = passes[:, 0].copy(), passes[:, 0] * sizes.core_share
-    for members in members_of(kind):
-        shares = layers[members, 2] / np.maximum(layers[members, 0], 1e-9)
-        if (seen := shares[is_whole[members] & (shares > 0)]).size:
-            recompute[members] *= np.median(seen)
-        if current.recomputation.method is RecomputeMethod.SELECTIVE and shares.any():
-            selective[members] = passes[members, 0] * np.median(shares)
-        elif not is_whole[members].all():
-            # What other flags recompute stays as it is.
-            passes[members, 1] += passes[members, 0] * np.median(shares[~is_whole[members]])
-    # Recomputation that no span showed lies inside the backward.
-    is_selective = current.recomputation.method is RecomputeMethod.SELECTIVE
-    unseen_ms = (selective if is_selective else recompute * is_whole) * (layers[:, 2] == 0)
-    if unseen_ms.any():
-        passes[:, 1] = _pooled(
-            np.maximum(layers[:, 1] - unseen_ms, layers[:, 1] / 4)[:, None], kind, stage_of
-        )[:, 0]
-    ends[:, 1] += ends[:, 2]
-    # The last stage's other work is mostly the loss.
-    ends[OUTPUT, 0] += other_ms[-1] - other_ms.min()
-    return Parts(passes, ends[:, :2], recompute, selective, float(other_ms.min()) / (2 * current.chunks))
+    passes_ms = np.stack((totals_ms[:, 0], totals_ms[:, 1:].sum(axis=1)), axis=1) + other_ms[:, None] / 2
+    if not passes_ms.all():
+        return None
+    scale = (measured.passes_ms / passes_ms)[:, [0, 1, 1]]
+    return _Timed(
+        layers * scale[stage_of],
+        (ends * scale[:, None]).sum(axis=0),
+        np.unique(kinds, return_inverse=True)[1],
+        other_ms * scale[:, :2].mean(axis=1),
+    )
 
 
 def _times_ms(cost: LayerCost) -> Array:

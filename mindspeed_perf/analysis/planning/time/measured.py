@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,14 @@ _AFTER_THE_PASSES: tuple[Figure, ...] = (
 )
 
 
+class Spread(NamedTuple):
+    """Standard deviations of the logarithm of a pass's time."""
+
+    between_microbatches: float = 0.0
+    #: Of one microbatch.
+    between_passes: float = 0.0
+
+
 @dataclass(frozen=True)
 class Measured:
     step_ms: float
@@ -44,7 +53,7 @@ class Measured:
     replicas: int
     #: For each pass: the schedule's own code and the launch of transfers.
     gap_ms: float
-    #: By stage: a message to or from the next one. None if none was timed.
+    #: By stage: a message to or from the next one, in a healthy replica and in the slowest. None without any.
     transfer_ms: Array | None
     #: By stage, as far as they are exposed, and without the wait for other ranks.
     gradient_sync_ms: Array
@@ -52,9 +61,7 @@ class Measured:
     embedding_sync_ms: float
     #: On the stage that takes longest.
     optimizer_ms: float
-    #: Standard deviations of the logarithm of a pass's time: between microbatches, and within one.
-    microbatch_spread: float
-    pass_spread: float
+    spread: Spread
 
 
 class _Figures:
@@ -77,13 +84,17 @@ class _Figures:
         ]
 
     def healthy(self, values: Array, reducer: np.ufunc = np.fmin) -> Array:
-        """By stage: the middle replica's, or the quicker of two."""
-        by_replica = self.by_replica(values, reducer)
-        return np.array([each[(len(each) - 1) // 2] if len(each) else np.nan for each in by_replica])
+        """By stage."""
+        return np.array([_healthy(each) for each in self.by_replica(values, reducer)])
 
     def least(self, figure: Figure) -> Array:
         """By stage: a collective's usual time on the rank that came last, and so waited for nobody."""
         return np.nan_to_num(median(by_group(np.fmin, self.stage, self[figure].T), axis=1))
+
+
+def _healthy(ranked: Array) -> float:
+    """The middle one, or the quicker of two, so that one slow rank or link does not count."""
+    return float(ranked[(len(ranked) - 1) // 2]) if len(ranked) else np.nan
 
 
 def measure(job: RecordedJob) -> Measured:
@@ -98,14 +109,12 @@ def measure(job: RecordedJob) -> Measured:
             f"the run did not time the forwards and backwards of stage {stage}, so it cannot be planned"
         )
     by_replica = figures.by_replica(forward_ms + backward_ms)
-    slowest = np.array([each[-1] / each[(len(each) - 1) // 2] if len(each) else 1 for each in by_replica])
+    slowest = np.array([each[-1] / _healthy(each) if len(each) else 1 for each in by_replica])
     passes_ms[:, 0] += figures.least("loss_function_ms")
     steps_ms = median(figures["step_ms"], axis=1)
     step_ms = float(median(steps_ms))
     inside_ms = figures["pipeline_ms"] + sum(np.nan_to_num(figures[name]) for name in _AFTER_THE_PASSES)
     gather_ms = figures.least("param_gather_ms")
-    # The gradients' norm holds every stage until the slowest has them, so the least time has no wait.
-    optimizer_ms = figures.least("optimizer_ms")
     return Measured(
         step_ms,
         step_error=robust_std(steps_ms) / step_ms / len(steps_ms) ** 0.5,
@@ -119,10 +128,8 @@ def measure(job: RecordedJob) -> Measured:
         gradient_sync_ms=figures.least("grad_sync_ms"),
         gather_ms=gather_ms,
         embedding_sync_ms=float(figures.least("shared_grad_sync_ms")[[0, -1]].min()),
-        optimizer_ms=float(optimizer_ms.min())
-        if graph is None
-        else _optimizer_ms(graph, figures.stage, optimizer_ms, gather_ms),
-        **_spreads(graph, rank_attribute(job.run, "dp_rank")),
+        optimizer_ms=_optimizer_ms(graph, figures, gather_ms),
+        spread=Spread() if graph is None else _spread(graph, rank_attribute(job.run, "dp_rank")),
     )
 
 
@@ -149,35 +156,34 @@ def _transfer_ms(graph: StepGraph, stage: Array, stages: int) -> Array | None:
     message, step = np.divmod(sample_evenly(seen, _MOST_PASSES), len(graph.rows))
     pair_ms = medians_by_group(pair[message], graph.delays[links.event[message], step], pair.max() + 1)
     link_of_pair = by_group(np.minimum, pair, link)
-    transfer_ms = np.full(stages, np.nan)
+    transfer_ms = np.full((stages, 2), np.nan)
     for each in np.unique(link_of_pair[np.isfinite(pair_ms)]):
-        # The middle pair, or the quicker of two, so that one slow link does not count.
         ranked = np.sort(pair_ms[(link_of_pair == each) & np.isfinite(pair_ms)])
-        transfer_ms[each] = ranked[(len(ranked) - 1) // 2]
+        transfer_ms[each] = _healthy(ranked), ranked[-1]
     # Only interleaving uses the link from the last stage to the first. It spans all the others.
-    return np.asarray(np.nan_to_num(transfer_ms, nan=np.nanmax(transfer_ms)))
+    return np.asarray(np.where(np.isnan(transfer_ms), np.nanmax(transfer_ms, axis=0), transfer_ms))
 
 
-def _optimizer_ms(graph: StepGraph, stage: Array, with_waits_ms: Array, gather_ms: Array) -> float:
+def _optimizer_ms(graph: StepGraph | None, figures: _Figures, gather_ms: Array) -> float:
+    # The gradients' norm holds every stage until the last has them, so only one stage's figure has no wait.
+    with_waits_ms = figures.least("optimizer_ms")
+    if graph is None:
+        return float(with_waits_ms.min())
     events = np.flatnonzero(graph.kind == SpanKind.OPTIMIZER)
-    own_ms = medians_by_group(
-        stage[graph.column[events]], median(graph.delays[events], axis=1), len(gather_ms)
-    )
+    stage = figures.stage[graph.column[events]]
+    own_ms = medians_by_group(stage, median(graph.delays[events], axis=1), len(gather_ms))
     if not (graph.kind == SpanKind.PARAM_GATHER).any():
         own_ms -= gather_ms  # It lies inside the optimizer.
     return float(np.fmin(np.maximum(own_ms, 0), with_waits_ms).max())
 
 
-def _spreads(graph: StepGraph | None, dp_rank: Array) -> dict[str, float]:
-    if graph is None:
-        return {"microbatch_spread": 0.0, "pass_spread": 0.0}
+def _spread(graph: StepGraph, dp_rank: Array) -> Spread:
     events, delays = graph.compute
     # Whole pipelines, so that a microbatch is seen on all its stages.
     replica = dp_rank[graph.column[events]]
     kept = replica <= replica.min() + (replica.max() + 1) * _MOST_PASSES // delays.size
     events, logs = events[kept], np.log(np.maximum(delays[kept], 1e-3))
-    logs -= median(
-        group_means(group_ids(graph.column[events], graph.kind[events], graph.chunk[events]), logs), axis=1
-    )[:, None]
+    alike = group_ids(graph.column[events], graph.kind[events], graph.chunk[events])
+    logs -= group_means(alike, logs.mean(axis=1))[:, None]
     shared = group_means(group_ids(replica[kept], graph.microbatch[events]), logs)
-    return {"microbatch_spread": robust_std(shared), "pass_spread": robust_std(logs - shared)}
+    return Spread(robust_std(shared), robust_std(logs - shared))

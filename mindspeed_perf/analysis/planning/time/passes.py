@@ -8,6 +8,7 @@ from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
 from mindspeed_perf.analysis.planning.time.cases import Cases, Doubt
 from mindspeed_perf.analysis.planning.time.layers import (
     EMBEDDING,
+    MTP,
     OUTPUT,
     ModelCosts,
     PartCost,
@@ -15,6 +16,7 @@ from mindspeed_perf.analysis.planning.time.layers import (
     end_positions,
     layer_stages,
     recomputed,
+    recomputes_mtp,
 )
 from mindspeed_perf.analysis.planning.time.measured import Measured
 from mindspeed_perf.analysis.planning.time.sizes import by_position, by_stage
@@ -23,7 +25,7 @@ from mindspeed_perf.stacks.configuration.choices import Configuration, Overlap, 
 
 # A stage that differs from its parts by less than this share differs by noise, or by its device.
 _LEAST_EXTRA = 0.02
-LAYER_OVERLAPS = {Overlap.TENSOR: "tp", Overlap.EXPERT: "ep"}
+_LAYER_OVERLAPS = {Overlap.TENSOR: "tp", Overlap.EXPERT: "ep"}
 
 
 class Passes:
@@ -33,10 +35,10 @@ class Passes:
         self._layers = parts.layers[..., None] * cases[Doubt.LAYERS]
         self._recompute = parts.recompute[:, None] * cases[Doubt.LAYERS] * cases[Doubt.RECOMPUTATION]
         self._selective = parts.selective[:, None] * cases[Doubt.SELECTIVE_RECOMPUTATION]
-        self._ends = parts.ends[..., None] * np.ones(cases.count)
+        self._ends = parts.ends[..., None] * (1 - cases[Doubt.ENDS_IN_LAYERS])
         self._ends[OUTPUT] *= cases[Doubt.OUTPUT_LAYER]
         self._fixed = parts.fixed + cases[Doubt.PASS_COST] * parts.layers[:, 0].mean()
-        self._exposed = {overlap: _exposed_share(job, axis) for overlap, axis in LAYER_OVERLAPS.items()}
+        self._exposed = {overlap: _exposed_share(job, axis) for overlap, axis in _LAYER_OVERLAPS.items()}
 
         # Every case must give the recorded stages their measured time.
         layers = self._with_recomputation(current, self._layers)
@@ -47,49 +49,43 @@ class Passes:
         kept = ~is_noise[:, None, None] * cases[Doubt.STAGE_EXTRA]
         #: By stage, for the forward and the backward.
         self._extra = kept * extra_ms[..., None] + modelled_ms[..., :1] - modelled_ms
+        factor = np.maximum(1 + self._extra / np.maximum(in_layers_ms, 1e-9), 0.1)
         #: By layer: the factor that puts the same extra into its stage's layers.
-        self._extra_factor = np.maximum(1 + self._extra / np.maximum(in_layers_ms, 1e-9), 0.1)[
-            layer_stages(current)
-        ]
-        slowest = measured.slowest * np.where(
-            is_noise, measured.passes_ms.sum(axis=1) / modelled_ms[..., 0].sum(axis=1), 1
-        )
-        self._pace = slowest[:, None] ** cases[Doubt.SLOWEST_REPLICA]
+        self._extra_factor = factor[layer_stages(current)]
+        noise = np.where(is_noise, measured.passes_ms.sum(axis=1) / modelled_ms[..., 0].sum(axis=1), 1)
+        self._pace = (measured.slowest * noise)[:, None] ** cases[Doubt.SLOWEST_REPLICA]
 
     def by_position(self, configuration: Configuration) -> Array:
-        """For one microbatch: the forward and the backward, with the gap before each."""
+        """For one microbatch: the forward and the backward."""
         stages, chunks = configuration.stages, configuration.chunks
         in_layers = self._in_layers(configuration)
         layers = self._with_recomputation(configuration, self._layers) * self._overlap_factor(configuration)
         passes = self._with_ends(configuration, layers * (1 + (self._extra_factor - 1) * in_layers))
         if stages == self._current.stages:
-            passes += np.tile(self._extra * (1 - in_layers) / chunks, (chunks, 1, 1))
+            extra = self._extra * (1 - in_layers) * self._shares_of_extra(chunks)[:, None, None]
+            passes += extra.reshape(passes.shape)
         passes = np.maximum(passes + self._fixed, 0) * self.micro_batch_factor(configuration)
-        nearest = np.linspace(0, len(self._pace) - 1, stages).round().astype(int)
-        passes *= np.tile(self._pace[nearest], (chunks, 1))[:, None]
-        data_ms = self._data_ms(configuration)[:, None] * self._cases[Doubt.DATA_WAIT]
-        passes[0, 0] += data_ms[0]
-        passes[-1, 0] += data_ms[1]
-        return np.asarray(passes + self._measured.gap_ms)
+        nearest = np.arange(stages * chunks) % stages * len(self._pace) // stages
+        passes *= self._pace[nearest, None]
+        first_ms, last_ms = np.outer(self._data_ms(configuration), self._cases[Doubt.DATA_WAIT])
+        passes[0, 0] += first_ms
+        passes[-1, 0] += last_ms
+        return np.asarray(passes)
 
     def micro_batch_factor(self, configuration: Configuration) -> Array:
         fixed = self._cases[Doubt.FIXED_IN_MICROBATCH]
-        return np.asarray(
-            fixed + (1 - fixed) * configuration.micro_batch_size / self._current.micro_batch_size
-        )
+        growth = configuration.micro_batch_size / self._current.micro_batch_size
+        return np.asarray(fixed + (1 - fixed) * growth)
 
     def costs(self, configuration: Configuration) -> ModelCosts:
         """In the likeliest case."""
-        scale, is_same_size = (
-            self.micro_batch_factor(configuration)[0],
-            configuration.stages == self._current.stages,
-        )
-        factor = (
-            scale
-            * self._overlap_factor(configuration)[0]
-            * (np.ones((1, 2)) if is_same_size else self._extra_factor[..., 0])
-        )
-        layers, ends = self._layers[..., 0] * factor, self._ends[..., 0] * scale
+        scale = self.micro_batch_factor(configuration)[0]
+        if configuration.stages == self._current.stages:
+            factor, extra_ms = np.ones((1, 2)), self._extra[..., 0].sum(axis=1)
+        else:
+            factor, extra_ms = self._extra_factor[..., 0], np.zeros(configuration.stages)
+        factor = factor * scale * self._overlap_factor(configuration)[0]
+        layers, ends = self._layers[..., 0] * factor, self._ends_of(configuration)[..., 0] * scale
         ends[[EMBEDDING, OUTPUT], 0] += self._data_ms(configuration)
         is_selective = configuration.recomputation.method is RecomputeMethod.SELECTIVE
         embedding, mtp, output = (PartCost(*each) for each in ends.tolist())
@@ -101,14 +97,22 @@ class Passes:
             mtp,
             output,
             pass_ms=2 * float(self._fixed[0] * scale + self._measured.gap_ms),
-            stage_extra_ms=scale * self._extra[..., 0].sum(axis=1)
-            if is_same_size
-            else np.zeros(configuration.stages),
+            stage_extra_ms=scale * extra_ms,
         )
 
     def _in_layers(self, configuration: Configuration) -> Array | float:
         """In another pipeline, a stage's extra can only follow its layers."""
-        return self._cases[Doubt.EXTRA_IN_LAYERS] if configuration.stages == self._current.stages else 1.0
+        if configuration.stages != self._current.stages:
+            return 1.0
+        return self._cases[Doubt.EXTRA_IN_LAYERS] + self._cases[Doubt.ENDS_IN_LAYERS]
+
+    def _shares_of_extra(self, chunks: int) -> Array:
+        """By chunk."""
+        chunk = self._cases[Doubt.EXTRA_CHUNK]
+        shares = np.outer(np.ones(chunks), (chunk == 0) / chunks)
+        shares[0] += chunk < 0
+        shares[-1] += chunk > 0
+        return shares
 
     def _with_recomputation(self, configuration: Configuration, layers: Array) -> Array:
         layers = layers.copy()
@@ -118,9 +122,14 @@ class Passes:
         )
         return layers
 
+    def _ends_of(self, configuration: Configuration) -> Array:
+        ends = self._ends.copy()
+        ends[MTP, 1] += ends[MTP, 0] * recomputes_mtp(configuration)
+        return ends
+
     def _with_ends(self, configuration: Configuration, layers: Array) -> Array:
         passes = by_position(layers, configuration.placement)
-        for position, end in zip(end_positions(configuration), self._ends):
+        for position, end in zip(end_positions(configuration), self._ends_of(configuration)):
             passes[position] += end
         return passes
 

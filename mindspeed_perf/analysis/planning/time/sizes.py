@@ -7,10 +7,12 @@ import numpy as np
 from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks.configuration.choices import Placement
-from mindspeed_perf.stacks.flops import LayerSize, layer_sizes
+from mindspeed_perf.stacks.flops import LayerSize, has_other_layers, layer_sizes
 
 # For what the run did not record.
 _USUAL_HIDDEN_SIZE, _USUAL_SEQ_LENGTH, _USUAL_VOCABULARY = 4096, 4096, 50_000
+# Attention's core runs at a lower rate of operations than the layer's large matrices.
+_CORE_SLOWNESS = 1.5
 
 
 def by_position(by_layer: Array, placement: Placement) -> Array:
@@ -35,7 +37,8 @@ class Sizes:
         multiply_adds, core, dense, experts = np.array(sizes, dtype=float).T
         vocabulary = hidden * (model.padded_vocab_size or model.vocab_size or _USUAL_VOCABULARY)
         #: By layer: the share of its forward that selective recomputation repeats.
-        self.core_share: Array = core / multiply_adds
+        self.core_share: Array = np.minimum(_CORE_SLOWNESS * core / multiply_adds, 1)
+        self.has_unlike_layers = len(set(sizes)) > 1 or has_other_layers(arguments)
         #: The work of the output layer and of all MTP layers, in mean layers.
         self.output_layers = float(vocabulary / multiply_adds.mean())
         self.mtp_count = model.mtp_num_layers or 0
@@ -50,10 +53,10 @@ class Sizes:
 
         self.parameter_bytes = 4 if arguments.get("bf16") is False and not arguments.get("fp16") else 2
         self.gradient_bytes = 2 if arguments.get("fp16") or arguments.get("grad_reduce_in_bf16") else 4
-        is_split = arguments.get("sequence_parallel")
-        #: Between two stages, for one sample.
+        shards = layout.cp_size * (layout.tp_size if arguments.get("sequence_parallel") else 1)
+        #: Between two stages, at the recorded micro-batch size.
         self.message_bytes = (
-            self.parameter_bytes * hidden * tokens / layout.cp_size / (layout.tp_size if is_split else 1)
+            self.parameter_bytes * hidden * tokens * job.configuration.micro_batch_size / shards
         )
 
     def parameters(self, placement: Placement) -> Array:
