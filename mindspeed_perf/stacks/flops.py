@@ -56,13 +56,13 @@ def uses_low_precision(arguments: Mapping[str, Any]) -> bool:
     return any(arguments.get(name) for name in _LOW_PRECISION)
 
 
-def has_other_layers(arguments: Mapping[str, Any]) -> bool:
+def _has_other_layers(arguments: Mapping[str, Any]) -> bool:
     return any(arguments.get(name) for name in _OTHER_LAYERS)
 
 
 def flops_per_sample(model: ModelShape, arguments: Mapping[str, Any]) -> float | None:
     """Forward and backward, with causal attention and without recomputation. None if it cannot be counted."""
-    if has_other_layers(arguments):
+    if _has_other_layers(arguments):
         return None
     try:
         return _FLOPS_PER_WEIGHT * _size(model.seq_length) * _weights_per_token(model, arguments)
@@ -83,7 +83,7 @@ class LayerSize(NamedTuple):
 
 def layer_sizes(model: ModelShape, arguments: Mapping[str, Any]) -> list[LayerSize] | None:
     """For each layer that is not empty. None if they cannot be counted."""
-    if has_other_layers(arguments):
+    if _has_other_layers(arguments):
         return None
     count_attention = _latent_attention if model.multi_latent_attention else _attention
     try:
@@ -103,6 +103,14 @@ def layer_sizes(model: ModelShape, arguments: Mapping[str, Any]) -> list[LayerSi
     except UnknownSize:
         return None
     return [sizes[each] for each in is_moe]
+
+
+def has_unlike_layers(model: ModelShape, arguments: Mapping[str, Any]) -> bool:
+    """Such as dense ones before those with experts."""
+    try:
+        return _has_other_layers(arguments) or len(set(_moe_layers(model, arguments))) > 1
+    except UnknownSize:
+        return False
 
 
 def _weights_per_token(model: ModelShape, arguments: Mapping[str, Any]) -> float:

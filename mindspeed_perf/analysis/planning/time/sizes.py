@@ -7,7 +7,7 @@ import numpy as np
 from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks.configuration.choices import Placement
-from mindspeed_perf.stacks.flops import LayerSize, has_other_layers, layer_sizes
+from mindspeed_perf.stacks.flops import LayerSize, has_unlike_layers, layer_sizes
 
 # For what the run did not record.
 _USUAL_HIDDEN_SIZE, _USUAL_SEQ_LENGTH, _USUAL_VOCABULARY = 4096, 4096, 50_000
@@ -38,7 +38,7 @@ class Sizes:
         vocabulary = hidden * (model.padded_vocab_size or model.vocab_size or _USUAL_VOCABULARY)
         #: By layer: the share of its forward that selective recomputation repeats.
         self.core_share: Array = np.minimum(_CORE_SLOWNESS * core / multiply_adds, 1)
-        self.has_unlike_layers = len(set(sizes)) > 1 or has_other_layers(arguments)
+        self.has_unlike_layers = has_unlike_layers(model, arguments)
         #: The work of the output layer and of all MTP layers, in mean layers.
         self.output_layers = float(vocabulary / multiply_adds.mean())
         self.mtp_count = model.mtp_num_layers or 0
