@@ -19,14 +19,14 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks.configuration.choices import Configuration
 
 # From this share of what lies between the resting memory and the peak, the optimizer step may be the peak.
-_OPTIMIZER_EXPLAINS = 0.95
+_OPTIMIZER_EXPLAINS = 0.75
 # The most that a backward needs for a moment: so many of a layer's widest activation, or of the logits.
 _MOST_WIDEST_ACTIVATIONS, _MOST_LOGITS = 6, 2
 # Of the first, where no stage peaks in a layer.
 _UNSEEN_SHARE = 1 / 3
-# A smaller share of the peak is no evidence against a reading.
-_CLOSE = 0.03
+# Of the activations: the most by which the model may exceed them before it is scaled down.
 _MOST_BELOW = 0.15
+_FAR_OFF = 1.7
 _HUGE_BYTES = 2.0**48
 
 
@@ -46,7 +46,8 @@ def totals(observed: Observed, modelled: Footprint, moments_share: float, error:
     # Under a leak, an early step's peak lay on less than rests now.
     is_known = np.isfinite(observed.step_peak) & np.isnan(observed.leak_per_step)
     most = np.maximum(np.where(is_known, observed.step_peak, observed.peak) - resting, 0)
-    least = np.where(modelled.optimizer >= _OPTIMIZER_EXPLAINS * most, 0, most)
+    in_optimizer = modelled.optimizer >= np.maximum(_OPTIMIZER_EXPLAINS * most, modelled.passes)
+    least = np.where(in_optimizer, 0, most)
     if observed.steps == 1:  # The optimizer's moments did not exist yet, unless a checkpoint had them.
         most = most + moments_share * resting
         least = np.where((least > 0) & (observed.last_step == 1), most, least)
@@ -55,7 +56,8 @@ def totals(observed: Observed, modelled: Footprint, moments_share: float, error:
     guess = _filled(np.where(least == most, least, np.nan), modelled.passes)
     least, most = np.fmax(least, 0), np.where(np.isnan(most), np.inf, most)
     passes = np.clip(guess, least, most)
-    doubt = np.minimum(most - passes, error * passes) + np.isnan(observed.resting) * error * resting / 2
+    doubt = np.where(np.isinf(most), error * passes, np.minimum(most - passes, passes))
+    doubt += np.isnan(observed.resting) * error * resting / 2
     return Totals(resting, passes, np.fmax(observed.peak, resting + passes), doubt)
 
 
@@ -85,10 +87,12 @@ class Calibrated:
     ) -> None:
         self._formulas, self._recorded = formulas, recorded
         before = self._modelled(sizes)
-        parameters = _scale(needed.resting, before.resident, 0, reading.resting_share)[sizes.stage]
+        parameters = _scale(needed.resting, before.resident, 0, reading.resting_share)
         below = min(reading.passes_share, _MOST_BELOW)
         scale = _scale(needed.passes, before.passes, below, reading.passes_share)
-        activations = np.minimum(scale, reading.most_scale)[sizes.stage]
+        if reading.passes_share:
+            parameters, scale = _pooled(parameters), _pooled(scale)
+        parameters, activations = parameters[sizes.stage], np.minimum(scale, reading.most_scale)[sizes.stage]
         sizes = replace(
             sizes,
             dense_parameters=sizes.dense_parameters * parameters,
@@ -106,8 +110,10 @@ class Calibrated:
         self._extra = np.where(scale > reading.most_scale, 0, needed.passes - after.passes)
 
         rise = needed.peak - needed.resting
-        # A fused optimizer needs nothing.
-        self._optimizer_scale = np.minimum(rise / np.maximum(after.optimizer, 1), bool(reading.passes_share))
+        # Unless the optimizer step was the peak, it may be fused, and need nothing.
+        share = rise / np.maximum(after.optimizer, 1)
+        is_peak = (rise > needed.passes + 1) & (share <= 1 / _OPTIMIZER_EXPLAINS)
+        self._optimizer_scale = np.where(is_peak, share, np.minimum(share, bool(reading.passes_share)))
         explained = np.maximum(after.passes + self._extra, after.optimizer * self._optimizer_scale)
         # What else raised the peak, such as a checkpoint, grows with the parameters.
         outside = np.where(rise > explained + 1, rise, 0)
@@ -120,7 +126,7 @@ class Calibrated:
     def footprint(self, configuration: Configuration, layers: Array) -> Footprint:
         like = recorded_stages(self._recorded.stages, configuration.stages)
         resident, passes, optimizer = self._footprints.of(configuration, layers)
-        resident = resident + self._fixed[like]
+        resident = np.maximum(resident + self._fixed[like], 0)
         scale = configuration.micro_batch_size / self._recorded.micro_batch_size
         outside = np.maximum(optimizer * self._optimizer_scale[like], resident * self._outside_share[like])
         return Footprint(resident, np.maximum(passes + scale * self._extra[like], 0), outside)
@@ -134,27 +140,42 @@ class Calibrated:
         is_layer = ~is_output
         is_layer[EMBEDDING] = False
 
-        def room(parts: Array) -> Array:
-            """By stage: how much more those parts can need before the stage has its peak in them."""
-            huge = replace(sizes, working_bytes=sizes.working_bytes + _HUGE_BYTES * parts)
-            return np.asarray(passes - (self._modelled(huge).passes - _HUGE_BYTES))
+        in_attention = sizes.attention_working_bytes[is_layer].max() > sizes.working_bytes[is_layer].max()
 
-        layer_room, output_room = room(is_layer), room(is_output)[-1]
-        most = _MOST_WIDEST_ACTIVATIONS * sizes.working_bytes[is_layer].max()
+        def raised(in_layers: float, in_output: float) -> Sizes:
+            more = in_layers * is_layer
+            return replace(
+                sizes,
+                working_bytes=np.maximum(
+                    sizes.working_bytes + more * (not in_attention) + in_output * is_output, 0
+                ),
+                attention_working_bytes=sizes.attention_working_bytes + more * in_attention,
+            )
+
+        # By stage: how much more each can need before the stage has its peak there.
+        layer_room = passes - self._modelled(raised(_HUGE_BYTES, 0)).passes + _HUGE_BYTES
+        output_room = passes[-1] - self._modelled(raised(0, _HUGE_BYTES)).passes[-1] + _HUGE_BYTES
+        most = max(
+            _MOST_WIDEST_ACTIVATIONS * sizes.working_bytes[is_layer].max(), 2 * self._formulas.scores_bytes
+        )
         is_seen = (layer_room[:-1] < _HUGE_BYTES / 2).any() or (output_room > 0 and layer_room[-1] <= most)
         in_layers = min(layer_room.min(), most if is_seen or fears_the_hidden else most * _UNSEEN_SHARE)
-        is_seen = layer_room[-1] - in_layers > min(_CLOSE * passes[-1], output_room)
-        in_output = min(
-            output_room, _MOST_LOGITS * self._formulas.logits_bytes * (is_seen or fears_the_hidden)
-        )
-        working = sizes.working_bytes + in_layers * is_layer + in_output * is_output
-        return replace(sizes, working_bytes=np.maximum(working, 0))
+        # The output layer explains the last stage's peak if that takes little more than a layer would.
+        is_seen = output_room < 2 * (layer_room[-1] - in_layers)
+        most = _MOST_LOGITS * self._formulas.logits_bytes if is_seen or fears_the_hidden else 0
+        return raised(in_layers, min(output_room, most))
 
 
 def _scale(total: Array, modelled: Array, below: float, above: float) -> Array:
     """What is left of the difference, once those shares of the total stay on the stage, scales the model."""
     staying = np.clip(total - modelled, -below * total, above * total)
     return np.where(modelled > 0, (total - staying) / np.maximum(modelled, 1), 1)
+
+
+def _pooled(scales: Array) -> Array:
+    """Layers count as equal, unless a stage is far off. The last stage says least about them."""
+    usual = np.median(scales[: max(1, len(scales) - 1)])
+    return np.where((scales < usual * _FAR_OFF) & (usual < scales * _FAR_OFF), usual, scales)
 
 
 def recorded_stages(recorded: int, stages: int) -> Array:

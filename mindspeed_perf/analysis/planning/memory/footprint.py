@@ -89,11 +89,11 @@ class Footprints:
         is_selective = recomputation.method is RecomputeMethod.SELECTIVE
         is_uniform = recomputation.method is RecomputeMethod.UNIFORM
         part_bytes = scale * (sizes.selective_bytes if is_selective else sizes.whole_bytes)
-        in_attention = sizes.attention_working_bytes + is_selective * (
-            sizes.whole_bytes - sizes.selective_bytes
-        )
+        core = sizes.whole_bytes - sizes.selective_bytes if is_selective else 0
         gradient = sizes.largest_parameters * formulas.loose_gradient_bytes
-        part_working = scale * np.maximum(sizes.working_bytes, in_attention) + gradient
+        part_working = (
+            scale * np.maximum(sizes.working_bytes, sizes.attention_working_bytes + core) + gradient
+        )
         hidden, counts = scale * formulas.hidden_bytes, ends - starts
 
         repeated = np.minimum(counts, recomputation.whole_layers(int(counts.max())))
@@ -117,17 +117,17 @@ class Footprints:
             append(
                 configuration.placement.mtp_position, few if is_uniform else whole, again + part_working[MTP]
             )
-        # A tied weight's first gradient waits for its second, from the embedding.
-        waiting = gradient[OUTPUT] if formulas.is_tied and starts.shape[1] == 1 else 0
-        working += waiting
+        # A tied weight's first gradient waits for its second, from the embedding. Their sum is a third.
+        is_alone = starts.shape[1] == 1
+        has_embedding = is_alone or (formulas.mtp_layers > 0 and configuration.placement.mtp_position == -1)
+        waiting = gradient[OUTPUT] * (formulas.is_tied and has_embedding)
+        working[:, -1] += waiting
         # The fp32 logits are free again when the weight's gradient is made, unless they are its input.
-        with_gradient = gradient[OUTPUT] - (
-            scale * formulas.logits_bytes if formulas.half_logits_bytes else 0
-        )
-        append(-1, part_bytes[OUTPUT], scale * sizes.working_bytes[OUTPUT] + max(0, with_gradient))
+        freed = scale * formulas.logits_bytes if formulas.half_logits_bytes else 0
+        append(-1, part_bytes[OUTPUT], scale * sizes.working_bytes[OUTPUT] + max(0, gradient[OUTPUT] - freed))
         kept[:, 0] += part_bytes[EMBEDDING]
         table_gradient = formulas.table_parameters * formulas.value_bytes
-        working[:, 0] = np.maximum(working[:, 0], waiting + table_gradient - kept[:, 0])
+        working[:, 0] = np.maximum(working[:, 0], 2 * waiting * is_alone + table_gradient - kept[:, 0])
         # A position keeps what it received, and frees what it sent.
         kept[:, 1:] += hidden
         kept[:, :-1] -= hidden

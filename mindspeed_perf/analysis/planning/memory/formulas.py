@@ -46,7 +46,11 @@ class Formulas:
         self.attention_bytes = self._around_bytes + tokens * 2 * (query + key) * value / tp
         #: The attention's scores. A fused kernel never stores them.
         self.scores_bytes = 0.0 if self._fuses_attention else tokens * sequence * heads * value / tp
-        self.core_bytes = self.scores_bytes * (2 + 1 / value if arguments.get("attention_dropout") else 1)
+        has_dropout = bool(arguments.get("attention_dropout"))
+        in_two_types = not is_fp32 and bool(arguments.get("attention_softmax_in_fp32"))
+        #: The softmax's output, and the dropout's with its mask, which some kernels store as whole values.
+        self.most_core_bytes = self.scores_bytes * (1 + 2 * in_two_types + 2 * has_dropout)
+        self.core_bytes = self.most_core_bytes - self.scores_bytes * has_dropout * (1 - 1 / value)
         self.core_output_bytes = tokens * query * value / tp
         #: Megatron keeps a buffer for the scores, and one for the gathered sequence.
         self.buffer_bytes = self.scores_bytes + self.hidden_bytes * tp * splits_sequence

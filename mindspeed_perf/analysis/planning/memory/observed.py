@@ -9,6 +9,7 @@ import numpy as np
 from mindspeed_perf.analysis.growth import steady_growth, without_gaps
 from mindspeed_perf.analysis.health.out_of_memory import deaths_in
 from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
+from mindspeed_perf.analysis.sources.configurations import speed_changes
 from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.rank_log import Array
 
@@ -84,14 +85,12 @@ def observe(job: RecordedJob) -> Observed:
 def _refused_bytes(job: RecordedJob, launch: int) -> Array:
     """In that launch, or in a later one with the same settings."""
     run, refused = job.run, np.full(job.configuration.stages, np.nan)
-    for index in range(launch, len(run.launches)):
-        if run.configuration_of[index] == run.configuration_of[launch]:
-            for death in deaths_in(run.launches[index]):
-                stage, held = (
-                    run.launches[index].logs[death.rank].place.stage,
-                    death.memory.get("allocated_bytes"),
+    for later in run.launches[launch:]:
+        deaths = deaths_in(later)
+        for death in deaths if deaths and not speed_changes(run.launches[launch], later) else ():
+            stage, held = later.logs[death.rank].place.stage, death.memory.get("allocated_bytes")
+            if stage < len(refused):
+                refused[stage] = np.fmax(
+                    refused[stage], held + (death.requested_bytes or 0) if held else np.inf
                 )
-                if stage < len(refused):
-                    asked = held + (death.requested_bytes or 0) if held else np.inf
-                    refused[stage] = np.fmax(refused[stage], asked)
     return refused

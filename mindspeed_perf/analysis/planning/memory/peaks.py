@@ -12,7 +12,7 @@ from mindspeed_perf.analysis.planning.memory.calibration import Calibrated, Read
 from mindspeed_perf.analysis.planning.memory.footprint import Footprint, Footprints
 from mindspeed_perf.analysis.planning.memory.formulas import Formulas
 from mindspeed_perf.analysis.planning.memory.observed import Observed
-from mindspeed_perf.analysis.planning.memory.sizes import part_sizes
+from mindspeed_perf.analysis.planning.memory.sizes import EMBEDDING, part_sizes
 from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks.configuration.choices import Configuration, Overlap, RecomputeMethod
@@ -42,8 +42,9 @@ _MEASURED, _FROM_SHAPE = _Errors(0.02, 0.05, 0.04), _Errors(0.1, 0.25, 0.08)
 #: Of the peak: small tensors come and go with any change.
 JITTER = 0.002
 _ROUTING_ERROR, _LENGTHS_ERROR = 0.08, 0.1
-# Of the attention's core, and of a layer that the run only ever recomputed, where a formula gives them.
-_CORE_ERROR, _UNSEEN_LAYER_ERROR = 0.25, 0.5
+# Of what selective recomputation saves, and of a layer that was recomputed and not measured.
+_CORE_ERROR, _UNSEEN_LAYER_ERROR = 0.2, 0.5
+_OPTIMIZER_ERROR = 0.2
 _VARYING_LENGTHS = ("variable_seq_lengths", "no_pad_to_seq_lengths")
 # The first of each is the likeliest.
 _MEASURED_READINGS = (Reading(1, 1), Reading(1, 1, fears_the_hidden=True), Reading(0, 0, most_scale=1.15))
@@ -62,6 +63,10 @@ class Peak(NamedTuple):
     high: Array
     #: Roughly its largest tensor.
     largest: Array
+
+
+def _peak(footprint: Footprint) -> Array:
+    return np.asarray(footprint.resident + np.maximum(footprint.passes, footprint.optimizer))
 
 
 class Peaks:
@@ -96,12 +101,12 @@ class Peaks:
         """Each row of `layers` stands in for the configuration's own layers by position."""
         layers = np.array([configuration.placement.layers]) if layers is None else layers
         new = self._footprints(configuration, layers)
-        peaks = new.resident + np.maximum(new.passes, new.optimizer)
-        margin = self._margin(configuration, new) + JITTER * peaks * (configuration != self._recorded)
-        low = np.maximum((peaks - margin).min(axis=0), peaks[0] / 4)
-        high = (peaks + margin + self._for_new_overlaps(configuration, new)).max(axis=0)
+        peaks = _peak(new)
+        margin, jitter = self._margin(configuration, new), JITTER * peaks * (configuration != self._recorded)
+        low = np.maximum((_peak(Footprint(*np.subtract(new, margin))) - jitter).min(axis=0), peaks[0] / 4)
+        high = _peak(Footprint(*np.add(new, margin))) + jitter + self._for_new_overlaps(configuration, new)
         largest = self._largest_bytes(configuration, new.resident[0])
-        return Peak(np.rint(peaks[0]), np.rint(low), np.rint(high), largest)
+        return Peak(np.rint(peaks[0]), np.rint(low), np.rint(high.max(axis=0)), largest)
 
     def _footprints(self, configuration: Configuration, layers: Array) -> Footprint:
         """By reading, placement and stage."""
@@ -109,28 +114,38 @@ class Peaks:
             *map(np.array, zip(*(model.footprint(configuration, layers) for model in self._models)))
         )
 
-    def _margin(self, configuration: Configuration, new: Footprint) -> Array:
+    def _margin(self, configuration: Configuration, new: Footprint) -> Footprint:
         """Zero on a stage where nothing changes."""
         errors, error = self._errors, self._activation_error(configuration)
         like = recorded_stages(self._recorded.stages, configuration.stages)
-        resident, passes = self._now.resident[..., like], self._now.passes[..., like]
-        change = np.abs(new.passes - passes)
-        has_changed = (change > 1) | (configuration.stages != self._recorded.stages)
-        return np.asarray(
-            errors.resident_change * np.abs(new.resident - resident)
+        now = Footprint(*(values[..., like] for values in self._now))
+        change = Footprint(*np.abs(np.subtract(new, now)))
+        share = errors.passes * ((change.passes > 1) | (configuration.stages != self._recorded.stages))
+        return Footprint(
+            errors.resident_change * change.resident,
             # The little that is left after a large saving is not wrong by a share of the saving.
-            + error * np.minimum(change, 2 * new.passes)
-            + errors.passes * new.passes * has_changed
-            + self._doubt[like] * np.maximum(new.passes / np.maximum(passes, 1), 0.5)
+            error * np.minimum(change.passes, 2 * new.passes)
+            + (share + _CORE_ERROR * self._core_share(configuration)) * new.passes
+            + self._doubt[like] * np.maximum(new.passes / np.maximum(now.passes, 1), 0.5),
+            _OPTIMIZER_ERROR * np.minimum(change.optimizer + change.resident, new.optimizer),
         )
 
     def _activation_error(self, configuration: Configuration) -> float:
         before, after = self._recorded.recomputation, configuration.recomputation
         if before.whole_layers(1) and after != before and not self._sizes.is_measured:
             return _UNSEEN_LAYER_ERROR
-        if after.method is RecomputeMethod.SELECTIVE and after != before:
-            return max(self._errors.passes_change, _CORE_ERROR)
         return self._errors.passes_change
+
+    def _core_share(self, configuration: Configuration) -> float:
+        """If selective recomputation is turned on or off: what it saves, over what is kept."""
+        before, after = (
+            each.recomputation.method is RecomputeMethod.SELECTIVE for each in (self._recorded, configuration)
+        )
+        whole, selective = (
+            self._sizes.whole_bytes[:EMBEDDING].sum(),
+            self._sizes.selective_bytes[:EMBEDDING].sum(),
+        )
+        return 0.0 if before == after else float((whole - selective) / max(selective if after else whole, 1))
 
     def _for_new_overlaps(self, configuration: Configuration, new: Footprint) -> Array:
         added = configuration.overlaps - self._recorded.overlaps

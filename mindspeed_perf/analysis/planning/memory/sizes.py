@@ -37,9 +37,8 @@ class Sizes:
     #: The stage that it was on.
     stage: Array
     has_experts: Array
-    #: Whether every layer's parameters and `whole_bytes` were measured, and its `selective_bytes` too.
+    #: Whether every layer's parameters and `whole_bytes` were measured.
     is_measured: bool
-    is_selective_measured: bool
 
 
 class _Part(NamedTuple):
@@ -83,7 +82,6 @@ def part_sizes(job: RecordedJob, formulas: Formulas) -> Sizes:
         np.array(stages),
         np.array([*has_experts, False, False, False]),
         is_measured,
-        is_selective_measured=is_measured and is_selective,
     )
 
 
@@ -128,7 +126,9 @@ def _layer(
     attention_bytes = usual_attention_bytes if kept[0] is None else kept[0]
     mlp_bytes = usual.activation_bytes if kept[1] is None else kept[1]
     whole = attention_bytes + mlp_bytes
-    selective = whole - attention_bytes * formulas.core_bytes / usual_attention_bytes
+    selective = whole - min(
+        attention_bytes * formulas.core_bytes / usual_attention_bytes, formulas.most_core_bytes
+    )
     dense, experts = formulas.attention_parameters + usual.dense_parameters, usual.expert_parameters
     if attention and mlp and attention.parameters is not None and mlp.parameters is not None:
         experts = max(0, mlp.parameters - usual.dense_parameters) if has_experts else 0
