@@ -1,0 +1,1 @@
+"""Judges `mindspeed-perf plan` on the simulated cluster: predict, apply the printed flags, train again."""
