@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from .tensors import peek, unobserved
 
@@ -51,6 +51,13 @@ def install(rank):
         rank.enter("optimizer")
         ms = rank.job.costs.kernel_ms + parameters * rank.job.costs.optimizer_ns_per_parameter / 1e6
         rank.truth.steps[-1].optimizer_ms += rank.compute("optimizer", ms)
+
+    @_around(Optimizer, "load_state_dict")
+    def resume(original, optimizer, saved):
+        """torch moves the state to its parameter's device, which to torch's own code is the host."""
+        original(optimizer, saved)
+        for state in optimizer.state.values():
+            state.update({name: state[name].cuda() for name in ("exp_avg", "exp_avg_sq") if name in state})
 
     register_optimizer_step_pre_hook(step_optimizer)
     _follow_steps(rank)
