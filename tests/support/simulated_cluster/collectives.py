@@ -72,7 +72,8 @@ class Collectives:
             slowdown = math.prod(
                 one.transfer_factor(place, group.group_desc) for one in self._rank.job.faults
             )
-            transfer_ms = costs.transfer_ms(nbytes) * slowdown if len(members) > 1 else 0.0
+            sent_bytes = nbytes * _share_sent(name, len(members))
+            transfer_ms = costs.transfer_ms(sent_bytes) * slowdown if len(members) > 1 else 0.0
             record = Communication(place, name, group.group_desc, members, nbytes, transfer_ms)
             if on_device:
                 device.note("collective")
@@ -127,6 +128,14 @@ class Collectives:
             if queue:
                 self._finish(queue[-1])
         return self._last_end_ms
+
+
+def _share_sent(name, members):
+    """What a rank's link carries in a ring, over the whole buffer. An all-reduce scatters, then gathers."""
+    one_round = (members - 1) / members
+    if name.startswith("allreduce"):
+        return 2 * one_round
+    return one_round if any(part in name for part in ("allgather", "all_gather", "reduce_scatter")) else 1
 
 
 def _channel(name, group, args):

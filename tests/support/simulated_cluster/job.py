@@ -36,7 +36,7 @@ class Costs:
     def forward_ms(self, part: str, tokens: int, tensor_parallel: int = 1) -> float:
         return self.kernel_ms + getattr(self, f"{part}_us") * tokens / tensor_parallel / 1e3
 
-    def transfer_ms(self, nbytes: int) -> float:
+    def transfer_ms(self, nbytes: float) -> float:
         return self.latency_ms + nbytes / self.bytes_per_ms
 
 
