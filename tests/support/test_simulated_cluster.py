@@ -261,3 +261,12 @@ def test_a_device_error_ends_its_rank_and_then_the_others(cluster):
         outcome = running.wait()
     assert outcome.statuses[1] == 1 and outcome.statuses[0] != 0 and ERROR_TEXTS["npu"] in outcome.output
     assert len(outcome.truths[1].steps) == 2
+
+
+def test_scattering_gradients_and_gathering_parameters_each_send_half_between_two_replicas(cluster):
+    communications = cluster.run(layouts.INTERLEAVED.unpatched()).truths[0].communications
+    for operation in ("scatter", "gather"):
+        largest = max(
+            (one for one in communications if operation in one.operation), key=lambda one: one.nbytes
+        )
+        assert largest.transfer_ms == pytest.approx(0.02 + largest.nbytes / 2 / 50_000)
