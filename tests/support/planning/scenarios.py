@@ -106,13 +106,14 @@ def _slow_links(chance):
             SEARCH,
         ],
     )
-    job = _job(chance, 2, "--num-layers 4 --bf16", transfer_layers=0.5)
+    job = _job(chance, 2, "--num-layers 4 --bf16 --ddp-bucket-size 20000", transfer_layers=0.5)
     yield Scenario("bf16", job, [f"-- {STAGES} 2", f"-- {SHARDED}", "-- --overlap-grad-reduce", SEARCH])
 
 
 def _recomputing(chance):
     flags = f"{STAGES} 2 --num-layers 8 {recomputing('uniform', 1)} --untie-embeddings-and-output-weights"
-    yield Scenario("recomputing", _job(chance, 2, flags), [f"-- {recomputing('block', 1)}", SEARCH])
+    questions = [f"-- {recomputing('block', 1)}", "--without --recompute-granularity", SEARCH]
+    yield Scenario("recomputing", _job(chance, 2, flags), questions)
 
 
 def _unequal_layers(chance):
@@ -129,7 +130,7 @@ def _others(chance):
     yield Scenario(
         "interleaved",
         job,
-        [f"-- {CHUNK_LAYERS} 1", f"-- {CHUNK_LAYERS} 4", f"-- {recomputing('uniform', 2)}"],
+        [f"-- {CHUNK_LAYERS} 1", f"--without {CHUNK_LAYERS}", f"-- {recomputing('uniform', 2)}"],
     )
     job = _job(chance, 4, f"{STAGES} 4 --num-layers 8")
     yield Scenario("four stages", job, [f"-- {CHUNK_LAYERS} 1", f"-- {STAGES} 2"])
