@@ -83,9 +83,11 @@ def cases_of(
     shows_replicas = sizes.copies(current.dp_size)[0] > 1
     # Without a second size, the job may be bound by its work or by its launches.
     fixed = (0.15, 0, 1) if fixed_share is None else fixed_share + np.array([0, -0.02, 0.02])
+    # Detail steps are few, so noisy passes leave the layers' share of them in doubt.
+    noise = float(np.clip(measured.spread.between_passes / 2, 0.03, 0.2))
     return Cases(
         {
-            Doubt.LAYERS: (1, 0.97, 1.03) if has_layers else (1, 0.9, 1.05),
+            Doubt.LAYERS: (1, 1 - noise, 1 + noise) if has_layers else (1, 0.93 - noise, 1.02 + noise),
             Doubt.OUTPUT_LAYER: (1,) if has_layers or current.stages > 1 else (1, 0.3, 3),
             Doubt.RECOMPUTATION: (1, 0.97, 1.03) if shows_whole else (1, 0.9, 1.12),
             Doubt.SELECTIVE_RECOMPUTATION: (1, 0.9, 1.1) if shows_selective else (1, 0.3, 3),

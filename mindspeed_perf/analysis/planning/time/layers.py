@@ -19,8 +19,9 @@ from mindspeed_perf.stacks.configuration.choices import Configuration, Recompute
 #: The rows of `Parts.ends`.
 EMBEDDING, MTP, OUTPUT = range(3)
 _ENDS = {ModelPart.EMBEDDING: EMBEDDING, ModelPart.MTP: MTP, ModelPart.OUTPUT_LAYER: OUTPUT}
-# Layers of one kind on one stage that differ by less than this differ by noise.
-_DISTINCT_SHARE = 0.15
+# Layers of one kind on one stage that differ by less than this share, or than so many times the
+# spread of the passes, differ by noise.
+_DISTINCT_SHARE, _DISTINCT_SPREADS = 0.15, 4
 # The embedding only looks rows up. This is its usual time and its longest, in layers.
 _EMBEDDING_IN_LAYERS, _MOST_EMBEDDING_IN_LAYERS = 0.02, 0.25
 
@@ -139,7 +140,8 @@ def measured_layers(job: RecordedJob, measured: Measured, sizes: Sizes) -> Parts
     expected = _repeated_share(current, sizes)
     # Recomputation that no span showed lies inside the backward.
     backward_ms = _without_recomputation(backward_ms, expected * forward_ms * (repeated_ms == 0))
-    passes = _pooled(np.stack((forward_ms, backward_ms), axis=1), timed.kind, layer_stages(current))
+    noise = max(_DISTINCT_SHARE, _DISTINCT_SPREADS * measured.spread.between_passes)
+    passes = _pooled(np.stack((forward_ms, backward_ms), axis=1), timed.kind, layer_stages(current), noise)
     whole, selective = np.ones(len(passes)), sizes.core_share.copy()
     shares = repeated_ms / np.maximum(forward_ms, 1e-9)
     for members in members_of(timed.kind):
@@ -213,7 +215,7 @@ def _times_ms(cost: LayerCost) -> Array:
     return np.asarray(times_ms + (cost.communication_ms or 0.0) * weights / weights.sum())
 
 
-def _pooled(layers: Array, kind: Array, stage_of: Array) -> Array:
+def _pooled(layers: Array, kind: Array, stage_of: Array, noise: float) -> Array:
     """Layers of one kind count as equal, but for one that stands out on its own stage."""
     pooled, total_ms = layers.copy(), np.maximum(layers.sum(axis=1), 1e-9)
     for members in members_of(kind):
@@ -221,6 +223,6 @@ def _pooled(layers: Array, kind: Array, stage_of: Array) -> Array:
         for stage in np.unique(stage_of[members]):
             here = stage_of[members] == stage
             own[here] = total_ms[members[here]] / np.median(total_ms[members[here]])
-        own[abs(own - 1) < _DISTINCT_SHARE] = 1
+        own[abs(own - 1) < noise] = 1
         pooled[members] = own[:, None] * np.median(layers[members] / own[:, None], axis=0)
     return pooled

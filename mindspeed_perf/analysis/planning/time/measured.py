@@ -89,7 +89,7 @@ class _Figures:
 
     def least(self, figure: Figure) -> Array:
         """By stage: a collective's usual time on the rank that came last, and so waited for nobody."""
-        return np.nan_to_num(median(by_group(np.fmin, self.stage, self[figure].T), axis=1))
+        return np.asarray(np.nan_to_num(median(by_group(np.fmin, self.stage, self[figure].T), axis=1)))
 
 
 def _healthy(ranked: Array) -> float:

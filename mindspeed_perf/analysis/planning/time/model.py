@@ -105,14 +105,22 @@ class TimeModel:
 
     def _run(self, shape: _Shape, costs: list[StepCosts]) -> Array:
         step = generated_step(shape.schedule, shape.microbatches, shape.overlaps_transfers)
-        together = StepCosts(*(np.concatenate(columns, axis=1) for columns in zip(*costs)))
-        steps_ms = step.step_ms(together, shape.microbatches).reshape(len(costs), -1)
+        # By row, configuration and case.
+        fields = [np.stack(each, axis=1) for each in zip(*costs)]
+        # Most doubts do not bear on a given configuration, and their cases need no run.
+        is_run = np.any([(field != field[..., :1]).any(axis=0) for field in fields], axis=0)
+        is_run[:, 0] = True
+        steps_ms = np.zeros(is_run.shape)
+        steps_ms[is_run] = step.step_ms(
+            StepCosts(*(field[:, is_run] for field in fields)), shape.microbatches
+        )
+        steps_ms = np.where(is_run, steps_ms, steps_ms[:, :1])
         spread = self._measured.spread
         if math.hypot(*spread) > _LEAST_SPREAD:
             # A larger microbatch evens out its samples.
             evening = math.sqrt(self._current.micro_batch_size / shape.micro_batch_size)
             spread = spread._replace(between_microbatches=spread.between_microbatches * evening)
-            likeliest = StepCosts(*(each[:, :: steps_ms.shape[1]] for each in together))
+            likeliest = StepCosts(*(field[..., 0] for field in fields))
             drawn_ms = uneven_ms(step, likeliest, shape.microbatches, shape.dp_size, spread)
             steps_ms *= (drawn_ms / steps_ms[:, 0])[:, None]
         return steps_ms

@@ -125,7 +125,7 @@ class Passes:
     def _ends_of(self, configuration: Configuration) -> Array:
         ends = self._ends.copy()
         ends[MTP, 1] += ends[MTP, 0] * recomputes_mtp(configuration)
-        return ends
+        return np.asarray(ends)
 
     def _with_ends(self, configuration: Configuration, layers: Array) -> Array:
         passes = by_position(layers, configuration.placement)

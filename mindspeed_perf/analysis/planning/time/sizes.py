@@ -18,7 +18,7 @@ _CORE_SLOWNESS = 1.5
 def by_position(by_layer: Array, placement: Placement) -> Array:
     """Sums over the layers of each position."""
     totals = np.concatenate((np.zeros_like(by_layer[:1]), by_layer.cumsum(axis=0)))
-    return np.diff(totals[np.cumsum((0, *placement.layers))], axis=0)
+    return np.asarray(np.diff(totals[np.cumsum((0, *placement.layers))], axis=0))
 
 
 def by_stage(values: Array, stages: int) -> Array:
