@@ -28,7 +28,7 @@ from typing import Iterator, Sequence
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.support.planning.scenarios import SEARCH, Scenario, draw
+from tests.support.planning.scenarios import Scenario, draw
 from tests.support.planning.training import Trainer
 from tests.support.planning.trials import Refused, Trial, try_out
 from tests.support.simulated_cluster import Cluster
@@ -112,7 +112,7 @@ def summarize(answers: Sequence[Trial | Refused]) -> None:
     show_share("Time in its range, other changes", [trial.time_is_in_range for trial in timed])
     show_share("Memory in its range on every stage", [trial.memory_is_in_range for trial in trained])
     for title, is_search in (("Recommendations that did harm", True), ("Other answers that did harm", False)):
-        show_share(title, [bool(one.harm) for one in trials if (one.question == SEARCH) is is_search], "none")
+        show_share(title, [bool(one.harm) for one in trials if one.is_recommended is is_search], "none")
     show_share("Questions that were refused", [isinstance(answer, Refused) for answer in answers], "none")
 
 

@@ -30,6 +30,11 @@ class Trial:
     after: Measured
 
     @property
+    def is_recommended(self) -> bool:
+        """Whether the search chose it, and not the user."""
+        return not {"--", "--without"} & set(self.question.split())
+
+    @property
     def changes_micro_batch(self) -> bool:
         return len({number_of(one.job, "--micro-batch-size") for one in (self.before, self.after)}) > 1
 
@@ -65,7 +70,7 @@ class Trial:
     @property
     def harm(self) -> str | None:
         """What went wrong for a user who believed the answer."""
-        after, is_recommended = self.after, self.question == SEARCH
+        after, is_recommended = self.after, self.is_recommended
         if after.failure == OUT_OF_MEMORY:
             return "it ran out of memory" if is_recommended or self.candidate["fits"] else None
         if after.failure:
