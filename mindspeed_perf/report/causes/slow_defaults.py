@@ -52,6 +52,7 @@ def mask_advice(mask: LoaderMask) -> str:
     )
     if mask.layers_build_their_own:
         advice += (
-            " With --transformer-impl local, each layer then builds one on the device, so the gain is less."
+            " With --transformer-impl local, each layer then builds one on the device, "
+            "which can take back the gain."
         )
     return advice

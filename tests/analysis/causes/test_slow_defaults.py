@@ -76,6 +76,11 @@ def test_preparation_that_a_small_mask_cannot_explain(tmp_path):
     assert faults(tmp_path) == []
 
 
+def test_a_broadcast_between_cpus_may_be_slower(tmp_path):
+    job = JOB.but(stages=1, batch_ms=15, arguments={**MASK, "seq_length": 1024}, device={"kind": "cpu"})
+    assert only_fault(tmp_path, job)["cause"] == "batch_preparation"
+
+
 def test_a_host_that_waits_for_the_devices_backlog_in_batch_generator(tmp_path):
     def run_ahead(spans):
         spans["host_start_ms"] -= 30

@@ -22,6 +22,8 @@ from mindspeed_perf.stacks.launch_options import FlagChange
 from mindspeed_perf.stacks.slow_defaults import NO_MASK_FLAG, LoaderMask, needless_mask
 
 _MOST_STEPS, _MOST_RANKS_OF_A_STAGE = 6, 4
+# In CPU mode a broadcast goes through sockets, on cores that the ranks share.
+_SLOWER_ON_CPU = 20
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ def find(context: Context) -> list[Finding[BatchPreparation]]:
     mask = needless_mask(context.options)
     if mask is None or context.run.trace is not None:
         return []
-    waits_ms = {place: ms for place, ms in _usual_waits_ms(context).items() if 0 < ms <= mask.most_copying_ms}
+    most_ms = mask.most_copying_ms * (_SLOWER_ON_CPU if context.on_cpu else 1)
+    waits_ms = {place: ms for place, ms in _usual_waits_ms(context).items() if 0 < ms <= most_ms}
     if not waits_ms:
         return []
 
