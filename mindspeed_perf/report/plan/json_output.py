@@ -7,7 +7,7 @@ from mindspeed_perf.analysis.planning.memory import Fit
 from mindspeed_perf.analysis.planning.planner import Prediction
 from mindspeed_perf.analysis.sources.records import Json
 from mindspeed_perf.report.notes import note_text
-from mindspeed_perf.report.plan.sentences import warnings
+from mindspeed_perf.report.plan.sentences import about_memory, warnings
 
 _FITS = {Fit.YES: True, Fit.NO: False}
 
@@ -17,7 +17,7 @@ def plan_json(plan: Plan) -> Json:
         "current": _prediction(plan, plan.current),
         "candidates": [_prediction(plan, candidate) for candidate in plan.candidates],
         "total_memory_bytes": plan.device_bytes and round(plan.device_bytes),
-        "notes": [*warnings(plan), *map(note_text, plan.notes)],
+        "notes": [*warnings(plan), *about_memory(plan), *map(note_text, plan.notes)],
     }
 
 

@@ -9,18 +9,20 @@ from mindspeed_perf.analysis.planning.memory import Fit
 from mindspeed_perf.analysis.planning.planner import Prediction
 
 
+def why_left_out(note: MayNotFit | MayBeFaster) -> str:
+    gain = note.prediction.gain
+    if isinstance(note, MayBeFaster):
+        return f"This run cannot tell whether it is faster: its gain is {gain.low:.0%} to {gain.high:.0%}."
+    fits = "does not fit" if note.prediction.fit is Fit.NO else "may not fit"
+    return f"It would gain about {gain.value:.0%}, but {fits}."
+
+
 def may_not_fit(note: MayNotFit) -> str:
-    prediction = note.prediction
-    fits = "does not fit" if prediction.fit is Fit.NO else "may not fit"
-    return f"Another configuration would gain {prediction.gain.value:.0%}, but {fits}. {_what_if(prediction)}"
+    return f"Not recommended: {_flags(note.prediction)}. {why_left_out(note)}"
 
 
 def may_be_faster(note: MayBeFaster) -> str:
-    gain = note.prediction.gain
-    return (
-        f"This run cannot tell whether another configuration is faster: its gain is {gain.low:.0%} to "
-        f"{gain.high:.0%}. {_what_if(note.prediction)}"
-    )
+    return f"Not recommended: {_flags(note.prediction)}. {why_left_out(note)}"
 
 
 def listed_to_fit(note: ListedToFit) -> str:
@@ -28,13 +30,12 @@ def listed_to_fit(note: ListedToFit) -> str:
 
 
 def nothing_fits(note: NothingFits) -> str:
-    return "More devices or a larger TP size may make room. Ask about more devices with --devices."
+    return "Another number of devices (--devices) or a larger TP size may help."
 
 
-def _what_if(prediction: Prediction) -> str:
-    without = [word for flag in prediction.flags.remove for word in ("--without", flag)]
-    added = ["--", *prediction.flags.add] if prediction.flags.add else []
-    return f"To see it, add: {shlex.join([*without, *added])}"
+def _flags(prediction: Prediction) -> str:
+    changes = ("add", prediction.flags.add), ("remove", prediction.flags.remove)
+    return " and ".join(f"{verb} {shlex.join(words)}" for verb, words in changes if words) or "the same flags"
 
 
 SENTENCES = (may_not_fit, may_be_faster, listed_to_fit, nothing_fits)

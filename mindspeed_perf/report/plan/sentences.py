@@ -6,12 +6,12 @@ from itertools import groupby
 from typing import Iterator
 
 from mindspeed_perf.analysis.plan import Plan
-from mindspeed_perf.analysis.planning.estimate import Estimate
+from mindspeed_perf.analysis.planning.left_out import ListedToFit, NothingFits
 from mindspeed_perf.analysis.planning.memory import Fit
 from mindspeed_perf.analysis.planning.planner import Prediction
 from mindspeed_perf.report.causes import describe
 from mindspeed_perf.report.plural import counted
-from mindspeed_perf.report.wording import milliseconds, size
+from mindspeed_perf.report.wording import milliseconds, number, size
 from mindspeed_perf.stacks.configuration.choices import (
     Configuration,
     Overlap,
@@ -43,38 +43,47 @@ def answer(plan: Plan) -> str:
     if not plan.candidates:
         return _nothing_found(plan)
     best = plan.candidates[0]
-    times = (
-        f"{milliseconds(best.step_ms.value)} a step against {milliseconds(plan.current.step_ms.value)} now"
-    )
-    speed, memory = f"{_speed(best.gain)}: {times}.", _memory(plan, best)
+    speed, memory = _speed(plan, best), _memory(plan, best)
     if plan.question.is_what_if:
         return f"{memory} It {speed}" if best.fit in (Fit.NO, Fit.MAYBE) else f"This change {speed} {memory}"
     if plan.devices(best) != plan.devices(plan.current):
         return f"On {counted(plan.devices(best), 'device')}, the best configuration {speed} {memory}"
-    if best.gain.low <= 0 and plan.current.fit is not Fit.YES:
-        return f"The job is short of memory. The best configuration that has room {speed}"
+    if any(isinstance(note, ListedToFit) for note in plan.notes):
+        return f"The job is short of memory. The best configuration with room {speed} {memory}"
     return f"The best configuration {speed} {memory}"
 
 
 def _nothing_found(plan: Plan) -> str:
+    if not any(isinstance(note, NothingFits) for note in plan.notes):
+        fits = " and fits" if plan.current.peak_bytes else ""
+        return f"Keep the current configuration: no other was found that is surely faster{fits}."
     devices = plan.question.devices
-    if devices not in (None, plan.devices(plan.current)):
-        return (
-            f"No configuration was found that keeps the global batch and surely fits on {devices:,} devices."
-        )
-    if plan.current.fit is Fit.NO:
+    if devices in (None, plan.devices(plan.current)):
         return "The job is short of memory, and no configuration was found that surely fits."
-    return "Keep the current configuration: no other was found that is surely faster and fits."
+    batch = plan.current.configuration.global_batch_size
+    return (
+        f"No configuration was found for {counted(devices or 0, 'device')} "
+        f"that keeps the global batch of {batch:,} and surely fits."
+    )
 
 
-def _speed(gain: Estimate) -> str:
+def _speed(plan: Plan, prediction: Prediction) -> str:
+    gain, step_ms, now_ms = prediction.gain, prediction.step_ms, plan.current.step_ms.value
+    if gain.low == gain.high == 0:
+        return f"keeps the step at {milliseconds(now_ms)}."
+    digits, batch = step_digits(plan), prediction.configuration.global_batch_size
+    step = "A step" if batch == plan.current.configuration.global_batch_size else f"A step of {batch:,} samples"
+    low, high, now = (number(ms, digits) for ms in (step_ms.low, step_ms.high, now_ms))
+    times = f"{step} takes {low} to {high} ms, against {now} ms now."
     if gain.low > 0:
-        return f"saves about {_share(gain.value)} of the time per sample"
+        return f"saves about {_share(gain.value)} of the time per sample. {times}"
     if gain.high < 0:
-        return f"takes about {_share(-gain.value)} more time per sample"
-    if gain.low == gain.high:
-        return "takes the same time"
-    return f"may be faster or slower, with a gain of {gain.low:.1%} to {gain.high:.1%}"
+        return f"takes about {_share(-gain.value)} more time per sample. {times}"
+    return f"may be faster or slower. {times}"
+
+
+def step_digits(plan: Plan) -> int:
+    return 1 if plan.current.step_ms.value < 100 else 0
 
 
 def _share(fraction: float) -> str:
@@ -92,7 +101,7 @@ def _memory(plan: Plan, prediction: Prediction) -> str:
     return {
         Fit.YES: f"It fits: {need}.",
         Fit.MAYBE: f"It may not fit: {need}, which leaves too little room to be sure.",
-        Fit.NO: f"It does not fit: {need}, before the allocator's and the communicators' own.",
+        Fit.NO: f"It does not fit: {need}.",
         Fit.UNKNOWN: f"Whether it fits is not known: {need}.",
     }[prediction.fit]
 
@@ -114,6 +123,14 @@ def warnings(plan: Plan) -> list[str]:
     return lines
 
 
+def about_memory(plan: Plan) -> list[str]:
+    if not plan.current.peak_bytes:
+        return ["The run has no memory figures, as in CPU mode, so nothing says whether a change fits."]
+    if not plan.device_bytes:
+        return ["The run does not give the device's size, so nothing says whether a change fits."]
+    return []
+
+
 def recorded_job(plan: Plan) -> str:
     configuration, steps = plan.current.configuration, plan.run.steps[plan.rows]
     sizes = [f"{axis.upper()} {size}" for axis, size in plan.run.layout.parallel_sizes.items() if size > 1]
@@ -131,7 +148,7 @@ def changes(plan: Plan, candidate: Prediction) -> str:
     old, new = plan.current.configuration, candidate.configuration
     parts = [*_sizes(old, new), *_layers(old, new), *_memory_options(old, new), *_overlaps(old, new)]
     if plan.devices(candidate) != plan.devices(plan.current):
-        parts.insert(0, f"Launch on {counted(plan.devices(candidate), 'device')}")
+        parts.insert(0, f"devices {plan.devices(plan.current)} -> {plan.devices(candidate)}")
     text = "; ".join(parts) or "The same as now"
     return text[0].upper() + text[1:]
 
@@ -183,7 +200,9 @@ def _recomputation(recomputation: Recomputation) -> str:
 
 
 def _overlaps(old: Configuration, new: Configuration) -> Iterator[str]:
-    gained, lost = new.overlaps - old.overlaps, old.overlaps - new.overlaps
+    # That of transfers comes and goes with interleaving.
+    implied = {Overlap.TRANSFERS} if 1 in (old.chunks, new.chunks) else set()
+    gained, lost = new.overlaps - old.overlaps - implied, old.overlaps - new.overlaps - implied
     for verb, overlaps in (("overlap", gained), ("no overlap of", lost)):
         if overlaps:
             yield f"{verb} {' and '.join(name for each, name in _OVERLAPS.items() if each in overlaps)}"

@@ -11,11 +11,13 @@ from rich.table import Table
 from rich.text import Text
 
 from mindspeed_perf.analysis.plan import Plan
+from mindspeed_perf.analysis.planning.left_out import MayBeFaster, MayNotFit
 from mindspeed_perf.analysis.planning.memory import Fit
 from mindspeed_perf.analysis.planning.planner import Prediction
 from mindspeed_perf.report.plan import sentences
+from mindspeed_perf.report.plan.left_out import why_left_out
 from mindspeed_perf.report.terminal import console, show_notes, show_prose
-from mindspeed_perf.report.wording import MISSING, number, printable
+from mindspeed_perf.report.wording import MISSING, number, printable, size
 
 _FITS = {Fit.YES: "yes", Fit.MAYBE: "maybe", Fit.NO: "NO", Fit.UNKNOWN: "?"}
 _INDENT = " " * 3
@@ -32,17 +34,28 @@ def show(plan: Plan) -> None:
     screen.print(sentences.recorded_job(plan), end="\n\n")
     rows = {"Now": plan.current, **{str(place): each for place, each in enumerate(plan.candidates, 1)}}
     unit = _memory_unit(plan)
-    screen.print(_overview(rows, unit), "", sep="\n")
+    screen.print(_overview(rows, sentences.step_digits(plan), unit), "", sep="\n")
     for place, candidate in enumerate(plan.candidates, 1):
-        show_prose(screen, Text(f"{place}. {sentences.changes(plan, candidate)}", "bold"), hanging=_INDENT)
-        _show_flags(screen, "Add:", candidate.flags.add)
-        _show_flags(screen, "Remove:", candidate.flags.remove)
-        show_prose(screen, Text(sentences.consequences(candidate)), _INDENT)
-        screen.print()
+        _show_change(screen, plan, f"{place}.", candidate, sentences.consequences(candidate))
     _show_memory(screen, plan, rows, unit)
+    left_out = [note for note in plan.notes if isinstance(note, (MayNotFit, MayBeFaster))]
+    if left_out:
+        screen.print("Not recommended", style="bold")
+    for note in left_out:
+        _show_change(screen, plan, " -", note.prediction, why_left_out(note))
     if plan.candidates:
         show_prose(screen, Text(sentences.ESTIMATES))
-    show_notes(screen, plan.notes)
+    for sentence in sentences.about_memory(plan):
+        show_prose(screen, Text(f"Note: {sentence}", "yellow"))
+    show_notes(screen, [note for note in plan.notes if note not in left_out])
+
+
+def _show_change(screen: Console, plan: Plan, label: str, prediction: Prediction, remark: str) -> None:
+    show_prose(screen, Text(f"{label} {sentences.changes(plan, prediction)}", "bold"), hanging=_INDENT)
+    _show_flags(screen, "Add:", prediction.flags.add)
+    _show_flags(screen, "Remove:", prediction.flags.remove)
+    show_prose(screen, Text(remark), _INDENT)
+    screen.print()
 
 
 def _memory_unit(plan: Plan) -> tuple[str, int]:
@@ -57,9 +70,8 @@ def _table(columns: Sequence[str]) -> Table:
     return table
 
 
-def _overview(rows: dict[str, Prediction], unit: tuple[str, int]) -> Table:
+def _overview(rows: dict[str, Prediction], digits: int, unit: tuple[str, int]) -> Table:
     table = _table(["", "PP", "DP", "Chunks", "Step, ms", "Gain, %", f"Peak, {unit[0]}", "Fits"])
-    digits = 1 if rows["Now"].step_ms.value < 100 else 0
     for label, row in rows.items():
         shape = row.configuration.stages, row.configuration.dp_size, row.configuration.chunks
         step, gain = number(row.step_ms.value, digits), ""
@@ -102,8 +114,8 @@ def _show_memory(screen: Console, plan: Plan, rows: dict[str, Prediction], unit:
     }
     if not cells:
         return
-    total = f", of {plan.device_bytes / unit[1]:.1f} on a device" if plan.device_bytes else ""
-    screen.print(f"Peak memory in {unit[0]}{total}", style="bold")
+    total = f"; a device has {size(plan.device_bytes)}" if plan.device_bytes else ""
+    screen.print(f"Peak allocated memory in {unit[0]}{total}", style="bold")
     stages = max(map(len, cells.values()))
     width = max(len(cell) for row in cells.values() for cell in row) + 2
     # Twice as many where they fit, so that a row starts at a round stage.
