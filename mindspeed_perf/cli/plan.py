@@ -8,6 +8,7 @@ import shlex
 
 from mindspeed_perf.cli import reading
 from mindspeed_perf.schema.errors import UserError
+from mindspeed_perf.stacks.configuration.choices import Refusal
 
 _WITHOUT = "--without"
 _OWN_OPTIONS = ("--devices", _WITHOUT, "--steps", "--launch", "--json")
@@ -55,7 +56,8 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
     options.flags = words[end + 1 :]
     if unknown and unknown[0].startswith("--"):
         example = shlex.join(["mindspeed-perf", "plan", "RUN", "--", *unknown, *options.flags])
-        raise UserError(f"plan has no option {unknown[0]!r}; Megatron's flags go after --, as in: {example}")
+        hint = f", as in: {example}" if example.isprintable() else ""
+        raise UserError(f"plan has no option {unknown[0]!r}; Megatron's flags go after --{hint}")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     for word in options.flags:
@@ -71,10 +73,14 @@ def execute(options: argparse.Namespace) -> int:
     from mindspeed_perf.analysis.sources.opening import open_run
     from mindspeed_perf.report.plan.json_output import plan_json
     from mindspeed_perf.report.plan.terminal import show
+    from mindspeed_perf.report.wording import printable
 
     run = open_run(options.paths, options.steps, options.launch)
     question = Question(options.flags, options.without, options.devices and int(options.devices))
-    plan = make_plan(run, run.rows(options.steps), question)
+    try:
+        plan = make_plan(run, run.rows(options.steps), question)
+    except Refusal as refusal:  # It repeats flags and recorded values, which may hold control characters.
+        raise UserError(printable(str(refusal)).replace("\n", "\\n")) from refusal
     if options.json:
         print(json.dumps(plan_json(plan), indent=2))
     else:

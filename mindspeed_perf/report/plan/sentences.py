@@ -21,15 +21,18 @@ from mindspeed_perf.stacks.configuration.choices import (
 from mindspeed_perf.stacks.configuration.consequences import NumbersChange
 
 ESTIMATES = (
-    "Only the first row is measured. The others are estimates, with their ranges in brackets; "
-    "a gain is the share of time saved per sample. Try a change in a short run first."
+    "Apart from the job as it is now, all figures are estimates, with their ranges in brackets. "
+    "A gain is the share of time saved per sample. Try a change in a short run first."
 )
 _MOST_FAULTS = 3
 _NUMBERS = {
     NumbersChange.NONE: "Losses should stay the same.",
-    NumbersChange.ROUNDING: "Losses will differ slightly, through rounding or dropout.",
+    NumbersChange.ROUNDING: "Losses will differ by rounding or dropout.",
     NumbersChange.TRAINING: "This changes the training itself, so the losses will differ.",
 }
+_OTHER_LENGTH = (
+    "--train-iters and the learning rate's schedule count steps, so rescale them to keep the same samples."
+)
 _OVERLAPS = {
     Overlap.GRADIENTS: "the gradient sync",
     Overlap.PARAMETERS: "the parameter gather",
@@ -169,7 +172,7 @@ def _sizes(old: Configuration, new: Configuration) -> Iterator[str]:
 
 def _layers(old: Configuration, new: Configuration) -> Iterator[str]:
     before, after = old.placement.layers_by_stage, new.placement.layers_by_stage
-    if before != after and new.stages > 1:
+    if before != after and (old.stages == new.stages or len(set(after)) > 1):
         yield f"layers by stage {_counts(after)}"
     elif (old.stages, old.chunks) == (new.stages, new.chunks) and old.placement != new.placement:
         yield "another split between the chunks"
@@ -209,7 +212,7 @@ def _overlaps(old: Configuration, new: Configuration) -> Iterator[str]:
 
 
 def consequences(candidate: Prediction) -> str:
-    numbers = _NUMBERS[candidate.consequences.changes_numbers]
-    return (
-        f"Convert the checkpoint first. {numbers}" if candidate.consequences.convert_checkpoint else numbers
-    )
+    effects = candidate.consequences
+    first = "Convert the checkpoint first." if effects.convert_checkpoint else ""
+    last = _OTHER_LENGTH if effects.changes_length else ""
+    return " ".join(filter(None, (first, _NUMBERS[effects.changes_numbers], last)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from typing import Sequence
 
@@ -74,15 +75,23 @@ def _overview(rows: dict[str, Prediction], digits: int, unit: tuple[str, int]) -
     table = _table(["", "PP", "DP", "Chunks", "Step, ms", "Gain, %", f"Peak, {unit[0]}", "Fits"])
     for label, row in rows.items():
         shape = row.configuration.stages, row.configuration.dp_size, row.configuration.chunks
-        step, gain = number(row.step_ms.value, digits), ""
+        gain, peak = "", MISSING
         if label != "Now":
-            gain = "{:.1f} ({:.1f} to {:.1f})".format(*(100 * each for each in row.gain))
-        peak = MISSING
+            gain = _with_range(*(100 * each for each in row.gain), joint=" to ", whole_from=10)
         if row.peak_bytes:
             value, low, high = (max(each) / unit[1] for each in zip(*row.peak_bytes))
-            peak = f"{value:.1f}" if label == "Now" else f"{value:.1f} ({low:.1f} to {high:.1f})"
-        table.add_row(label, *map(str, shape), step, gain, peak, _FITS[row.fit])
+            peak = _with_range(value, low, high, joint="-", whole_from=100)
+        table.add_row(label, *map(str, shape), number(row.step_ms.value, digits), gain, peak, _FITS[row.fit])
     return table
+
+
+def _with_range(value: float, low: float, high: float, joint: str, whole_from: float) -> str:
+    """Large ends are rounded outwards to whole numbers, so that a row fits into 80 columns."""
+    if low == high:
+        return f"{value:.1f}"
+    if max(-low, high) >= whole_from and not 0 < low < 1:
+        return f"{value:.1f} ({math.floor(low)}{joint}{math.ceil(high)})"
+    return f"{value:.1f} ({low:.1f}{joint}{high:.1f})"
 
 
 def _show_flags(screen: Console, label: str, words: Sequence[str]) -> None:
