@@ -75,7 +75,9 @@ def _speed(plan: Plan, prediction: Prediction) -> str:
     if gain.low == gain.high == 0:
         return f"keeps the step at {milliseconds(now_ms)}."
     digits, batch = step_digits(plan), prediction.configuration.global_batch_size
-    step = "A step" if batch == plan.current.configuration.global_batch_size else f"A step of {batch:,} samples"
+    step = (
+        "A step" if batch == plan.current.configuration.global_batch_size else f"A step of {batch:,} samples"
+    )
     low, high, now = (number(ms, digits) for ms in (step_ms.low, step_ms.high, now_ms))
     times = f"{step} takes {low} to {high} ms, against {now} ms now."
     if gain.low > 0:

@@ -96,16 +96,16 @@ def _with_range(value: float, low: float, high: float, joint: str, whole_from: f
 
 def _show_flags(screen: Console, label: str, words: Sequence[str]) -> None:
     """As a shell reads them. In a terminal, a backslash joins lines that break between two flags."""
-    flags: list[str] = []
-    for word in words:
-        if word.startswith("--") or not flags:
-            flags.append(shlex.quote(word))
-        else:
-            flags[-1] += f" {shlex.quote(word)}"
     lead = f"{_INDENT}{label:8}"
     room = screen.width - len(lead) - len(" \\")
+    flags: list[str] = []
+    for word in map(printable, map(shlex.quote, words)):
+        if flags and not word.startswith("--") and len(f"{flags[-1]} {word}") <= room:
+            flags[-1] += f" {word}"  # A value stays with its flag.
+        else:
+            flags.append(word)
     lines: list[str] = []
-    for flag in map(printable, flags):
+    for flag in flags:
         if lines and (not screen.is_terminal or len(f"{lines[-1]} {flag}") <= room):
             lines[-1] += f" {flag}"
         else:
