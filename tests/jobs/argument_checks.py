@@ -274,7 +274,7 @@ def check_what_if(stack, chance, words, options, layout, current, choices):
 
 
 def check_all(stack, launches, choices, cases):
-    chance, seen = random.Random(0), collections.Counter()
+    chance, seen = random.Random(launches[0]), collections.Counter()
     for launch in launches:
         words = f"{MODEL} {launch}".split()
         options, layout, _ = stack.launch(words, DEVICES)

@@ -43,8 +43,8 @@ def check_numbering(
     moves = changed.intersection((*known.PLACING, known.STAGES))
     if known.EMPTY_LAYERS in changed and (by_number := kinds_by_number(options)):
         raise Refusal(
-            f"Other {flag(known.EMPTY_LAYERS)} would renumber the layers, and with {flag(by_number)} that "
-            "makes another model."
+            f"Cannot model other {flag(known.EMPTY_LAYERS)}. They renumber the layers, and with "
+            f"{flag(by_number)} that makes another model."
         )
     if moves and options.is_mindspeed_llm:
         _check_mindspeed_llm(options, wanted, target)
@@ -63,7 +63,9 @@ def _check_mindspeed_llm(options: LaunchOptions, wanted: Mapping[str, Any], targ
     # It chooses each layer's kind by the number that the layer would have in an even split.
     leaves_first_chunk = dense > min(target.placement.layers[0], layers // len(target.placement.layers))
     if name := kinds_by_number(options) or (leaves_first_chunk and known.DENSE_LAYERS):
-        raise Refusal(f"With this {flag(uneven)}, MindSpeed-LLM would apply {flag(name)} to other layers.")
+        raise Refusal(
+            f"Cannot model this {flag(uneven)}: the stack would apply {flag(name)} to other layers."
+        )
 
 
 def _check_block(options: LaunchOptions, wanted: Mapping[str, Any], target: Configuration) -> None:

@@ -167,8 +167,22 @@ def _placement(options: LaunchOptions, typed: Mapping[str, Any], wanted: Mapping
         kept = [flag(name) for name in (*known.SPLITTING, *_INTERLEAVING) if name in wanted.keys() - typed]
         hint = f" The job's own launch has {' and '.join(kept)}." if kept else ""
         raise Refusal(f"{refusal}{hint}") from None
-    if options.is_mindspeed and known.CHUNK_LAYERS in wanted and placement.chunks == 1:
-        raise Refusal(f"MindSpeed refuses a {flag(known.CHUNK_LAYERS)} that leaves a stage one chunk.")
-    if stages == 2 and all(name in wanted for name in _ENDS) and is_before(options, (0, 13)):
-        raise Refusal(f"With two stages, this release fails on {' with '.join(map(flag, _ENDS))}. Give one.")
+    _refuse_what_older_stacks_get_wrong(options, wanted, placement)
     return placement
+
+
+def _refuse_what_older_stacks_get_wrong(
+    options: LaunchOptions, wanted: Mapping[str, Any], placement: Placement
+) -> None:
+    if not is_before(options, (0, 13)):
+        return
+    first, last = map(flag, _ENDS)
+    if placement.chunks == 1 and (name := next(filter(wanted.get, _INTERLEAVING), None)):
+        raise Refusal(f"Cannot model {flag(name)} {wanted[name]}, which interleaves a single chunk.")
+    if placement.stages == 2 and all(name in wanted for name in _ENDS):
+        raise Refusal(f"With two stages, this release fails on {first} with {last}. Give only the first.")
+    if placement.chunks > 1 and known.LAST in wanted and known.FIRST not in wanted:
+        raise Refusal(
+            f"Cannot model {last} alone: with interleaving, this release gives several layers the same "
+            f"number. Use {first} {placement.layers_by_stage[0]}{' too' * (placement.stages > 2)}."
+        )
