@@ -78,8 +78,8 @@ def unmet_needs(options: LaunchOptions, current: Configuration, target: Configur
     if Overlap.PARAMETERS in target.overlaps and arguments.get("save_params_interval"):
         yield f"The job's --save-params-interval needs a launch without {flag(known.PARAMETER_OVERLAP)}."
     if target.recomputation != current.recomputation:
-        graphs = target.recomputation.method is not RecomputeMethod.NONE and graph_argument(arguments)
-        if other := graphs or next(filter(arguments.get, _OWN_RECOMPUTATION), None):
+        graphs = None if target.recomputation.method is RecomputeMethod.NONE else graph_argument(arguments)
+        if other := graphs or next((name for name in _OWN_RECOMPUTATION if arguments.get(name)), None):
             yield f"Cannot model another recomputation in a job with {flag(other)}."
     if target.placement != current.placement and (tied := next(filter(arguments.get, _TIED_LAYERS), None)):
         yield f"Cannot model another split of the layers in a job with {flag(tied)}."

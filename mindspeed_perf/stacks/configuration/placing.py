@@ -40,7 +40,8 @@ def recorded_placing(options: LaunchOptions) -> dict[str, Any]:
     if not options.is_mindspeed_llm:
         given[known.LAYER_LIST] = given[known.DENSE_LAYERS] = None
     for name in (known.LAYERS, known.DENSE_LAYERS, known.FIRST, known.LAST, known.CHUNKS, known.CHUNK_LAYERS):
-        if not isinstance(given[name], int) or not 0 < given[name] <= MOST_LAYERS:
+        count = given[name]
+        if not isinstance(count, int) or not 0 < count <= MOST_LAYERS:
             given[name] = None
     for name in (known.LAYER_LIST, known.EMPTY_LAYERS):
         if given[name]:
@@ -49,7 +50,7 @@ def recorded_placing(options: LaunchOptions) -> dict[str, Any]:
         # A stack may derive these from the layout.
         given.update(dict.fromkeys((known.FIRST, known.LAST, known.CHUNKS, known.CHUNK_LAYERS)))
     if not given[known.LAYERS]:
-        raise Refusal("The run does not say how many layers the model has (--num-layers).")
+        raise Refusal(f"The run does not give the model's layers (--num-layers, up to {MOST_LAYERS:,}).")
     return {name: value for name, value in given.items() if value}
 
 

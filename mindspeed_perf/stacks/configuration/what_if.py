@@ -174,14 +174,14 @@ def _placement(options: LaunchOptions, typed: Mapping[str, Any], wanted: Mapping
 def _refuse_what_older_stacks_get_wrong(
     options: LaunchOptions, wanted: Mapping[str, Any], placement: Placement
 ) -> None:
-    if not is_before(options, (0, 13)):
-        return
     first, last = map(flag, _ENDS)
-    if placement.chunks == 1 and (name := next(filter(wanted.get, _INTERLEAVING), None)):
-        raise Refusal(f"Cannot model {flag(name)} {wanted[name]}, which interleaves a single chunk.")
-    if placement.stages == 2 and all(name in wanted for name in _ENDS):
-        raise Refusal(f"With two stages, this release fails on {first} with {last}. Give only the first.")
-    if placement.chunks > 1 and known.LAST in wanted and known.FIRST not in wanted:
+    if is_before(options, (0, 13)):
+        if placement.chunks == 1 and (name := next(filter(wanted.get, _INTERLEAVING), None)):
+            raise Refusal(f"Cannot model {flag(name)} {wanted[name]}, which interleaves a single chunk.")
+        if placement.stages == 2 and all(name in wanted for name in _ENDS):
+            raise Refusal(f"With two stages, this release fails on {first} with {last}. Give only the first.")
+    has_last_alone = known.LAST in wanted and known.FIRST not in wanted
+    if is_before(options, (0, 14)) and placement.chunks > 1 and has_last_alone:
         raise Refusal(
             f"Cannot model {last} alone: with interleaving, this release gives several layers the same "
             f"number. Use {first} {placement.layers_by_stage[0]}{' too' * (placement.stages > 2)}."
