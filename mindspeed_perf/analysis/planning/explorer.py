@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 from typing import Iterable, Iterator, NamedTuple
 
 from mindspeed_perf.analysis.planning.changes import Choice, changes, plain_overlaps, plain_placements
-from mindspeed_perf.analysis.planning.placements import Placer, Ranked
+from mindspeed_perf.analysis.planning.fitting import fitting
+from mindspeed_perf.analysis.planning.placements import Placer
 from mindspeed_perf.analysis.planning.planner import Planner, Prediction
 from mindspeed_perf.analysis.planning.variants import Variants
-from mindspeed_perf.stacks.configuration.choices import Configuration, Recomputation, RecomputeMethod, Refusal
+from mindspeed_perf.stacks.configuration.choices import Configuration, Refusal
 
 #: A smaller gain is not worth a restart.
 LEAST_GAIN = 0.01
@@ -21,11 +23,15 @@ _BEST_PIPELINES, _NEAR_THE_BEST = 4, 0.05
 _MOST_ROUNDS = 6
 #: The formula leaves costs out, so it is too low, but for errors of this share.
 _FORMULA_ERROR = 0.02
-_SELECTIVE = Recomputation(RecomputeMethod.SELECTIVE)
+#: These numbers of chunks are tried at every pipeline size. Of the others, so many with the best chance.
+_USUAL_CHUNKS, _MOST_OTHER_PIPELINES = (1, 2, 4), 6
 
 
-class _Pipeline(NamedTuple):
+class _Look(NamedTuple):
+    pipeline: Configuration
     best: Prediction
+    rank: tuple[bool, bool, float]
+    #: In the order in which to predict them.
     promising: list[Configuration]
 
 
@@ -38,9 +44,9 @@ class Explorer:
         #: None for one that was refused.
         self._predictions: dict[Configuration, Prediction | None] = {}
         self._changes: dict[Configuration, frozenset[Choice]] = {}
-        self._placers: dict[Configuration, Placer] = {}
+        self._placers: dict[tuple[Configuration, bool], Placer] = {}
         self._explored: set[frozenset[Choice]] = set()
-        rough_ms = self._placer(self._current).plain(must_fit=False)[0].rough_ms
+        rough_ms = Placer(planner, self._current, varies_split=False).quickest.rough_ms
         self._rough_scale = min(1.0, planner.time.measured_ms / rough_ms) * (1 - _FORMULA_ERROR)
 
     def predictions(self, vary: frozenset[Choice]) -> list[Prediction]:
@@ -61,15 +67,26 @@ class Explorer:
         if vary in self._explored:
             return
         self._explored.add(vary)
-        variants, looked_at = Variants(self._planner, vary, self._devices), []
-        for pipeline in sorted(variants.pipelines(), key=lambda each: self._placer(each).time.least_ms()):
-            promising = self._promising(pipeline, variants, vary)
-            if predicted := self.predict(promising[:_FIRST_LOOK]):
-                looked_at.append(_Pipeline(min(predicted, key=self._rank), promising))
-        looked_at.sort(key=lambda each: each.best.step_ms.value)
-        for best, promising in looked_at[:_BEST_PIPELINES]:
-            if best.step_ms.value <= self._time_to_beat_ms(vary) * (1 + _NEAR_THE_BEST):
-                self._improve(min(self.predict(promising[:_CLOSE_LOOK]), key=self._rank), variants, vary)
+        variants = Variants(self._planner, vary, self._devices, self._placers)
+        least_ms = {each: variants.placer(each).time.least_ms() for each in variants.pipelines()}
+        usual_chunks = (*_USUAL_CHUNKS, self._current.chunks)
+        usual = sorted((each for each in least_ms if each.chunks in usual_chunks), key=least_ms.__getitem__)
+        looks = list(self._first_looks(usual, variants))
+        # What the formula left out at a pipeline size says whether its other numbers of chunks have a chance.
+        left_out = {
+            look.pipeline.stages: (look.rank[0], look.rank[2] - least_ms[look.pipeline])
+            for look in sorted(looks, key=lambda look: look.rank, reverse=True)
+        }
+
+        def chance(pipeline: Configuration) -> tuple[bool, float]:
+            is_unadvisable, other_ms = left_out.get(pipeline.stages, (True, math.inf))
+            return is_unadvisable, least_ms[pipeline] + other_ms
+
+        others = sorted((each for each in least_ms if each.chunks not in usual_chunks), key=chance)
+        looks += itertools.islice(self._first_looks(others, variants), _MOST_OTHER_PIPELINES)
+        for look in sorted(looks, key=lambda look: look.rank)[:_BEST_PIPELINES]:
+            if look.best.step_ms.value <= self._time_to_beat_ms(vary) * (1 + _NEAR_THE_BEST):
+                self._improve(min(self.predict(look.promising[:_CLOSE_LOOK]), key=self._rank), variants)
 
     def predict(self, configurations: Iterable[Configuration]) -> list[Prediction]:
         """Without those that the stack or a model refuses."""
@@ -110,67 +127,35 @@ class Explorer:
             return best.step_ms.value
         return math.inf if self._must_change else self._planner.time.measured_ms
 
-    def _placer(self, configuration: Configuration) -> Placer:
-        if configuration not in self._placers:
-            self._placers[configuration] = Placer(self._planner, configuration)
-        return self._placers[configuration]
+    def _first_looks(self, pipelines: list[Configuration], variants: Variants) -> Iterator[_Look]:
+        for pipeline in pipelines:
+            most_ms = self._time_to_beat_ms(variants.vary) / self._rough_scale
+            first, others = [], []
+            for is_sharded in variants.shardings(pipeline):
+                sharded = replace(pipeline, distributed_optimizer=is_sharded)
+                ranked = [each for each in fitting(sharded, variants, most_ms) if each.rough_ms <= most_ms]
+                first += ranked[:1]
+                others += ranked[1:]
+            # The best that simpler flags can spell may be as good as the best of all.
+            others.sort(key=lambda each: (not each.is_best_of_rule, each.rough_ms))
+            promising = list(dict.fromkeys(each.configuration for each in first + others))
+            if predicted := self.predict(promising[:_FIRST_LOOK]):
+                best = min(predicted, key=self._rank)
+                yield _Look(pipeline, best, self._rank(best), promising)
+            if pipeline.stages == self._current.stages and (own := variants.accepted(pipeline)):
+                placer = variants.placer(own)
+                if placer.time.least_ms() <= most_ms and not placer.quickest_fits:
+                    self.predict([placer.quickest.configuration])  # To tell the reader why it is left out.
 
-    def _promising(
-        self, pipeline: Configuration, variants: Variants, vary: frozenset[Choice]
-    ) -> list[Configuration]:
-        """Those that fit, in the order in which to predict them."""
-        most_ms = self._time_to_beat_ms(vary) / self._rough_scale
-        first_look, others = [], []
-        for is_sharded in variants.shardings(pipeline):
-            sharded = replace(pipeline, distributed_optimizer=is_sharded)
-            ranked = sorted(self._that_fit(sharded, variants, vary, most_ms), key=lambda each: each.rough_ms)
-            first_look += ranked[:1]
-            others += ranked[1:]
-        # The best that simpler flags can spell may be as good as the best of all.
-        others.sort(key=lambda each: (not each.is_best_of_rule, each.rough_ms))
-        ranked = first_look + others
-        return list(dict.fromkeys(each.configuration for each in ranked if each.rough_ms <= most_ms))
-
-    def _that_fit(
-        self, pipeline: Configuration, variants: Variants, vary: frozenset[Choice], most_ms: float
-    ) -> list[Ranked]:
-        """With more and more recomputation, until memory no longer stands in the way."""
-        found: list[Ranked] = []
-        is_enough = False
-        for recomputation in variants.recomputations(pipeline):
-            # The recorded one has the narrowest range, so it may be the only one that is surely faster.
-            is_recorded = recomputation == self._current.recomputation
-            if is_enough and not is_recorded:
-                continue
-            configuration = variants.accepted(replace(pipeline, recomputation=recomputation))
-            if configuration is None or (placer := self._placer(configuration)).time.least_ms() > most_ms:
-                continue
-            fitting = self._placed(placer, vary, must_fit=True)
-            found += fitting
-            least_ms = min((each.rough_ms for each in fitting), default=math.inf)
-            if fitting or (is_recorded and pipeline.stages == self._current.stages):
-                quickest = min(self._placed(placer, vary, must_fit=False), key=lambda each: each.rough_ms)
-                # One recomputed layer may cost less than a part of every layer.
-                is_enough = least_ms <= quickest.rough_ms and recomputation != _SELECTIVE
-                if is_recorded and quickest.rough_ms < min(least_ms, most_ms):
-                    self.predict([quickest.configuration])  # So that the reader can learn why it is left out.
-            if found and recomputation.method is RecomputeMethod.UNIFORM:
-                is_enough = True
-        return found
-
-    def _placed(self, placer: Placer, vary: frozenset[Choice], must_fit: bool) -> list[Ranked]:
-        return placer.plain(must_fit) + (placer.best(must_fit) if Choice.SPLIT in vary else [])
-
-    def _improve(self, best: Prediction, variants: Variants, vary: frozenset[Choice]) -> None:
+    def _improve(self, best: Prediction, variants: Variants) -> None:
         """The formula knows nothing of transfers or gradients, so the last moves follow the predictions."""
         for _ in range(_MOST_ROUNDS):
             own = best.configuration
             near = list(self.without_one_change(own))
-            if Choice.OVERLAP in vary:
+            if Choice.OVERLAP in variants.vary:
                 near += [replace(own, overlaps=own.overlaps ^ {each}) for each in variants.overlaps(own)]
-            if Choice.SPLIT in vary:
-                near += [each.configuration for each in self._placer(own).near()]
-            allowed = [each for each in self.predict(near) if self.changes(each) <= vary]
+            near += [each.configuration for each in variants.placer(own).near()]
+            allowed = [each for each in self.predict(near) if self.changes(each) <= variants.vary]
             best = min([best, *allowed], key=self._rank)
             if best.configuration == own:
                 return

@@ -19,9 +19,13 @@ from mindspeed_perf.stacks.configuration.splits import SplitKind, SplitRule, spl
 
 #: A free split with no more placements than this is ranked whole. A larger one is improved move by move.
 _MOST_LISTED = 2000
-_FEW, _MOST_MOVES = 8, 64
+#: Of a list, so many of the quickest are checked against memory.
+_MOST_CHECKED = 500
+_FEW, _MOST_MOVES = 8, 24
 #: A move takes layers from one of this many positions, and gives them to one of as many.
-_POSITIONS_IN_MOVES = 12
+_POSITIONS_IN_MOVES = 8
+#: A split that needs more than this to fit is no match for recomputation.
+_MOST_SLOWDOWN = 1.6
 
 
 class Ranked(NamedTuple):
@@ -30,100 +34,148 @@ class Ranked(NamedTuple):
     is_best_of_rule: bool
 
 
+class _Options(NamedTuple):
+    """Placements that one rule allows, the quickest first."""
+
+    #: By placement and position.
+    layers: Array
+    rough_ms: Array
+    place: Callable[[list[int]], Placement]
+
+
 class Placer:
     """Gives the configuration other placements, with as many stages and chunks."""
 
-    def __init__(self, planner: Planner, configuration: Configuration) -> None:
-        self._planner, self._configuration = planner, configuration
+    def __init__(self, planner: Planner, configuration: Configuration, varies_split: bool) -> None:
+        self._memory, self._configuration = planner.memory, configuration
         self.time = RoughTime(configuration, planner.time.costs(configuration))
-        self._best: dict[bool, list[Ranked]] = {}
+        stages, chunks = configuration.stages, configuration.chunks
+        plain = plain_placements(planner.job.configuration, stages, chunks)
+        self._plain = {placement.layers: placement for placement in plain}
+        rules = split_rules(planner.job.options, stages, chunks, configuration.recomputation)
+        self._rules = [rule for rule in rules if varies_split and rule.kind is not SplitKind.EVEN]
+        if varies_split:
+            even = (next(rule.placements()) for rule in rules if rule.kind is SplitKind.EVEN)
+            self._plain = {**{placement.layers: placement for placement in even}, **self._plain}
 
-    def plain(self, must_fit: bool) -> list[Ranked]:
-        """Those that take no decision about the split."""
-        own = self._configuration
-        plain = plain_placements(self._planner.job.configuration, own.stages, own.chunks)
-        by_layers = {placement.layers: placement for placement in plain}
-        return self._ranked(np.array(list(by_layers)), must_fit, lambda layers: by_layers[tuple(layers)])
+    @functools.cached_property
+    def quickest(self) -> Ranked:
+        """Whether it fits or not."""
+        return self._ranked(min(self._unlimited, key=lambda each: each.rough_ms[0]), np.array([0]))[0]
 
-    def best(self, must_fit: bool) -> list[Ranked]:
+    @functools.cached_property
+    def quickest_fits(self) -> bool:
+        return bool(self._fits(np.array([self.quickest.configuration.placement.layers]))[0])
+
+    @functools.cached_property
+    def that_fit(self) -> list[Ranked]:
         """The best few under each of the stack's rules."""
-        if must_fit not in self._best:
-            self._best[must_fit] = []
-            for rule in self._rules():
-                layers = _listed(rule)
-                if layers is None:
-                    layers = self._around(rule, self._improved(rule, must_fit), must_fit)
-                self._best[must_fit] += self._ranked(layers, must_fit, rule.placement)
-        return self._best[must_fit]
+        by_rule = list(self._unlimited)
+        for rule, options in zip(self._rules, self._unlimited):
+            if _listed(rule) is None and not self._fits(options.layers[:1])[0]:
+                by_rule.append(self._improved(rule, options.layers[0], must_fit=True))
+        return self._fitting(by_rule)
 
     def near(self) -> list[Ranked]:
         """The best few that fit and are one move away from the configuration's own."""
         own = np.array(self._configuration.placement.layers)
-        return [
-            each
-            for rule in self._rules()
-            if rule.kind is SplitKind.ANY and _follows(rule, own[None])[0]
-            for each in self._ranked(self._around(rule, own, True)[1:], True, rule.placement)
+        rules = [rule for rule in self._rules if rule.kind is SplitKind.ANY and _follows(rule, own[None])[0]]
+        no_excess = np.zeros(self._configuration.stages)
+        return self._fitting(
+            [self._options(self._around(rule, own, no_excess), rule.placement) for rule in rules]
+        )
+
+    @functools.cached_property
+    def _unlimited(self) -> list[_Options]:
+        """By rule, and then those that take no decision about the split."""
+        found = []
+        for rule in self._rules:
+            if (layers := _listed(rule)) is not None:
+                found.append(self._options(layers, rule.placement))
+            else:
+                start = self.time.balanced(rule.multiple, rule.fewest_at_ends)
+                found.append(self._improved(rule, start, must_fit=False))
+        return found + [
+            self._options(np.array([layers]), lambda own: self._plain[tuple(own)]) for layers in self._plain
         ]
 
-    def _rules(self) -> list[SplitRule]:
-        own = self._configuration
-        return split_rules(self._planner.job.options, own.stages, own.chunks, own.recomputation)
-
-    def _ranked(self, layers: Array, must_fit: bool, place: Callable[[list[int]], Placement]) -> list[Ranked]:
-        if must_fit and len(layers):
-            layers = layers[(self._excess_bytes(layers) <= 0).all(axis=1)]
-        if not len(layers):
-            return []
+    def _options(self, layers: Array, place: Callable[[list[int]], Placement]) -> _Options:
         rough_ms = self.time.step_ms(layers)
+        order = np.argsort(rough_ms, kind="stable")[:_MOST_CHECKED]
+        return _Options(layers[order], rough_ms[order], place)
+
+    def _fitting(self, by_rule: list[_Options]) -> list[Ranked]:
+        if not by_rule:
+            return []
+        # Asking about memory is what takes the time, and most often the first few fit.
+        first_fit = self._fits(np.concatenate([each.layers[:_FEW] for each in by_rule]))
+        found = []
+        for options in by_rule:
+            fits, first_fit = np.split(first_fit, [min(len(options.layers), _FEW)])
+            if not fits[0] and len(options.layers) > _FEW:
+                fits = self._fits(options.layers)
+            found += self._ranked(options, np.flatnonzero(fits)[:_FEW])
+        return found
+
+    def _ranked(self, options: _Options, rows: Array) -> list[Ranked]:
         return [
             Ranked(
-                rough_ms[row], replace(self._configuration, placement=place(layers[row].tolist())), nth == 0
+                float(options.rough_ms[row]),
+                replace(self._configuration, placement=options.place(options.layers[row].tolist())),
+                row == rows[0],
             )
-            for nth, row in enumerate(np.argsort(rough_ms, kind="stable")[:_FEW])
+            for row in rows
         ]
 
-    def _improved(self, rule: SplitRule, must_fit: bool) -> Array:
-        """From equal times, it moves layers: first until every stage fits, and then for speed."""
-        own = self.time.balanced(rule.multiple, rule.fewest_at_ends)
-        for _ in range(_MOST_MOVES):
-            layers = self._around(rule, own, must_fit)
-            rough_ms = self.time.step_ms(layers)
-            over_bytes = np.zeros(len(layers))
-            if must_fit:
-                over_bytes = np.maximum(self._excess_bytes(layers), 0).sum(axis=1)
-            if over_bytes[0] > 0:
-                # Of the moves that help much, the quickest.
-                relief = over_bytes[0] - over_bytes
-                if relief.max() <= 0:
-                    break
-                over_bytes = np.where(relief >= relief.max() / 2, 0, np.inf)
-            row = np.lexsort((rough_ms, over_bytes))[0]
-            if row == 0:
+    def _improved(self, rule: SplitRule, own: Array, must_fit: bool) -> _Options:
+        """Moves layers, first until every stage fits and then for speed. It gives the last neighbourhood."""
+        excess = self._excess_bytes(own[None], must_fit)[0]
+        most_ms = _MOST_SLOWDOWN * self.time.step_ms(own[None])[0]
+        layers = own[None]
+        for _ in range(0 if (excess > 0).all() else _MOST_MOVES):
+            layers = self._around(rule, own, excess)
+            rough_ms, excesses = self.time.step_ms(layers), self._excess_bytes(layers, must_fit)
+            over_bytes = np.maximum(excesses, 0).sum(axis=1)
+            relief = over_bytes[0] - over_bytes
+            # Of the moves that help much, the quickest. Once it fits, those are all that still fit.
+            row = np.where(relief >= relief.max() / 2, rough_ms, np.inf).argmin()
+            own, excess = layers[row], excesses[row]
+            is_stuck = over_bytes[0] > 0 and (relief.max() <= 0 or (excess > 0).all())
+            if row == 0 or is_stuck or rough_ms[row] > most_ms:
                 break
-            own = layers[row]
-        return own
+        return self._options(layers, rule.placement)
 
-    def _around(self, rule: SplitRule, own: Array, must_fit: bool) -> Array:
-        """That placement first, and then those with one group of layers on another position."""
-        givers = takers = np.arange(len(own))
-        if len(own) > _POSITIONS_IN_MOVES:
-            chunk_ms = np.add(*self.time.pass_ms(own[None]))[0]
-            load_ms = (chunk_ms + chunk_ms.sum(axis=0)).ravel()
-            excess = np.tile(self._excess_bytes(own[None])[0] * must_fit, rule.chunks)
-            can_give = own - rule.multiple >= _fewest(rule)
-            givers = np.lexsort((-load_ms, excess <= 0, ~can_give))[:_POSITIONS_IN_MOVES]
-            half = _POSITIONS_IN_MOVES // 2
-            lightest = np.lexsort((load_ms, excess > 0))
-            takers = np.union1d(lightest[:_POSITIONS_IN_MOVES], np.argsort(excess, kind="stable")[:half])
+    def _around(self, rule: SplitRule, own: Array, excess: Array) -> Array:
+        """That placement first, then those that are one move away, and then a few that are several."""
+        chunk_ms = np.add(*self.time.pass_ms(own[None]))[0]
+        load_ms, is_over = (chunk_ms + chunk_ms.sum(axis=0)).ravel(), np.tile(excess > 0, rule.chunks)
+        givers = np.lexsort((-load_ms, ~is_over, own - rule.multiple < _fewest(rule)))
+        takers = np.lexsort((load_ms, is_over))
+        roomiest = np.lexsort((load_ms, np.tile(excess, rule.chunks)))
         unit = np.eye(len(own), dtype=int) * rule.multiple
-        moves = (unit[takers][None] - unit[givers][:, None])[givers[:, None] != takers]
-        layers = own + moves
+        give, take = (_stages_in_turn(order, rule.stages) for order in (givers, takers))
+        roomy = _stages_in_turn(roomiest, rule.stages)
+        few = _POSITIONS_IN_MOVES
+        single = unit[np.union1d(take[:few], roomy[: few // 2])][None] - unit[give[:few]][:, None]
+        pairs = max(rule.stages // 2, 1)
+        several = [(unit[order[:pairs]] - unit[give[:pairs]]).cumsum(axis=0) for order in (take, roomy)]
+        moves = np.concatenate((single.reshape(-1, len(own)), *several, 3 * several[1]))
+        layers = own + np.array(list({move.tobytes(): move for move in moves if move.any()}.values()))
         return np.vstack((own, layers[_follows(rule, layers)]))
 
-    def _excess_bytes(self, layers: Array) -> Array:
-        excess = self._planner.memory.excess_bytes(self._configuration, layers)
+    def _fits(self, layers: Array) -> Array:
+        return np.asarray((self._excess_bytes(layers) <= 0).all(axis=1))
+
+    def _excess_bytes(self, layers: Array, must_fit: bool = True) -> Array:
+        excess = self._memory.excess_bytes(self._configuration, layers) if must_fit else None
         return np.zeros((len(layers), self._configuration.stages)) if excess is None else excess
+
+
+def _stages_in_turn(positions: Array, stages: int) -> Array:
+    """The same order, except that each stage's first position comes before any stage's second."""
+    is_later = np.ones(len(positions), dtype=bool)
+    is_later[np.unique(positions % stages, return_index=True)[1]] = False
+    return np.asarray(positions[np.argsort(is_later, kind="stable")])
 
 
 def _fewest(rule: SplitRule) -> Array:

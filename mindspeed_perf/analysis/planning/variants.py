@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Collection, Iterator
+from typing import Iterator
 
 from mindspeed_perf.analysis.planning.changes import Choice, plain_overlaps, plain_placements
 from mindspeed_perf.analysis.planning.memory import Fit
+from mindspeed_perf.analysis.planning.placements import Placer
 from mindspeed_perf.analysis.planning.planner import Planner
 from mindspeed_perf.stacks.configuration.choices import (
     Configuration,
@@ -25,8 +26,15 @@ _LARGEST_UNIFORM_GROUP = 8
 
 
 class Variants:
-    def __init__(self, planner: Planner, vary: Collection[Choice], devices: int | None) -> None:
-        self._planner, self._vary = planner, vary
+    def __init__(
+        self,
+        planner: Planner,
+        vary: frozenset[Choice],
+        devices: int | None,
+        placers: dict[tuple[Configuration, bool], Placer],
+    ) -> None:
+        """`placers` are kept from one set of choices to the next."""
+        self._planner, self.vary, self._placers = planner, vary, placers
         self._current = current = planner.job.configuration
         self._layers = sum(current.placement.layers)
         layout = planner.job.run.layout
@@ -61,19 +69,25 @@ class Variants:
                             microbatch_group=current.microbatch_group if keeps_group else None,
                         )
 
+    def placer(self, configuration: Configuration) -> Placer:
+        key = (configuration, Choice.SPLIT in self.vary)
+        if key not in self._placers:
+            self._placers[key] = Placer(self._planner, *key)
+        return self._placers[key]
+
     def shardings(self, pipeline: Configuration) -> list[bool]:
         now = self._current.distributed_optimizer
         has_replicas = pipeline.dp_size * self._planner.job.run.layout.cp_size > 1
-        return [now, not now] if Choice.OPTIMIZER_SHARDING in self._vary and has_replicas else [now]
+        return [now, not now] if Choice.OPTIMIZER_SHARDING in self.vary and has_replicas else [now]
 
     def recomputations(self, pipeline: Configuration) -> list[Recomputation]:
         """From the least to the most."""
         now = self._current.recomputation
-        if Choice.RECOMPUTATION not in self._vary:
+        if Choice.RECOMPUTATION not in self.vary:
             return [now]
         in_chunk = math.ceil(self._layers / len(pipeline.placement.layers))
         most = min(
-            2 * in_chunk if Choice.SPLIT in self._vary else max(pipeline.placement.layers), self._layers
+            2 * in_chunk if Choice.SPLIT in self.vary else max(pipeline.placement.layers), self._layers
         )
         every = [
             Recomputation(),
@@ -92,7 +106,7 @@ class Variants:
         if placement is None:
             return None
         configuration = replace(configuration, placement=placement)
-        if Choice.OVERLAP not in self._vary:
+        if Choice.OVERLAP not in self.vary:
             return configuration if self._planner.accepts(configuration) else None
         best = None
         for overlap in (None, *self.overlaps(configuration)):
@@ -117,12 +131,12 @@ class Variants:
     def _stage_counts(self) -> list[int]:
         now = self._current.stages
         counts = range(1 if self._may_take_memory else now, self._layers + 1)
-        tried = counts if Choice.PIPELINE_SIZE in self._vary else [now]
+        tried = counts if Choice.PIPELINE_SIZE in self.vary else [now]
         return [stages for stages in tried if self._groups % stages == 0]
 
     def _chunk_counts(self, stages: int) -> list[int]:
         now = self._current.chunks
-        if stages == 1 or Choice.INTERLEAVING not in self._vary:
+        if stages == 1 or Choice.INTERLEAVING not in self.vary:
             return [1 if stages == 1 else now]
         # More chunks keep more activations in flight.
         most = now if self._planner.memory.is_short and self._keeps_devices else max(_MOST_CHUNKS, now)
@@ -134,13 +148,13 @@ class Variants:
 
     def _micro_batch_sizes(self) -> list[int]:
         now = self._current.micro_batch_size
-        if Choice.MICRO_BATCH not in self._vary:
+        if Choice.MICRO_BATCH not in self.vary:
             return [now]
         return [*(size for size in range(1, now + 1) if now % size == 0), 2 * now, 4 * now]
 
     def _some_placement(self, stages: int, chunks: int, recomputation: Recomputation) -> Placement | None:
         rules = split_rules(self._planner.job.options, stages, chunks, recomputation)
-        if rules and Choice.SPLIT in self._vary:
+        if rules and Choice.SPLIT in self.vary:
             return next(rules[0].placements(), None)
         plain = plain_placements(self._current, stages, chunks)
         return plain[-1] if plain else None
