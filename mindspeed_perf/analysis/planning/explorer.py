@@ -16,15 +16,26 @@ from mindspeed_perf.stacks.configuration.choices import Configuration, Refusal
 
 #: A smaller gain is not worth a restart.
 LEAST_GAIN = 0.01
-#: Of each pipeline, so many configurations are predicted at first, and so many if it is among the best.
-_FIRST_LOOK, _CLOSE_LOOK = 2, 16
-#: At most so many pipelines get a close look, if they are within this share of the best.
-_BEST_PIPELINES, _NEAR_THE_BEST = 4, 0.05
-_MOST_ROUNDS = 6
+#: These numbers of chunks are tried at every pipeline size.
+_USUAL_CHUNKS = (1, 2, 4)
+#: A first look at a pipeline predicts so many configurations. One within this share of the best gets more.
+_FIRST_LOOK, _NEAR_THE_BEST = 2, 0.05
 #: The formula leaves costs out, so it is too low, but for errors of this share.
 _FORMULA_ERROR = 0.02
-#: These numbers of chunks are tried at every pipeline size. Of the others, so many with the best chance.
-_USUAL_CHUNKS, _MOST_OTHER_PIPELINES = (1, 2, 4), 6
+
+
+class _Effort(NamedTuple):
+    #: First looks at pipelines with other numbers of chunks.
+    other_pipelines: int
+    #: Close looks; and for each, the configurations that are predicted and the rounds of moves after them.
+    best_pipelines: int
+    close_look: int
+    rounds: int
+
+
+_THOROUGH = _Effort(6, 4, 16, 6)
+#: For a model with many layers and up to two choices, which every report may search.
+_QUICK, _MANY_LAYERS = _Effort(1, 1, 6, 3), 24
 
 
 class _Look(NamedTuple):
@@ -67,6 +78,8 @@ class Explorer:
         if vary in self._explored:
             return
         self._explored.add(vary)
+        is_quick = len(vary) <= 2 and sum(self._current.placement.layers) > _MANY_LAYERS
+        effort = _QUICK if is_quick else _THOROUGH
         variants = Variants(self._planner, vary, self._devices, self._placers)
         least_ms = {each: variants.placer(each).time.least_ms() for each in variants.pipelines()}
         usual_chunks = (*_USUAL_CHUNKS, self._current.chunks)
@@ -83,10 +96,11 @@ class Explorer:
             return is_unadvisable, least_ms[pipeline] + other_ms
 
         others = sorted((each for each in least_ms if each.chunks not in usual_chunks), key=chance)
-        looks += itertools.islice(self._first_looks(others, variants), _MOST_OTHER_PIPELINES)
-        for look in sorted(looks, key=lambda look: look.rank)[:_BEST_PIPELINES]:
+        looks += itertools.islice(self._first_looks(others, variants), effort.other_pipelines)
+        for look in sorted(looks, key=lambda look: look.rank)[: effort.best_pipelines]:
             if look.best.step_ms.value <= self._time_to_beat_ms(vary) * (1 + _NEAR_THE_BEST):
-                self._improve(min(self.predict(look.promising[:_CLOSE_LOOK]), key=self._rank), variants)
+                best = min(look.best, *self.predict(look.promising[: effort.close_look]), key=self._rank)
+                self._improve(best, variants, effort.rounds)
 
     def predict(self, configurations: Iterable[Configuration]) -> list[Prediction]:
         """Without those that the stack or a model refuses."""
@@ -147,9 +161,9 @@ class Explorer:
                 if placer.time.least_ms() <= most_ms and not placer.quickest_fits:
                     self.predict([placer.quickest.configuration])  # To tell the reader why it is left out.
 
-    def _improve(self, best: Prediction, variants: Variants) -> None:
+    def _improve(self, best: Prediction, variants: Variants, rounds: int) -> None:
         """The formula knows nothing of transfers or gradients, so the last moves follow the predictions."""
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(rounds):
             own = best.configuration
             near = list(self.without_one_change(own))
             if Choice.OVERLAP in variants.vary:

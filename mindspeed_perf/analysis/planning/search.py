@@ -66,10 +66,10 @@ class _Search:
         if not (advisable := self._advisable()):
             return []
         # The best without each of its changes, and the best with each choice alone.
-        for choice in Choice:
+        for choice in Choice if most > 1 else ():
             if choice in self.explorer.changes(advisable[0]):
                 self.explorer.explore(self.vary - {choice})
-            if choice in self.vary and most > 1:
+            if choice in self.vary:
                 self.explorer.explore(frozenset([choice]))
         checked: list[Prediction] = []
         while (listed := self._different(most)) != checked:
@@ -130,7 +130,9 @@ class _Search:
             lambda each: len(changes(each)) <= 1,
             lambda each: each.configuration.stages == self._current.stages,
         )
-        wanted = [best, *(next(filter(is_easier, ranked), best) for is_easier in easier), *ranked]
+        # Where slower ones are listed too, the best may have a wide range.
+        surest = min(ranked, key=lambda each: each.step_ms.high) if best.gain.low <= 0 else best
+        wanted = [best, surest, *(next(filter(is_easier, ranked), best) for is_easier in easier), *ranked]
         chosen = list(dict.fromkeys(each.configuration for each in wanted))[:most]
         return [each for each in ranked if each.configuration in chosen]
 
