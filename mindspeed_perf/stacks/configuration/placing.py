@@ -148,7 +148,9 @@ def _with_ends(given: Mapping[str, Any], stages: int, chunks: int) -> list[int]:
         raise Refusal(f"{flags} need a {flag(known.STAGES)} above 1.")
     if left < 0 or (left and not others):
         raise Refusal(f"With {flags}, the layers do not add up to the model's {given[known.LAYERS]}.")
-    if others and (not left or left % others):
+    if others and not left:
+        raise Refusal(f"With {flags}, no layer is left for the other stages.")
+    if others and left % others:
         raise Refusal(
             f"With {flags}, {left} layers are left, which {others} other stages cannot share evenly."
         )
