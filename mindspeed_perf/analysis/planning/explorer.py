@@ -12,7 +12,7 @@ from mindspeed_perf.analysis.planning.fitting import fitting
 from mindspeed_perf.analysis.planning.placements import Placer
 from mindspeed_perf.analysis.planning.planner import Planner, Prediction
 from mindspeed_perf.analysis.planning.variants import Variants
-from mindspeed_perf.stacks.configuration.choices import Configuration, Refusal
+from mindspeed_perf.stacks.configuration.choices import Configuration, Overlap, Refusal
 
 #: A smaller gain is not worth a restart.
 LEAST_GAIN = 0.01
@@ -167,7 +167,8 @@ class Explorer:
             own = best.configuration
             near = list(self.without_one_change(own))
             if Choice.OVERLAP in variants.vary:
-                near += [replace(own, overlaps=own.overlaps ^ {each}) for each in variants.overlaps(own)]
+                switches = [each for each in variants.overlaps(own) if each is not Overlap.TRANSFERS]
+                near += [replace(own, overlaps=own.overlaps ^ {each}) for each in switches]
             near += [each.configuration for each in variants.placer(own).near()]
             allowed = [each for each in self.predict(near) if self.changes(each) <= variants.vary]
             best = min([best, *allowed], key=self._rank)

@@ -37,6 +37,10 @@ def fitting(pipeline: Configuration, variants: Variants, most_ms: float) -> list
     # Each of these takes more time and less memory than the one before. The others have no such order.
     amounts = [each for each in tried if each.method is not RecomputeMethod.SELECTIVE and not _groups(each)]
     low, high = 0, 0 if not amounts or is_enough(amounts[0]) else len(amounts) - 1
+    if high and most_ms < math.inf:  # Where the job must change, even groups of layers are worth a try.
+        most = variants.accepted(replace(pipeline, recomputation=amounts[high]))
+        if most is not None and variants.placer(most).is_too_large:
+            return []
     while low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if is_enough(amounts[middle]) else (middle + 1, high)

@@ -68,6 +68,11 @@ class Placer:
         return bool(self._fits(np.array([self.quickest.configuration.placement.layers]))[0])
 
     @functools.cached_property
+    def is_too_large(self) -> bool:
+        """With equal times every stage is overfull, so that no layer has anywhere to go."""
+        return bool((self._excess_bytes(self.time.balanced(1, 0)[None]) > 0).all())
+
+    @functools.cached_property
     def that_fit(self) -> list[Ranked]:
         """The best few under each of the stack's rules."""
         by_rule = list(self._unlimited)

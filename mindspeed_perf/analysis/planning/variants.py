@@ -123,10 +123,11 @@ class Variants:
             Overlap.TRANSFERS: configuration.chunks,
             Overlap.GRADIENTS: configuration.dp_size * layout.cp_size,
             Overlap.PARAMETERS: configuration.dp_size * layout.cp_size,
-            Overlap.TENSOR: layout.tp_size,
-            Overlap.EXPERT: layout.ep_size,
         }
-        return [overlap for overlap, size in sizes.items() if size > 1 or overlap in self._current.overlaps]
+        if not self._planner.runs_on_cpu:  # These need an accelerator's kernels.
+            sizes.update({Overlap.TENSOR: layout.tp_size, Overlap.EXPERT: layout.ep_size})
+        order = dict.fromkeys((*sizes, *Overlap))
+        return [each for each in order if sizes.get(each, 1) > 1 or each in self._current.overlaps]
 
     def _stage_counts(self) -> list[int]:
         now = self._current.stages

@@ -106,8 +106,7 @@ def _every_configuration(current, vary):
             overlaps = [default]
             if Choice.OVERLAP in vary:
                 replicas = [set(), {Overlap.GRADIENTS}, {Overlap.GRADIENTS, Overlap.PARAMETERS}]
-                overlaps = [each | other for each in replicas for other in (default, set())]
-            overlaps = dict.fromkeys(map(frozenset, overlaps))
+                overlaps = [default | each for each in replicas]
             for recomputation, sharded, overlap in itertools.product(recomputations, shardings, overlaps):
                 if recomputation.layers <= max(placement.layers):
                     yield replace(
@@ -116,7 +115,7 @@ def _every_configuration(current, vary):
                         dp_size=devices // stages,
                         recomputation=recomputation,
                         distributed_optimizer=sharded,
-                        overlaps=overlap,
+                        overlaps=frozenset(overlap),
                     )
 
 
