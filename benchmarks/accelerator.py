@@ -16,8 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple
+from unittest import mock
 
 import paired
+import plan_check
 import run_files
 import turns
 
@@ -64,6 +66,7 @@ class Bench:
         #: When the part that is running must end.
         self.deadline_s = 0.0
         self._launches = 0
+        self._has_raced = False
 
     def say(self, text: str, simulated: bool = False) -> None:
         for line in text.splitlines():
@@ -101,10 +104,17 @@ class Bench:
         sizes = f"--micro-batch-size {MICROBATCH_SIZE} --global-batch-size {batch_size}"
         return turns.Variant(on, f"{'' if self.cpu else GPU_MODEL} {sizes} {flags}".split())
 
-    def race(self, variants: dict[str, turns.Variant], rounds: int, steps: int) -> tuple[Rounds, Path]:
-        """As many of the rounds as fit, and the last variant's run directory."""
+    def race(
+        self, variants: dict[str, turns.Variant], rounds: int, steps: int
+    ) -> tuple[Rounds, dict[str, Path]]:
+        """As many of the rounds as fit, and each variant's run directory."""
         done: Rounds = []
-        with turns.started(variants, self.scratch(), self.cpu, self.deadline_s) as jobs:
+        # Forking saves each job Megatron's import, but CUDA forbids it. The first jobs start as on a GPU.
+        fork, self._has_raced = self.cpu and self._has_raced, True
+        if fork:
+            with mock.patch.dict(os.environ):
+                turns.load_megatron(cpu=True)
+        with turns.started(variants, self.scratch(), self.cpu, self.deadline_s, fork) as jobs:
             turns.one_round(jobs, 0, WARM_UP_STEPS, self.deadline_s)
             longest_s = 0.0
             while len(done) < rounds:
@@ -116,7 +126,7 @@ class Bench:
                 longest_s = max(longest_s, time.monotonic() - began_s)
             for job in jobs:
                 job.finish(self.deadline_s + FINISH_S)
-        return done, jobs[-1].run_directory
+        return done, {job.name: job.run_directory for job in jobs}
 
 
 def device_checks(bench: Bench) -> None:
@@ -150,13 +160,13 @@ def compare_losses(losses: dict[str, list[float]]) -> tuple[str, bool]:
 
 def off_and_on(bench: Bench) -> None:
     variants = {OFF: bench.variant(False), CONTROL: bench.variant(False), ON: bench.variant(True)}
-    rounds, run_directory = bench.race(variants, bench.options.rounds, bench.options.steps)
+    rounds, folders = bench.race(variants, bench.options.rounds, bench.options.steps)
     steps = {name: [step for each in rounds for step in each[name]] for name in variants}
     sentence, at_fault = compare_losses({name: [step.loss for step in steps[name]] for name in variants})
     bench.missed = bench.missed or at_fault
     bench.say(f"pretrain(), losses off and on: {sentence}")
 
-    lines = run_files.steps(run_directory)[-len(steps[ON]) :]
+    lines = run_files.steps(folders[ON])[-len(steps[ON]) :]
     timed = sum(bool(line["device_ms"].get("forward")) for line in lines)
     if timed != len(steps[ON]):
         raise UserError(f"only {timed} of {len(steps[ON])} steps were recorded with device times")
@@ -182,15 +192,15 @@ def detail_steps(bench: Bench) -> None:
     flags = "--recompute-granularity selective"
     every_step = bench.variant(True, flags)._replace(settings={"MINDSPEED_PERF_DETAIL_EVERY": "1"})
     variants = {OFF: bench.variant(False, flags), CONTROL: bench.variant(False, flags), DETAIL: every_step}
-    rounds, run_directory = bench.race(variants, min(bench.options.rounds, 7), min(bench.options.steps, 2))
+    rounds, folders = bench.race(variants, min(bench.options.rounds, 7), min(bench.options.steps, 2))
     losses = {name: [step.loss for each in rounds for step in each[name]] for name in variants}
     sentence, at_fault = compare_losses({**losses, ON: losses[DETAIL]})
-    line = run_files.steps(run_directory)[-1]
+    line = run_files.steps(folders[DETAIL])[-1]
     if "details" not in line or "not_measured" in line:
         raise UserError(f"the layers were not measured: {line.get('not_measured', 'no detail spans')}")
-    details = run_files.details(run_directory, line)
+    details = run_files.details(folders[DETAIL], line)
     kinds_ms = {kind: sum(ms for one, ms, _ in details if one == kind) for kind in LAYER_KINDS}
-    retained_mib = sum(max(0, size) for _, _, size in details) / 2**20
+    retained_mib = sum(max(0, size) for kind, _, size in details if kind == DetailKind.LAYER_FORWARD) / 2**20
     complete = all(ms > 0 for ms in kinds_ms.values()) and (retained_mib > 0 or bench.cpu)
     bench.missed = bench.missed or at_fault or not complete
     times = ", ".join(f"{LAYER_KINDS[kind]} {ms:.1f} ms" for kind, ms in kinds_ms.items())
@@ -261,6 +271,7 @@ PARTS = (
     Part("the device checks", device_checks, 15, 0.2),
     Part("pretrain() with the package off and on", off_and_on, 40, 0.5),
     Part("detail steps", detail_steps, 40, 0.25),
+    Part("a plan against a rerun", plan_check.check, 40, 0.2),
     Part("event timers against wall time", event_truth, 10, 0.15),
     Part("cleaning for an allocation outside the allocator", starvation, 15, 0.2),
     Part("a trace on request", requested_trace, 15, 0.15),

@@ -10,6 +10,7 @@ from benchmarks import paired
 from benchmarks.device_checks import CHECKS
 from mindspeed_perf.verify import processes
 from tests.support import launch
+from tests.support.simulated_cluster import Job
 
 
 def gpu_checks(tmp_path, *words, **variables):
@@ -32,6 +33,8 @@ def test_every_row_is_measured_and_none_is_given_as_a_gpus(tmp_path):
         "package on over off: ",
         "the recorder's estimate",
         "detail steps with recomputation, losses: identical to the last bit in 4 steps",
+        "plan, from no recomputation to full recomputation, step time over before: predicted ",
+        "plan, from full recomputation to no recomputation, step time over before: predicted ",
         "event timers, ",
         "cleaning off: fails",
         "cleaning auto: survives",
@@ -46,7 +49,7 @@ def test_every_row_is_measured_and_none_is_given_as_a_gpus(tmp_path):
 @pytest.mark.slow
 def test_what_does_not_fit_the_budget_is_skipped_and_named(tmp_path):
     status, output = gpu_checks(tmp_path, "--cpu", "--seconds", "30")
-    assert status == 2 and output.count("skipped for lack of time: ") == 7
+    assert status == 2 and output.count("skipped for lack of time: ") == 8
 
 
 @pytest.fixture
@@ -67,6 +70,20 @@ def test_a_changed_loss_is_ours_only_if_the_device_repeats_itself(accelerator, o
     losses = {accelerator.OFF: [2.0, 1.0], accelerator.ON: [2.0, on], accelerator.CONTROL: [2.0, control]}
     sentence, blamed = accelerator.compare_losses(losses)
     assert words in sentence and blamed == at_fault
+
+
+@pytest.mark.slow
+def test_the_check_of_a_plan_tells_a_right_prediction_from_a_wrong_one(accelerator, cluster):
+    """CPU mode has no memory figures, so this takes runs from the simulated cluster."""
+    check = accelerator.plan_check
+    before, after = (
+        check.planner_of(cluster.run(Job(flags=f"--num-layers 3 --eval-iters 0 {flags}", steps=4)).run)
+        for flags in ("", check.FULL)
+    )
+    ratio = after.current.step_ms.value / before.current.step_ms.value
+    for rows in (check.predictions(before, after, ratio), check.predictions(after, before, 1 / ratio)):
+        assert [is_met for _, is_met in rows.values()] == [True, True], rows
+    assert not check.predictions(before, after, 1.0)["step time over before"][1]
 
 
 def test_a_target_is_judged_only_when_the_whole_range_is_on_one_side():

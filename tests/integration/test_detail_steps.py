@@ -68,6 +68,17 @@ def test_recomputation_is_timed_apart_and_no_number_changes(cluster, name):
     assert_parts_match_the_truth(patched, step=3)
 
 
+def test_a_recomputed_layer_shows_the_bytes_that_a_plain_forward_keeps(cluster):
+    def second_layer_bytes(job, kind):
+        rows = RecordedDetails(cluster.run(job).run, 3, rank=2).where(kind=kind, layer=2)
+        return sum(max(0, row["bytes"]) for row in rows)
+
+    kept = second_layer_bytes(INTERLEAVED, DetailKind.LAYER_FORWARD)
+    full = RECOMPUTING["interleaved with overlaps, full"]
+    assert second_layer_bytes(full, DetailKind.LAYER_RECOMPUTE) == pytest.approx(kept, rel=0.02)
+    assert second_layer_bytes(full, DetailKind.LAYER_FORWARD) < kept / 10
+
+
 @pytest.mark.parametrize(("job", "axis", "group"), [(TP2, "tp", "TENSOR"), (EP2_MOE, "ep", "EXPERT")])
 def test_each_collective_is_recorded_with_its_bytes_and_exposed_time(cluster, job, axis, group):
     outcome = cluster.run(job)
