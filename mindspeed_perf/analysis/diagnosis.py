@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from mindspeed_perf.analysis.accounting.parts import Parts
-from mindspeed_perf.analysis.causes import CAUSES, blind_spots
+from mindspeed_perf.analysis.causes import CAUSES, FAULTS, blind_spots
+from mindspeed_perf.analysis.causes.advisor import Advisor, KeptAnswers
+from mindspeed_perf.analysis.causes.conflicts import with_conflicts
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.job_slowdown import JobSlowdown
 from mindspeed_perf.analysis.causes.memory.death import with_death
@@ -64,30 +66,37 @@ class Diagnosis:
         return [finding for finding in self.faults if finding.continues]
 
 
-def diagnose(run: StepTable, rows: Array) -> Diagnosis:
+def diagnose(run: StepTable, rows: Array, kept: KeptAnswers | None = None) -> Diagnosis:
     """Launches with other settings or hosts are judged apart. Faults continue only in the latest."""
     diagnosis, ended, parts = Diagnosis(), [], []
-    earlier_rows = rows[:0]
+    earlier_rows, advisor = rows[:0], Advisor(run, rows, None)
     for own in run.configurations(rows)[-_MOST_CONFIGURATIONS:]:
         if len(earlier_rows) and not _is_comparable(run, earlier_rows, own, diagnosis):
             earlier_rows = rows[:0]
         before = diagnosis.faults
         with np.errstate(all="ignore"):
-            diagnosis = _diagnose_configuration(run.as_configured(own), own, earlier_rows)
+            is_latest = bool(len(own) and own[-1] == rows[-1])
+            diagnosis, advisor = _diagnose_configuration(
+                run.as_configured(own), own, earlier_rows, kept, is_latest
+            )
         ended += [_as_ended(run, each) for each in before if not _goes_on(each, diagnosis)]
         parts.append((diagnosis.step_parts_ms, int(np.ptp(run.steps[own])) + 1))
         earlier_rows = np.concatenate((earlier_rows, own))
     if len(parts) > 1 and diagnosis.latest_parts_ms is None:
         diagnosis.latest_parts_ms = diagnosis.step_parts_ms
     findings = sorted([*diagnosis.findings, *ended], key=sort_key)
-    diagnosis.findings = with_death(run, findings)
+    diagnosis.findings = with_death(run, findings, advisor)
     if findings and diagnosis.findings[0] is not findings[0]:  # What hid them is no longer the first.
         diagnosis.findings = [replace(each, gain_after_first=None) for each in diagnosis.findings]
+    diagnosis.findings = with_conflicts(diagnosis.findings, advisor)
+    diagnosis.notes += advisor.notes
     diagnosis.step_parts_ms = weighted_mean(parts)
     return diagnosis
 
 
-def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) -> Diagnosis:
+def _diagnose_configuration(
+    run: StepTable, rows: Array, earlier_rows: Array, kept: KeptAnswers | None, is_latest: bool
+) -> tuple[Diagnosis, Advisor]:
     diagnosis = Diagnosis()
     try:
         graph = graph_of(run, rows)
@@ -103,9 +112,10 @@ def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) ->
         diagnosis.replay_error = float_or_none(replay_error)
         diagnosis.replayed_steps = len(graph.rows)
         diagnosis.estimates_reliable = replay_error <= MOST_REPLAY_ERROR and not run.missing_ranks
-    context = Context(run, rows, graph, details, earlier_rows)
+    advisor = Advisor(run, rows, graph, diagnosis.breakdown, kept)
+    context = Context(run, rows, graph, details, earlier_rows, advisor)
     if context.step_ms > 0:
-        for find in CAUSES:
+        for find in CAUSES if is_latest else FAULTS:
             context.findings += find(context)
         diagnosis.notes += context.notes
         diagnosis.cannot_tell = blind_spots.why_cannot_tell(context, diagnosis.breakdown)
@@ -122,7 +132,7 @@ def _diagnose_configuration(run: StepTable, rows: Array, earlier_rows: Array) ->
     # With a single step of our own there is no noise to measure against. A trace's steps are chosen ones.
     if len(rows) < _FEWEST_STEPS and not context.is_bare_trace:
         diagnosis.findings = [finding for finding in diagnosis.findings if not finding.evidence.is_fault]
-    return diagnosis
+    return diagnosis, advisor
 
 
 def _is_comparable(run: StepTable, earlier_rows: Array, rows: Array, earlier: Diagnosis) -> bool:

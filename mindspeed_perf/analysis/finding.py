@@ -7,6 +7,7 @@ from typing import ClassVar, Generic, Sequence, TypeVar
 
 from mindspeed_perf.analysis.episodes import Episode
 from mindspeed_perf.analysis.gains import Fix, share_in_steps
+from mindspeed_perf.analysis.planning.planner import Prediction
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.stacks.launch_options import FlagChange
@@ -48,8 +49,17 @@ class Remedy:
     #: An environment variable, and the value to give it.
     setting: tuple[str, str] | None = None
     hosts_to_check: tuple[str, ...] = ()
-    #: The flags move layers, and the job's checkpoint format cannot follow.
+    #: The job's checkpoint does not load after the change.
     convert_checkpoint: bool = False
+    #: Of the job with the flags, if they are the planner's.
+    prediction: Prediction | None = None
+    #: The flags cannot be combined with those of the findings before this one.
+    is_alternative: bool = False
+
+    @classmethod
+    def of(cls, prediction: Prediction) -> Remedy:
+        convert = prediction.consequences.convert_checkpoint
+        return cls(prediction.flags, convert_checkpoint=convert, prediction=prediction)
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,8 @@ class Finding(Generic[EvidenceT]):
     fix: Fix | None = None
     #: The gain in its latest steps.
     latest_gain: float = 0.0
+    #: The planner's gain for the remedy. It knows of no other fault, so it counts only where there is none.
+    planned_gain: float | None = None
     #: The gain once the first finding is fixed, if that hides much of it.
     gain_after_first: float | None = None
     #: It has ended the job or soon will, so it comes before any gain.

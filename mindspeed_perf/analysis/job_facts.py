@@ -9,6 +9,8 @@ from mindspeed_perf.analysis.numbers import median
 from mindspeed_perf.analysis.simulation.schedules import Schedule, schedule_named
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
+from mindspeed_perf.stacks.configuration.choices import Placement, Refusal
+from mindspeed_perf.stacks.configuration.placing import place, recorded_placing
 from mindspeed_perf.stacks.launch_options import LaunchOptions
 
 _LONG_PAUSE_SHARE = 0.1
@@ -31,6 +33,13 @@ def launch_options(run: StepTable) -> LaunchOptions:
     return LaunchOptions(
         header.arguments, header.accepts or (), header.versions, run.layout.stages, run.chunks
     )
+
+
+def recorded_placement(options: LaunchOptions) -> Placement | None:
+    try:
+        return place(options, recorded_placing(options), options.stages, options.chunks)
+    except Refusal:
+        return None
 
 
 def rank_attribute(run: StepTable, name: str) -> Array:

@@ -8,7 +8,7 @@ from typing import List
 
 import numpy as np
 
-from mindspeed_perf.analysis.causes import CAUSES
+from mindspeed_perf.analysis.causes import FAULTS
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.coincidences import coinciding
 from mindspeed_perf.analysis.episodes import Pattern
@@ -32,19 +32,21 @@ def with_slow_steps(context: Context) -> Findings:
         shown = np.flatnonzero(np.isin(run.steps, slow.shown) & ~run.is_disturbed)
         if len(run.configurations(np.union1d(context.rows, shown))) > 1:
             continue
-        found = [_for_all(slow, each, run) for each in _findings_in(run, shown) if _is_about(slow, each, run)]
+        found = [
+            _for_all(slow, each, run) for each in _findings_in(context, shown) if _is_about(slow, each, run)
+        ]
         if found:
             findings = [each for each in findings if not _is_about(slow, each, run)]
             findings += [each for each in found if each.best_estimate >= context.least_gain]
     return findings
 
 
-def _findings_in(run: StepTable, rows: Array) -> Findings:
-    graph = None
+def _findings_in(whole: Context, rows: Array) -> Findings:
+    run, graph = whole.run, None
     with suppress(Unreplayable):
         graph = graph_of(run, rows)
-    context = Context(run, rows, graph, None)
-    for find in CAUSES:
+    context = Context(run, rows, graph, None, advisor=whole.advisor)
+    for find in FAULTS:
         context.findings += find(context)
     return context.findings
 

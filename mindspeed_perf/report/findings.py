@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from mindspeed_perf.analysis.causes.advisor import PlanningFailed
 from mindspeed_perf.analysis.diagnosis import Diagnosis
 from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding, hosts_of
@@ -66,6 +67,11 @@ def _words(finding: Finding[Evidence]) -> Description:
             f"Once the first finding is fixed, this one is worth {finding.gain_after_first:.0%}."
         )
     advice = words.advice if finding.continues else f"If it comes back: {words.advice}"
+    if finding.remedy.is_alternative:
+        advice += (
+            " These flags cannot be combined with those of an earlier finding. Take one set, or let "
+            "`mindspeed-perf plan` find the best combination."
+        )
     return words._replace(evidence=" ".join(sentences), advice=advice)
 
 
@@ -125,3 +131,8 @@ def _finding_json(finding: Finding[Evidence]) -> Json:
 @note_text.register(NoReplay)
 def _no_replay(note: NoReplay) -> str:
     return f"Gains are not estimated, because {_OBSTACLES[note.obstacle].format(note.name)}."
+
+
+@note_text.register(PlanningFailed)
+def _planning_failed(note: PlanningFailed) -> str:
+    return f"Some advice lacks its flags, because the planner failed on this run: {note.error}"

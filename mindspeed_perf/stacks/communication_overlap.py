@@ -34,14 +34,6 @@ def overlap_flags(options: LaunchOptions, axis: str) -> FlagChange:
     return FlagChange(tuple(map(flag_of, switches(options))) if switches else ())
 
 
-def hides_gradient_sync(flags: FlagChange) -> bool:
-    return flag_of(_GRADIENTS) in flags.add
-
-
-def hides_parameter_gather(flags: FlagChange) -> bool:
-    return flag_of(_PARAMETERS) in flags.add
-
-
 def _lacks(options: LaunchOptions, switch: str) -> bool:
     return options.arguments.get(switch) is False
 

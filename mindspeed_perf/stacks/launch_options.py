@@ -11,8 +11,6 @@ from mindspeed_perf.stacks.memory_options import MANUAL_GC
 LOADER_WORKERS_FLAG = "--num-workers"
 MANUAL_GC_FLAG, MANUAL_GC_INTERVAL_FLAG = "--manual-gc", "--manual-gc-interval"
 MICRO_BATCH_FLAG, GLOBAL_BATCH_FLAG = "--micro-batch-size", "--global-batch-size"
-#: MindSpeed-LLM's way to make interleaved stages uneven.
-EMPTY_LAYERS_FLAG = "--noop-layers"
 _RECOMPUTING = (
     *("recompute_granularity", "recompute_num_layers", "moe_layer_recompute"),
     *("recompute_activation_function", "recompute_norm"),
@@ -53,9 +51,6 @@ class LaunchOptions:
         value = self.arguments.get(argument)
         return value if isinstance(value, int) and 0 < value < 2**31 else None
 
-    def given_flags(self, *arguments: str) -> tuple[str, ...]:
-        return tuple(flag_of(argument) for argument in arguments if self.count(argument))
-
     @property
     def is_mindspeed_llm(self) -> bool:
         """Not told by --num-layer-list: MindSpeed alone has a flag of that name, for its pipeline tuner."""
@@ -74,6 +69,17 @@ class LaunchOptions:
     @property
     def has_experts(self) -> bool:
         return bool(self.arguments.get("num_experts"))
+
+    @property
+    def layers_are_alike(self) -> bool:
+        arguments = self.arguments
+        mixed_experts = self.has_experts and (
+            arguments.get("first_k_dense_replace")
+            or arguments.get("moe_layer_freq") not in (None, 1, -1, "1")
+        )
+        recomputes_some = arguments.get("recompute_method") == "block"
+        hybrid = arguments.get("is_hybrid_model") or arguments.get("hybrid_override_pattern")
+        return not (mixed_experts or recomputes_some or hybrid)
 
     @property
     def expert_tensor_shards(self) -> int | None:

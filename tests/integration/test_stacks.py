@@ -75,7 +75,7 @@ def test_the_layer_list_takes_the_place_of_megatrons_flags(folder):
 
 @pytest.mark.parametrize("versions", [{}, LLM], ids=["megatron", "mindspeed-llm"])
 def test_an_advised_split_keeps_recomputed_groups_whole(folder, versions):
-    arguments = {"recompute_method": "uniform", "recompute_num_layers": 2}
+    arguments = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2}
     finding = imbalance_of(folder, versions=versions, arguments=arguments, fault=StageImbalance(factor=2.2))
     assert {count % 2 for count in finding["figures"]["advised_layers"]} == {0}
 

@@ -22,7 +22,7 @@ from mindspeed_perf.analysis.causes.pauses import batch_preparation, data_wait, 
 from mindspeed_perf.analysis.finding import Evidence, Finding
 
 #: They run in this order, and each sees the earlier findings. Most leave out what those explain.
-CAUSES: tuple[Callable[[Context], Sequence[Finding[Evidence]]], ...] = (
+FAULTS: tuple[Callable[[Context], Sequence[Finding[Evidence]]], ...] = (
     slow_rank.find,
     slow_group_link.find,
     expert_imbalance.find,
@@ -40,5 +40,5 @@ CAUSES: tuple[Callable[[Context], Sequence[Finding[Evidence]]], ...] = (
     jitter.find,
     job_slowdown.find,
     exposed_communication.find,
-    bubble.find,
 )
+CAUSES = (*FAULTS, bubble.find)

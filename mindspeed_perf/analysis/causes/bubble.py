@@ -1,100 +1,106 @@
-"""The idle time that a pipeline has by design, and the accepted setting that would shrink it most."""
+"""The idle time that a pipeline has by design, and the change that the planner finds against it."""
 
 from __future__ import annotations
 
-import enum
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mindspeed_perf.analysis.causes.advisor import NoAnswer
 from mindspeed_perf.analysis.causes.context import Context
+from mindspeed_perf.analysis.causes.memory.pressure import MemoryPressure
+from mindspeed_perf.analysis.causes.splits import rows_without_a_slow_stage
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
+from mindspeed_perf.analysis.health.out_of_memory import deaths_in
 from mindspeed_perf.analysis.numbers import largest, mean, median, ratio
-from mindspeed_perf.analysis.simulation.schedules import Interleaved, Schedule
-from mindspeed_perf.stacks import layer_splits
-from mindspeed_perf.stacks.launch_options import GLOBAL_BATCH_FLAG, MICRO_BATCH_FLAG, FlagChange
+from mindspeed_perf.analysis.planning.planner import Planner, Prediction
+from mindspeed_perf.analysis.planning.search import Choice, search
+from mindspeed_perf.analysis.simulation.schedules import Schedule
+from mindspeed_perf.stacks.launch_options import GLOBAL_BATCH_FLAG, FlagChange
 
 _LEAST_GAIN = 0.01
-# More chunks mean more transfers, which the formula does not count.
-_MOST_CHUNKS = 4
-# The allocator's cache and the communicators need the rest.
-_MOST_FILLED = 0.9
-
-
-class Change(enum.Enum):
-    MORE_CHUNKS = enum.auto()
-    SMALLER_MICROBATCHES = enum.auto()
-    LARGER_BATCH = enum.auto()
-
-
-class Option(NamedTuple):
-    change: Change
-    schedule: Schedule
-    microbatches: int
-    flags: FlagChange
-
-    @property
-    def bubble_fraction(self) -> float:
-        return self.schedule.bubble_fraction(self.microbatches)
 
 
 @dataclass(frozen=True)
 class Bubble(Evidence):
     cause = "bubble"
     is_fault = False
+    schedule: Schedule
     microbatches: int
-    bubble_fraction: float
-    advised: Option
+    #: One of the two is advised to grow, unless neither would fit.
+    advised_chunks: int
+    advised_microbatches: int
 
 
 def find(context: Context) -> list[Finding[Bubble]]:
     schedule, microbatches = context.schedule, median(context.figure("microbatches")[-1])
     if schedule is None or not microbatches >= 1:
         return []
-    now = schedule.bubble_fraction(int(microbatches))
-    if not now > 0:
-        return []
-    best = min(_options(context, schedule, int(microbatches)), key=lambda option: option.bubble_fraction)
+    bubble = Bubble(schedule, int(microbatches), schedule.chunks, int(microbatches))
     schedule_ms = mean(largest(context.figure("pipeline_ms"), axis=1))
-    share_of_step = np.clip(ratio(schedule_ms, context.step_ms), 0, 1)
-    gain = float(share_of_step * (1 - (1 - now) / (1 - best.bubble_fraction)))
-    if not gain >= _LEAST_GAIN:
+    share_of_step = float(np.clip(ratio(schedule_ms, context.step_ms), 0, 1))
+    if not share_of_step * schedule.bubble_fraction(bubble.microbatches) >= _LEAST_GAIN:
         return []
-    convert = best.change is Change.MORE_CHUNKS and context.options.checkpoint_is_tied_to_split
-    remedy = Remedy(best.flags, convert_checkpoint=convert)
-    return [Finding(Bubble(int(microbatches), now, best), [], context.throughout, gain, remedy)]
-
-
-def _options(context: Context, schedule: Schedule, microbatches: int) -> list[Option]:
-    options = []
-    for chunks in range(schedule.chunks + 1, max(_MOST_CHUNKS, 2 * schedule.chunks) + 1):
-        flags = layer_splits.interleaving_flags(context.options, chunks, microbatches)
-        interleaved = Interleaved(schedule.stages, chunks)
-        if flags is not None and not _may_not_fit(context, schedule, interleaved, microbatches):
-            options.append(Option(Change.MORE_CHUNKS, interleaved, microbatches, flags))
-    size = context.options.micro_batch_size
-    if size is not None and size % 2 == 0:
-        flags = FlagChange((MICRO_BATCH_FLAG, str(size // 2)))
-        options.append(Option(Change.SMALLER_MICROBATCHES, schedule, 2 * microbatches, flags))
-    if options:
-        return options
+    if (interleaved := _interleaved(context)) is not None:
+        bubble = replace(bubble, advised_chunks=interleaved.configuration.chunks)
+        return [Finding(bubble, [], context.throughout, interleaved.gain.value, Remedy.of(interleaved))]
     # This changes what the model learns, so it is the last resort.
-    batch_size = median(context.figure("batch_size")[-1])
-    flags = FlagChange((GLOBAL_BATCH_FLAG, str(2 * int(batch_size))) if batch_size > 0 else ())
-    return [Option(Change.LARGER_BATCH, schedule, 2 * microbatches, flags)]
+    return _with_larger_batch(context, bubble, share_of_step)
 
 
-def _may_not_fit(context: Context, current: Schedule, proposed: Schedule, microbatches: int) -> bool:
-    """What a rank allocates beyond its resting memory is taken to be activations."""
-    # By then the number in flight has stopped growing.
-    microbatches = min(microbatches, 4 * current.stages)
-    by_stage = [
-        proposed.most_in_flight(stage, microbatches) / current.most_in_flight(stage, microbatches)
-        for stage in range(current.stages)
-    ]
-    growth = np.array(by_stage)[np.minimum(context.stage_of, current.stages - 1)]
-    resting = context.figure("allocated_bytes")[-1]
-    peak = resting + (largest(context.figure("peak_allocated_bytes"), axis=0) - resting) * growth
-    total = np.array([place.total_bytes or np.nan for place in context.run.ranks])
-    return bool((peak > _MOST_FILLED * total).any())
+def _interleaved(context: Context) -> Prediction | None:
+    """Where layers are advised to move, more chunks must move them too, and gain more than that alone."""
+    rows = rows_without_a_slow_stage(context)
+    if _is_short_of_memory(context) or not len(rows):
+        return None
+    split = next(
+        (each.remedy.prediction for each in context.findings if each.cause == "stage_imbalance"), None
+    )
+    best = context.advisor.ask(_more_chunks, split is not None, rows=rows)
+    if best is None or isinstance(best, NoAnswer):
+        return None
+    return best if best.gain.value >= _LEAST_GAIN + (split.gain.value if split else 0) else None
+
+
+def _is_short_of_memory(context: Context) -> bool:
+    evidence = [finding.evidence for finding in context.findings if finding.continues]
+    is_short = any(isinstance(each, MemoryPressure) and each.shortage is not None for each in evidence)
+    return is_short or bool(deaths_in(context.run.launches[context.run.launch_of[context.rows[-1]]]))
+
+
+def _more_chunks(planner: Planner, moves_layers: bool) -> Prediction | None:
+    current = planner.job.configuration
+    is_uneven = moves_layers or len(set(current.placement.layers)) > 1
+    vary = (Choice.INTERLEAVING, Choice.SPLIT) if is_uneven else (Choice.INTERLEAVING,)
+    found = search(planner, vary, most=1)
+    return next(
+        (each for each in found if each.configuration.chunks > current.chunks and each.gain.low > 0), None
+    )
+
+
+def _with_larger_batch(context: Context, bubble: Bubble, share_of_step: float) -> list[Finding[Bubble]]:
+    larger = replace(bubble, advised_microbatches=2 * bubble.microbatches)
+    now, then = map(bubble.schedule.bubble_fraction, (bubble.microbatches, larger.advised_microbatches))
+    by_formula = share_of_step * (1 - (1 - now) / (1 - then))
+    if by_formula < _LEAST_GAIN:
+        return []
+    doubled = context.advisor.ask(_double_batch)
+    if doubled is None:
+        return [Finding(bubble, [], context.throughout, None, rough_gain=by_formula)]
+    if isinstance(doubled, NoAnswer):
+        batch_size = median(context.figure("batch_size")[-1])
+        flags = FlagChange((GLOBAL_BATCH_FLAG, str(2 * int(batch_size))) if batch_size > 0 else ())
+        return [Finding(larger, [], context.throughout, by_formula, Remedy(flags))]
+    if doubled.gain.value < _LEAST_GAIN:
+        return []
+    return [Finding(larger, [], context.throughout, doubled.gain.value, Remedy.of(doubled))]
+
+
+def _double_batch(planner: Planner) -> Prediction | None:
+    """None if it may not fit: with fewer microbatches than stages, more of them are then in flight."""
+    current = planner.job.configuration
+    (doubled,) = planner.predict([replace(current, global_batch_size=2 * current.global_batch_size)])
+    peaks = zip(doubled.peak_bytes or (), planner.current.peak_bytes or ())
+    return (
+        doubled if planner.is_safe(doubled) or all(then.value <= now.value for then, now in peaks) else None
+    )

@@ -7,6 +7,7 @@ from typing import Iterable, NamedTuple, Sequence, TypeVar
 
 import numpy as np
 
+from mindspeed_perf.analysis.causes.advisor import Advisor
 from mindspeed_perf.analysis.causes.group_view import GroupView, InsideCompute
 from mindspeed_perf.analysis.details import Details
 from mindspeed_perf.analysis.episodes import Episode, TimeAxis
@@ -19,6 +20,7 @@ from mindspeed_perf.analysis.job_facts import (
     launch_options,
     microbatch_counts,
     rank_attribute,
+    recorded_placement,
     schedule_of,
 )
 from mindspeed_perf.analysis.notes import Note
@@ -30,7 +32,6 @@ from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import step_times_ms
 from mindspeed_perf.schema.layout import Rank
 from mindspeed_perf.schema.spans import SpanKind
-from mindspeed_perf.stacks.layer_splits import layers_per_stage
 
 _LEAST_GAIN = 0.025
 # Ranks on CPUs share their cores with each other and with the system, and that shows in every figure.
@@ -62,6 +63,7 @@ class Context:
         graph: StepGraph | None,
         details: Details | None,
         earlier_rows: Array | None = None,
+        advisor: Advisor | None = None,
     ) -> None:
         self.run = run
         self.rows = rows
@@ -69,6 +71,7 @@ class Context:
         self.earlier_rows = rows[:0] if earlier_rows is None else earlier_rows
         #: None if the steps cannot be replayed.
         self.graph = graph
+        self.advisor = advisor or Advisor(run, rows, graph)
         #: None without detail steps, or where each rank computes alone.
         self.group_view = None
         if details is not None and details.rank_steps.group_size > 1 and len(details.passes.rank_step):
@@ -98,8 +101,10 @@ class Context:
         self.stage_of_group = by_group(np.minimum, self.group_of, self.stage_of)
         #: Groups that are slow, for a reason that the detail steps do not give.
         self.unexplained: dict[int, Unexplained] = {}
-        #: On each stage, where that is known.
-        self.layers = layers_per_stage(self.options) if self.stage_of.max() < self.options.stages else None
+        #: None where that is not known.
+        self.placement = (
+            recorded_placement(self.options) if self.stage_of.max() < self.options.stages else None
+        )
 
     def finding(
         self,
@@ -177,6 +182,15 @@ class Context:
     def in_named_group(self, evidence: type[Evidence]) -> Array:
         """By column: such a finding names it, or a rank that it waits for inside its compute."""
         return over_groups(np.logical_or, self.group_of, self.is_named(evidence))
+
+    @property
+    def layers(self) -> tuple[int, ...] | None:
+        """On each stage. None unless its chunks share them evenly, and other work is at the model's ends."""
+        placement = self.placement
+        if placement is None or min(placement.layers) == 0 or placement.mtp_position != -1:
+            return None
+        has_equal_chunks = placement.layers == placement.layers[: placement.stages] * placement.chunks
+        return placement.layers_by_stage if has_equal_chunks else None
 
     @property
     def explained_share(self) -> Array:

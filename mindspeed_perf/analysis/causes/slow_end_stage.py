@@ -17,14 +17,13 @@ from mindspeed_perf.analysis.groups import by_group, group_ids
 from mindspeed_perf.analysis.numbers import largest, median
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
-from mindspeed_perf.stacks.layer_splits import layers_are_alike
 
 _LEAST_FACTOR, _LEAST_FACTOR_ON_CPU = 1.08, 1.3
 
 
 def find(context: Context) -> list[Finding[SlowRank]]:
     graph, options = context.graph, context.options
-    if graph is None or options.chunks < 2 or context.layers is None or not layers_are_alike(options):
+    if graph is None or options.chunks < 2 or context.layers is None or not options.layers_are_alike:
         return []
     events, work_ms = graph.compute[0], work_after(graph, context.fixes_of(context.findings))
     column = graph.column[events]

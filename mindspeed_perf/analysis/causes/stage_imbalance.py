@@ -2,47 +2,28 @@
 
 from __future__ import annotations
 
-import enum
 from dataclasses import dataclass, replace
 from typing import Sequence
 
 import numpy as np
 
+from mindspeed_perf.analysis.causes.advisor import NoAnswer
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.slow_rank import SlowRank
+from mindspeed_perf.analysis.causes.splits import AdvisedSplit, NoSplit, best_split, rows_without_a_slow_stage
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.gains import Fix
-from mindspeed_perf.analysis.groups import group_ids, over_groups
 from mindspeed_perf.analysis.noise import step_noise
-from mindspeed_perf.analysis.numbers import largest, mean, median, smallest
+from mindspeed_perf.analysis.numbers import mean, median, smallest
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.spans import SpanKind
-from mindspeed_perf.stacks import layer_splits
-from mindspeed_perf.stacks.launch_options import EMPTY_LAYERS_FLAG
 
 _LEAST_EXCESS = 1.05
 _LEAST_NOISE_MULTIPLE = 0.5
 # What a stage's extra work must cost to be named although moving layers gains little.
 _MUCH_EXTRA_WORK = 0.09
-_REPLAYED_SPLITS = 6
-_USABLE_MEMORY = 0.95
-
-
-class NoSplit(enum.Enum):
-    """Why none is advised."""
-
-    TRACE_WITHOUT_LAYERS = enum.auto()
-    LAYERS_UNKNOWN = enum.auto()
-    NO_FLAG_SUITS = enum.auto()
-    NONE_FITS = enum.auto()
-    NONE_BETTER = enum.auto()
-
-
-@dataclass(frozen=True)
-class AdvisedSplit:
-    split: layer_splits.Split
-    some_did_not_fit: bool
+_AGREEING = 0.03
 
 
 @dataclass(frozen=True)
@@ -55,11 +36,7 @@ class StageImbalance(Evidence):
     factor: float
     #: What perfectly even stages would save.
     even_gain_fraction: float | None
-    layers: tuple[int, ...] | None
-    layers_are_alike: bool
-    advised: AdvisedSplit | NoSplit
-    #: The flag that places the layers or could do so, where we cannot say its value.
-    placement_flag: str | None
+    advised: AdvisedSplit | NoSplit | NoAnswer
     one_replica: bool
     may_be_routing: bool
 
@@ -91,10 +68,7 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
             compute_ms.tolist(),
             factor,
             None,
-            context.layers,
-            layer_splits.layers_are_alike(options),
             NoSplit.NONE_BETTER,
-            layer_splits.other_placement(options),
             one_replica=bool((context.stage_of_group == heavy).sum() == 1),
             may_be_routing=context.may_be_routing,
         ),
@@ -103,7 +77,7 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
         lost_ms=compute_ms[heavy] - compute_ms.mean(),
         remedy=Remedy(convert_checkpoint=options.checkpoint_is_tied_to_split),
     )
-    finding = _with_best_split(context, even, compute_ms)
+    finding = _with_best_split(context, even)
     if finding.evidence.advised is not NoSplit.NONE_BETTER and context.matters(finding):
         return [finding]
     loss = _extra_work_loss(context, even, compute_ms, heavy)
@@ -114,7 +88,7 @@ def _extra_work_loss(context: Context, even: Finding[StageImbalance], compute_ms
     """The share of the step that the heavy stage costs, where moving layers gains little."""
     # Whole layers always leave a remainder. Whoever has chosen a split has done what can be done about it.
     loss = even.best_estimate
-    if context.layers is None or len(set(context.layers)) == 1:
+    if context.placement is None or len(set(context.placement.layers)) == 1:
         lightened_ms = np.minimum(compute_ms, np.delete(compute_ms, heavy).max())
         fix = _scaling(context, lightened_ms / compute_ms)
         lost_ms = compute_ms[heavy] - lightened_ms[heavy]
@@ -152,65 +126,27 @@ def _loss_work_ms(context: Context, stage: int) -> float:
     return float(np.nan_to_num(median(least_ms)))
 
 
-def _with_best_split(
-    context: Context, even: Finding[StageImbalance], compute_ms: Array
-) -> Finding[StageImbalance]:
+def _with_best_split(context: Context, even: Finding[StageImbalance]) -> Finding[StageImbalance]:
     """Where no split can be advised, the gain stays that of even stages."""
-    layers, evidence = context.layers, replace(even.evidence, even_gain_fraction=even.gain_fraction)
-
-    def without_split(reason: NoSplit) -> Finding[StageImbalance]:
-        can_pad = reason is NoSplit.NO_FLAG_SUITS and context.options.is_mindspeed_llm
-        flag = EMPTY_LAYERS_FLAG if can_pad else evidence.placement_flag
-        return replace(even, evidence=replace(evidence, advised=reason, placement_flag=flag))
-
-    if layers is None:
-        return without_split(
-            NoSplit.TRACE_WITHOUT_LAYERS if context.is_bare_trace else NoSplit.LAYERS_UNKNOWN
-        )
-    per_layer = compute_ms / np.array(layers)
-    layer_ms = float(np.median(per_layer[1:-1]) if len(layers) > 2 else per_layer.min())
-    extra_ms = compute_ms - layer_ms * np.array(layers)
-    room = _room(context, layers)
-    splits = layer_splits.accepted_splits(context.options, layers, (extra_ms / layer_ms).tolist(), room)
-    if not splits or context.schedule is None:
-        return without_split(NoSplit.NO_FLAG_SUITS)
-
-    def loads_ms(split: layer_splits.Split) -> Array:
-        return np.asarray(extra_ms + layer_ms * np.array(split.layers))
-
-    better = [split for split in splits if loads_ms(split).max() < compute_ms.max() - 1e-6 * layer_ms]
-    fitting = [split for split in better if np.all(np.array(split.layers) <= room)]
-    fitting.sort(key=lambda split: sorted(loads_ms(split), reverse=True))
-    some_did_not_fit, lightest = len(better) > len(fitting), int(np.argmin(per_layer))
-    candidates = [
-        context.finding(
-            replace(evidence, advised=AdvisedSplit(split, some_did_not_fit)),
-            even.places,
-            fix=_moving(context, compute_ms, compute_ms - loads_ms(split), lightest),
-            lost_ms=compute_ms.max() - loads_ms(split).max(),
-            remedy=replace(even.remedy, flags=split.flags),
-        )
-        for split in fitting[:_REPLAYED_SPLITS]
-    ]
-    best = max(candidates, key=lambda candidate: candidate.best_estimate, default=None)
-    if best is not None and best.best_estimate < context.least_gain:
-        # Behind another fault every split gains little, and the evenest is the one to keep.
-        best = candidates[0] if context.matters(candidates[0]) else None
-    if best is None:
-        return without_split(NoSplit.NONE_FITS if some_did_not_fit else NoSplit.NONE_BETTER)
-    if not evidence.layers_are_alike:
-        return replace(best, gain_fraction=None, rough_gain=best.best_estimate, latest_gain=0.0)
-    return best
-
-
-def _room(context: Context, layers: tuple[int, ...]) -> list[int]:
-    """The most layers that each stage can hold, as if all its memory grew with them, which errs safely."""
-    room = [sum(layers)] * len(layers)
-    for place, peak in zip(context.run.ranks, largest(context.figure("peak_allocated_bytes"), axis=0)):
-        if place.total_bytes and peak > 0:
-            fitting = int(layers[place.stage] * max(1, _USABLE_MEMORY * place.total_bytes / peak))
-            room[place.stage] = min(room[place.stage], fitting)
-    return room
+    advised: AdvisedSplit | NoSplit | NoAnswer = NoSplit.TRACE_WITHOUT_LAYERS
+    if not context.is_bare_trace:
+        rows = rows_without_a_slow_stage(context)
+        advised = context.advisor.ask(best_split, rows=rows) if len(rows) else NoSplit.SLOW_STAGE
+    evidence = replace(even.evidence, even_gain_fraction=even.gain_fraction, advised=advised)
+    if not isinstance(advised, AdvisedSplit):
+        return replace(even, evidence=evidence)
+    gain = advised.prediction.gain.value
+    finding = context.finding(
+        evidence,
+        even.places,
+        fix=advised.fix(context.stage_of),
+        lost_ms=gain * context.step_ms,
+        remedy=Remedy.of(advised.prediction),
+    )
+    if not context.matters(finding):
+        return replace(even, evidence=replace(evidence, advised=NoSplit.NONE_BETTER))
+    # The replay also sees a slow rank that is not named yet, because the heavy stage hides it.
+    return replace(finding, planned_gain=gain) if abs(gain - finding.best_estimate) < _AGREEING else finding
 
 
 def _scaling(context: Context, factors: Array) -> Fix:
@@ -219,23 +155,5 @@ def _scaling(context: Context, factors: Array) -> Fix:
     def saved_ms(graph: StepGraph) -> tuple[Array, Array]:
         events, work_ms = graph.compute
         return events, work_ms * (1 - factors)[context.stage_of[graph.column[events]], None]
-
-    return saved_ms
-
-
-def _moving(context: Context, compute_ms: Array, moved_ms: Array, lightest: int) -> Fix:
-    """Layers move, so that each stage saves that much in a step: more on a slow device or a long sequence."""
-
-    def saved_ms(graph: StepGraph) -> tuple[Array, Array]:
-        events, work_ms = graph.compute
-        kind, stage, own_ms = graph.kind[events], context.stage_of[graph.column[events]], work_ms.sum(axis=1)
-        # A layer's forward and backward share its cost as they do on the stage with the least other work.
-        of_kind = np.bincount(kind, own_ms * (stage == lightest))
-        from_chunk_ms = moved_ms[stage] * (of_kind / of_kind.sum())[kind] / context.options.chunks
-        alike = group_ids(stage, kind, graph.chunk[events])
-        in_chunk_ms = (
-            compute_ms[stage] * over_groups(np.add, alike, own_ms) / np.bincount(stage, own_ms)[stage]
-        )
-        return events, work_ms * (from_chunk_ms / in_chunk_ms)[:, None]
 
     return saved_ms

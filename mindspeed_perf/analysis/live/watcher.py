@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from typing import Any, Sequence
 
+from mindspeed_perf.analysis.causes.advisor import KeptAnswers
 from mindspeed_perf.analysis.diagnosis import diagnose
 from mindspeed_perf.analysis.health import Health, check_health
 from mindspeed_perf.analysis.live.figures import extended_history, with_figures
@@ -86,6 +87,7 @@ class _Analysis:
         self._replay, self._findings = KeptReplay(), SteadyFindings()
         self._details: dict[str, Any] = {}
         self._gains: KeptGains = {}
+        self._answers = KeptAnswers()
         self._first_launch: tuple[str, float] | None = None
         self._health_state: str | None = None
         #: A table that has its graph, and its rows.
@@ -99,6 +101,7 @@ class _Analysis:
                 self.history = []
             self._first_launch = first.name, first.first.header.start_s
             self._replay, self._findings, self._details = KeptReplay(), SteadyFindings(), {}
+            self._answers = KeptAnswers()
             self._prepared = self._latest = None
             self._gains = {}
         run.has_news |= health.state != self._health_state or self._latest is None
@@ -145,7 +148,9 @@ class _Analysis:
 
     def _diagnose(self, table: StepTable, rows: Array, health: Health, phase: Phase) -> Snapshot:
         summary = with_predicted_gains(summarize(table, rows, self._peak_tflops, health), table, self._gains)
-        diagnosis = self._findings.steadied(diagnose(table, rows), table, rows, phase is Phase.ENDED)
+        has_ended = phase is Phase.ENDED
+        diagnosis = diagnose(table, rows, None if has_ended else self._answers)
+        diagnosis = self._findings.steadied(diagnosis, table, rows, has_ended)
         table.graph_source = table.kept_details = None  # A snapshot that is kept should not keep these.
         snapshot = Snapshot(_INCONCLUSIVE, phase, run=table, rows=rows, summary=summary, diagnosis=diagnosis)
         return with_figures(snapshot, self._peak_tflops)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -43,13 +42,6 @@ class Schedule:
         warm_up = min(self.warm_up_forwards(stage), len(order))
         in_turn = [action for pair in zip(forwards[warm_up:], backwards) for action in pair]
         return forwards[:warm_up] + in_turn + backwards[len(order) - warm_up :]
-
-    def most_in_flight(self, stage: int, microbatches: int) -> float:
-        """The most activations that a rank holds at once, counted in forwards through all its chunks."""
-        changes = (
-            1 if action.kind is SpanKind.FORWARD else -1 for action in self.actions(stage, microbatches)
-        )
-        return max(itertools.accumulate(changes)) / self.chunks
 
     def bubble_fraction(self, microbatches: float) -> float:
         """The share of the schedule in which a stage is idle, with equal stages and free transfers."""

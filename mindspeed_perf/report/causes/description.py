@@ -7,9 +7,9 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
-from mindspeed_perf.analysis.finding import Evidence, Finding, hosts_of
+from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy, hosts_of
 from mindspeed_perf.analysis.sources.records import Json
-from mindspeed_perf.report.wording import ranks_text
+from mindspeed_perf.report.wording import ranks_text, size
 from mindspeed_perf.schema.layout import Rank
 
 _MOST_HOSTS = 4
@@ -37,6 +37,25 @@ class Description(NamedTuple):
 @functools.singledispatch
 def describe(evidence: Evidence, finding: Finding[Any]) -> Description:
     raise NotImplementedError(f"the cause {evidence.cause} has no wording")
+
+
+def flags_sentence(remedy: Remedy) -> str:
+    """The flags are quoted for a shell."""
+    add, remove = shlex.join(remedy.flags.add), " and ".join(remedy.flags.remove)
+    change = (
+        f"Pass {add} in place of {remove}" if add and remove else f"Pass {add}" if add else f"Remove {remove}"
+    )
+    return f"{change}.{' Convert the checkpoint first.' if remedy.convert_checkpoint else ''}"
+
+
+def peak_sentence(remedy: Remedy) -> str:
+    """To follow another sentence. Empty without a prediction."""
+    if remedy.prediction is None:
+        return ""
+    if remedy.prediction.peak_bytes is None:
+        return " Whether it fits was not checked, as the run lacks the memory figures."
+    peaks = [peak.value for peak in remedy.prediction.peak_bytes]
+    return f" The predicted peak is {size(max(peaks))}, on stage {peaks.index(max(peaks))}."
 
 
 def who(places: Sequence[Rank]) -> str:

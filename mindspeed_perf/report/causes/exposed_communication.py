@@ -22,7 +22,7 @@ _LAST_DIGITS = " The order of sums can change, and with it the last digits of th
 
 @describe.register(ExposedCommunication)
 def _exposed_communication(exposed: ExposedCommunication, finding: Finding[Any]) -> Description:
-    axis, overlap = exposed.axis, exposed.overlap
+    axis, overlap = exposed.axis, finding.remedy.flags
     what = _WHAT.get(axis, f"{axis.upper()} collectives")
     evidence = (
         f"{exposed.exposed_fraction:.0%} of the step goes to {what} with no compute beside them. "
@@ -37,10 +37,12 @@ def _exposed_communication(exposed: ExposedCommunication, finding: Finding[Any])
         if exposed.hidden_fraction is not None and exposed.hidden_fraction >= finding.best_estimate:
             how_much, advice = "them", f"If that is not enough: {advice}"
         limit = (
-            "" if exposed.hidden_fraction is None else f", which saves at most {exposed.hidden_fraction:.0%}"
+            "" if exposed.hidden_fraction is None else f", which saves about {exposed.hidden_fraction:.0%}"
         )
         warning = "" if axis == "pp" else _LAST_DIGITS
         advice = f"{change} to hide {how_much} behind compute{limit}.{warning} {advice}"
+    elif exposed.overlap_may_not_fit:
+        advice += " Overlapping them with compute needs memory that a stage may not have."
     elif axis == "pp" and not exposed.is_interleaved:
         advice += " Megatron overlaps them with compute only in the interleaved schedule."
     figures = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from mindspeed_perf.analysis.causes.memory.pressure import MUCH_UNUSED, MemoryPressure, Shortage, Usage
-from mindspeed_perf.analysis.finding import Finding
+from mindspeed_perf.analysis.finding import Finding, Remedy
 from mindspeed_perf.analysis.numbers import int_or_none
-from mindspeed_perf.report.causes.description import Description, describe, who
+from mindspeed_perf.report.causes.description import Description, describe, flags_sentence, peak_sentence, who
 from mindspeed_perf.report.plural import plural
 from mindspeed_perf.report.wording import size
 from mindspeed_perf.stacks import launch_options as flags
@@ -95,9 +95,22 @@ def _advice(memory: MemoryPressure, finding: Finding[Any]) -> str:
         return _LOOK_OUTSIDE
     if memory.shortage is Shortage.FRAGMENTED:
         return _against_fragmentation(memory, setting)
+    free = _to_free_memory(finding.remedy)
     if setting and memory.usage.unused_fraction >= MUCH_UNUSED:
-        return f"{_FREE_MEMORY} Much is also lost to fragmentation. {_against_fragmentation(memory, setting)}"
-    return _FREE_MEMORY
+        return f"{free} Much is also lost to fragmentation. {_against_fragmentation(memory, setting)}"
+    return free
+
+
+def _to_free_memory(remedy: Remedy) -> str:
+    if remedy.prediction is None:
+        return _FREE_MEMORY
+    gain = remedy.prediction.gain.value
+    cost = (
+        f"about {abs(gain):.0%} {'less' if gain > 0 else 'more'} time"
+        if abs(gain) >= 0.005
+        else "as long as now"
+    )
+    return f"{flags_sentence(remedy)}{peak_sentence(remedy)} A step then takes {cost}."
 
 
 def _against_fragmentation(memory: MemoryPressure, setting: str) -> str:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from mindspeed_perf.analysis.causes.stage_imbalance import AdvisedSplit, NoSplit, StageImbalance
+from mindspeed_perf.analysis.causes.advisor import NoAnswer
+from mindspeed_perf.analysis.causes.splits import AdvisedSplit, NoSplit
+from mindspeed_perf.analysis.causes.stage_imbalance import StageImbalance
 from mindspeed_perf.analysis.finding import Finding
 from mindspeed_perf.analysis.numbers import float_or_none
 from mindspeed_perf.analysis.sources.records import Json
-from mindspeed_perf.report.causes.description import Description, describe
+from mindspeed_perf.report.causes.description import Description, describe, flags_sentence, peak_sentence
 
 
 @describe.register(StageImbalance)
@@ -28,33 +30,35 @@ def _stage_imbalance(heavy: StageImbalance, finding: Finding[Any]) -> Descriptio
         "even_gain_fraction": float_or_none(heavy.even_gain_fraction, 4),
     }
     if isinstance(heavy.advised, AdvisedSplit):
-        figures.update(layers=list(heavy.layers or ()), advised_layers=list(heavy.advised.split.layers))
+        prediction = heavy.advised.prediction
+        advised_layers = prediction.configuration.placement.layers_by_stage
+        figures.update(layers=list(heavy.advised.layers), advised_layers=list(advised_layers))
         if heavy.advised.some_did_not_fit:
             evidence += " Splits that might not fit in memory were left out."
-        if not heavy.layers_are_alike:
-            evidence += " The layers differ in cost, so the split is a first try with no estimated gain."
+        if not prediction.gain.low > 0:
+            evidence += " This run cannot show that the split is surely faster, so it is a first try."
     return Description(
         f"Heavy stage: stage {finding.stage}", evidence, _split_advice(heavy, finding), figures
     )
 
 
 def _split_advice(heavy: StageImbalance, finding: Finding[Any]) -> str:
-    stage, remedy, flag = f"stage {finding.stage}", finding.remedy, heavy.placement_flag
-    convert = " Convert the checkpoint to the new split first." if remedy.convert_checkpoint else ""
-    if heavy.advised is NoSplit.TRACE_WITHOUT_LAYERS:
+    stage, remedy, advised = f"stage {finding.stage}", finding.remedy, heavy.advised
+    if isinstance(advised, AdvisedSplit):
+        return flags_sentence(remedy) + peak_sentence(remedy)
+    convert = " Convert the checkpoint first." if remedy.convert_checkpoint else ""
+    if isinstance(advised, NoAnswer):
+        why = f" No split can be advised: {advised.reason.rstrip('.')}." if advised.reason else ""
+        return f"Move layers off {stage}.{convert}{why}"
+    if advised is NoSplit.TRACE_WITHOUT_LAYERS:
         return (
             f"Move layers off {stage}. The trace does not say how many layers there are, "
             "so the estimated gain is for perfectly even stages."
         )
-    if heavy.advised is NoSplit.LAYERS_UNKNOWN:
-        how = f" by changing {flag}" if flag else ""
-        return f"Move layers off {stage}{how}.{convert}"
-    if heavy.advised is NoSplit.NO_FLAG_SUITS:
-        how = flag or "a release that allows uneven stages"
-        return f"Give {stage} fewer layers, with {how}; no split flag suits this launch.{convert}"
-    if isinstance(heavy.advised, NoSplit):
-        fits = "fits in the memory of the stages that would gain layers"
-        need = fits if heavy.advised is NoSplit.NONE_FITS else "is better"
-        return f"No whole-layer split that the stack accepts {need}. Lighten {stage}'s other work."
-    instead = f" in place of {' and '.join(remedy.flags.remove)}" if remedy.flags.remove else ""
-    return f"Pass {' '.join(remedy.flags.add)}{instead}.{convert}"
+    if advised is NoSplit.SLOW_STAGE:
+        return f"Move layers off {stage}. A split can be advised once the slow ranks are fixed."
+    if advised is NoSplit.NO_FLAG_SUITS:
+        return f"Give {stage} fewer layers. No flag of this release can do that for this launch.{convert}"
+    fits = "fits in the memory of the stages that would gain layers"
+    need = fits if advised is NoSplit.NONE_FITS else "is better"
+    return f"No whole-layer split that the stack accepts {need}. Lighten {stage}'s other work."

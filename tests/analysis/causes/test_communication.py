@@ -102,7 +102,8 @@ def test_a_gradient_sync_gets_its_flag_as_the_fix_only_if_one_backward_can_hide_
     assert found["cause"] == "exposed_communication" and has_true_gain(found, job)
     assert found["figures"]["exposed_fraction"] == pytest.approx(0.45, abs=0.01)
     one_backward = job.forward_ms * job.backward_ratio / step_times_ms(job).mean()
-    assert found["figures"]["hidden_fraction"] == pytest.approx(one_backward, abs=0.005)
+    # The last bucket is ready only when that backward ends.
+    assert 0.8 * one_backward < found["figures"]["hidden_fraction"] <= one_backward
     assert found["flags"] == ["--overlap-grad-reduce"] and "hide part of them" in found["advice"]
 
     (found,) = faults_of(job.but(microbatches=2, fault=SlowGradSync(4)))

@@ -206,19 +206,19 @@ def test_no_split_flag_is_printed_where_the_stack_would_refuse_it(report_on, cha
     assert "--num-layer-list" not in first["advice"]
 
 
-def test_unlike_layers_withhold_the_gain_and_old_checkpoints_need_converting(report_on):
-    arguments = {"recompute_method": "block", "ckpt_format": "torch"}
-    first = report_on(HEAVY_END.but(arguments=arguments))["findings"][0]
-    assert first["flags"] and first["gain_fraction"] is None and "Convert the checkpoint" in first["advice"]
+def test_old_checkpoints_need_converting(report_on):
+    first = report_on(HEAVY_END.but(arguments={"ckpt_format": "torch"}))["findings"][0]
+    assert first["flags"] and "Convert the checkpoint" in first["advice"]
     first = report_on(HEAVY_END.but(arguments={"ckpt_format": "torch_dist"}))["findings"][0]
     assert "onvert" not in first["advice"]
 
 
 def test_layers_do_not_move_to_a_stage_without_room(report_on):
     def fill_stage_0(rank, line):
-        line.get("memory", {}).update(peak_allocated_bytes=900 if rank < 2 else 100)
+        if rank < 2 and "memory" in line:
+            line["memory"].update(peak_allocated_bytes=70 * 2**30, peak_reserved_bytes=73 * 2**30)
 
-    job = HEAVY_END.but(device={"total_bytes": 1000}, **LLM)
+    job = HEAVY_END.but(**LLM)
     first = report_on(job, edit_lines(fill_stage_0))["findings"][0]
     assert first["figures"]["advised_layers"][0] <= 6 and first["gain_fraction"] > 0.03
 

@@ -28,8 +28,19 @@ def gain_of_split(job, finding):
     return 1 - step_times_ms(job.but(layer_split=split))[3:].sum() / step_times_ms(job)[3:].sum()
 
 
+INTERLEAVED = Job(stages=8, chunks=2, microbatches=16, steps=8, fault=StageImbalance())
+
+
+def test_a_layout_beats_what_the_flags_for_the_end_stages_can_do(tmp_path):
+    (found,) = heavy_stages(tmp_path, INTERLEAVED)
+    by_the_ends = {"figures": {"advised_layers": [2, 10, 10, 10, 10, 10, 10, 2]}}
+    assert found["flags"][0] == "--pipeline-model-parallel-layout"
+    print(found["gain_fraction"], gain_of_split(INTERLEAVED, found))
+    assert gain_of_split(INTERLEAVED, found) > gain_of_split(INTERLEAVED, by_the_ends)
+
+
 def test_interleaved_middle_stages_may_take_all_the_layers_that_they_can(tmp_path):
-    job = Job(stages=8, chunks=2, microbatches=16, steps=8, fault=StageImbalance())
+    job = INTERLEAVED.but(versions={"megatron": "0.12.1"})
     (found,) = heavy_stages(tmp_path, job)
     assert found["figures"]["advised_layers"] == [2, 10, 10, 10, 10, 10, 10, 2]
     assert found["gain_fraction"] == pytest.approx(gain_of_split(job, found), abs=0.01)

@@ -199,8 +199,8 @@ CUDA, NPU, ON = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF", "expandable
         ),
         ({"settings": {"PYTORCH_ALLOC_CONF": ON}}, (19, 76), "fragmented", "are already on"),
         ({"arguments": {"nccl_ub": True}}, (19, 76), "fragmented", "cannot be used with --nccl-ub"),
-        ({}, (77, 79), "full", "recompute more"),
-        ({}, (30, 31, "60.00 GiB"), "full", "recompute more"),
+        ({}, (77, 79), "full", "The predicted peak is"),
+        ({}, (30, 31, "60.00 GiB"), "full", "The predicted peak is"),
         ({}, (30, 31), "outside_allocator", "another process"),
     ],
 )
@@ -209,7 +209,7 @@ def test_the_reason_for_running_out_of_memory(tmp_path, changes, state, shortage
     run_out(run, 3, *state)
     (found,) = on_memory(report_json(run))
     assert (found["ranks"], found["first_step"], found["figures"]["shortage"]) == ([1], 3, shortage)
-    assert advice in found["advice"] and ("recompute" in found["advice"]) == (shortage == "full")
+    assert advice in found["advice"] and bool(found["flags"]) == (shortage == "full")
     assert on_memory(report_json(run, "--steps", "1:1")) == []
 
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mindspeed_perf.analysis.causes.advisor import NoAnswer
 from mindspeed_perf.analysis.causes.communication.exposures import Exposure, measure_exposures
+from mindspeed_perf.analysis.causes.communication.overlaps import planned_overlap
 from mindspeed_perf.analysis.causes.context import Context
-from mindspeed_perf.analysis.episodes import Episode
+from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.gains import Fix
 from mindspeed_perf.analysis.levels import FEWEST_STEPS, levels
@@ -37,10 +39,10 @@ class ExposedCommunication(Evidence):
     axis: str
     #: The share of the step that waits for it.
     exposed_fraction: float
-    #: What would overlap it with compute, and the most that this would save.
-    overlap: FlagChange
-    hidden_fraction: float | None
     is_interleaved: bool
+    #: What the flags that overlap it with compute would save.
+    hidden_fraction: float | None = None
+    overlap_may_not_fit: bool = False
 
 
 def find(context: Context) -> list[Finding[ExposedCommunication]]:
@@ -54,7 +56,7 @@ def find(context: Context) -> list[Finding[ExposedCommunication]]:
             for episode in episodes
             if len(episode.rows) >= fewest
         ]
-    return [finding for finding in findings if context.matters(finding)]
+    return [_with_overlap(context, finding) for finding in findings if context.matters(finding)]
 
 
 def _least_share(context: Context, axis: str) -> float:
@@ -72,21 +74,36 @@ def _finding(
     is_quiet = ~np.isin(exposure.rows, np.concatenate([each.rows for each in episodes]))
     usual = np.nan_to_num(smallest(levels(exposure.share[is_quiet], _LEAST_SHIFT)))
     extra = float(1 - (usual / (1 - usual)) / (share / (1 - share)))
-    flags = overlap_flags(context.options, exposure.axis)
-    evidence = ExposedCommunication(exposure.axis, share, flags, None, context.options.chunks > 1)
-    places = context.places(exposure.columns)
+    evidence = ExposedCommunication(exposure.axis, share, context.options.chunks > 1)
     lost_ms = extra * share * mean(context.step_times_ms[context.positions(episode.rows)])
-    fix = _scaled(exposure.removed, extra)
-    whole = context.finding(evidence, places, episode, fix=fix, lost_ms=lost_ms, remedy=Remedy(flags))
-    if flags == FlagChange() or usual > 0:
+    places, fix = context.places(exposure.columns), _scaled(exposure.removed, extra)
+    return context.finding(evidence, places, episode, fix=fix, lost_ms=lost_ms)
+
+
+def _with_overlap(context: Context, whole: Finding[ExposedCommunication]) -> Finding[ExposedCommunication]:
+    evidence, episode = whole.evidence, whole.episode
+    flags = overlap_flags(context.options, evidence.axis)
+    if flags == FlagChange():
         return whole
-    by_flags = context.finding(
-        evidence, places, episode, fix=exposure.hidden, lost_ms=lost_ms, remedy=Remedy(flags)
+    # The planner goes by the latest steps.
+    is_current = episode.continues and episode.is_lasting
+    planned = context.advisor.ask(planned_overlap, evidence.axis) if is_current else NoAnswer(None)
+    if isinstance(planned, NoAnswer):
+        return replace(whole, remedy=Remedy(flags))
+    if not planned.fits:
+        return replace(whole, evidence=replace(evidence, overlap_may_not_fit=True))
+    hidden = planned.prediction.gain.value
+    if not hidden > 0:
+        return whole
+    if any(each.continues for each in context.findings):  # Another fault may keep the step as long.
+        hidden = min(hidden, max(whole.best_estimate, whole.latest_gain))
+    whole = replace(
+        whole, evidence=replace(evidence, hidden_fraction=hidden), remedy=Remedy.of(planned.prediction)
     )
-    evidence = replace(evidence, hidden_fraction=by_flags.gain_fraction)
-    return replace(
-        by_flags if by_flags.best_estimate >= _MOSTLY * whole.best_estimate else whole, evidence=evidence
-    )
+    if episode.pattern is not Pattern.THROUGHOUT or hidden < _MOSTLY * whole.best_estimate:
+        return whole
+    fix = _scaled(whole.fix, hidden / max(whole.best_estimate, hidden))
+    return replace(whole, gain_fraction=hidden, latest_gain=hidden, fix=fix)
 
 
 def _scaled(fix: Fix | None, factor: float) -> Fix | None:

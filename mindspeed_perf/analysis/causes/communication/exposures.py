@@ -20,7 +20,6 @@ from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.figures import Figure
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.spans import SpanKind
-from mindspeed_perf.stacks import communication_overlap
 
 _MOST_COMPUTE_NOISE = 0.02
 
@@ -31,9 +30,8 @@ class Exposure(NamedTuple):
     #: The steps that were measured, and the share of each that it takes.
     rows: Array
     share: Array
-    #: All of it taken away, and as much as the stack's flags could hide. None if it cannot be replayed.
+    #: All of it taken away. None if it cannot be replayed.
     removed: Fix | None = None
-    hidden: Fix | None = None
     #: The ranks of the few links that take most of it, if there are such.
     columns: Sequence[int] = ()
 
@@ -60,13 +58,13 @@ def _left_ms(context: Context, graph: StepGraph) -> Array:
     return fixed_delays(graph, fixes) if fixes else graph.baseline
 
 
-def _replayed(context: Context, graph: StepGraph, axis: str, removed: Fix, hidden: Fix) -> Exposure:
+def _replayed(context: Context, graph: StepGraph, axis: str, removed: Fix) -> Exposure:
     left_ms = _left_ms(context, graph)
     without_ms, (events, saved_ms) = left_ms.copy(), removed(graph)
     without_ms[events] = np.maximum(left_ms[events] - saved_ms, 0)
     before_ms = graph.baseline_ms if left_ms is graph.baseline else graph.step_ms(left_ms)
     share = (before_ms - graph.step_ms(without_ms)) / np.maximum(graph.measured_ms, graph.baseline_ms)
-    return Exposure(axis, graph.rows, share, removed, hidden)
+    return Exposure(axis, graph.rows, share, removed)
 
 
 def _from_sums(context: Context, axis: str, exposed_ms: Array) -> Exposure:
@@ -93,57 +91,30 @@ def _replicas(context: Context, least_share: float) -> Iterator[Exposure]:
         stage = by_group(np.minimum, group_of, context.stage_of)
         yield _from_sums(context, "dp", median(by_group_ms[:, stage == stage.min()], axis=1))
         return
-    flags = communication_overlap.overlap_flags(context.options, "dp")
 
-    def saved_ms(graph: StepGraph, most_sync_ms: Array | float, most_gather_ms: Array | float) -> Array:
-        """The limits are by column and step. The sums cap it too, as the replay may count a wait in."""
+    def removed(graph: StepGraph) -> tuple[slice, Array]:
+        """The sums cap it, as the replay may count a wait in."""
         steps, left_ms = context.positions(graph.rows), _left_ms(context, graph)
         saved = np.zeros_like(left_ms)
         # A gather inside the optimizer has no event of its own.
         gather = SpanKind.PARAM_GATHER if (graph.kind == SpanKind.PARAM_GATHER).any() else SpanKind.OPTIMIZER
-        for kind, own_ms, most_ms in (
-            (SpanKind.GRAD_SYNC, sync_ms, most_sync_ms),
-            (gather, gather_ms, most_gather_ms),
-        ):
+        for kind, own_ms in ((SpanKind.GRAD_SYNC, sync_ms), (gather, gather_ms)):
             events = graph.kind == kind
-            most_ms = np.minimum(np.nan_to_num(own_ms[steps]).T[group_of], most_ms)
+            most_ms = np.nan_to_num(own_ms[steps]).T[group_of]
             column, total_ms = graph.column[events], np.zeros(most_ms.shape)
             np.add.at(total_ms, column, left_ms[events])
             saved[events] = left_ms[events] * np.fmin(most_ms / total_ms, 1)[column]
-        return saved
+        return slice(None), saved + graph.pauses.get(SpanKind.PARAM_WAIT, 0)
 
-    def removed(graph: StepGraph) -> tuple[slice, Array]:
-        return slice(None), saved_ms(graph, np.inf, np.inf) + graph.pauses.get(SpanKind.PARAM_WAIT, 0)
-
-    def hidden(graph: StepGraph) -> tuple[slice, Array]:
-        """Gradients are summed beside the last microbatch's backward, and parameters gathered beside the
-        first one's forward. Interleaved, each chunk but one also has the later chunks' passes."""
-        steps, chunks = context.positions(graph.rows), context.options.chunks
-        passes = (1 + (chunks - 1) * context.options.stages) / chunks / context.figure("microbatches")[steps]
-        beside_sync_ms = (context.figure("backward_ms")[steps] * passes).T
-        beside_gather_ms = (context.figure("forward_ms")[steps] * passes).T
-        return slice(None), saved_ms(
-            graph,
-            beside_sync_ms * communication_overlap.hides_gradient_sync(flags),
-            beside_gather_ms * communication_overlap.hides_parameter_gather(flags),
-        )
-
-    yield _replayed(context, context.graph, "dp", removed, hidden)
+    yield _replayed(context, context.graph, "dp", removed)
 
 
 def _pipeline(context: Context, least_share: float) -> Iterator[Exposure]:
     def removed(graph: StepGraph) -> tuple[Array, Array]:
         return graph.links.event, _left_ms(context, graph)[graph.links.event]
 
-    def hidden(graph: StepGraph) -> tuple[Array, Array]:
-        """A transfer can run beside one chunk's forward, but not while the pipeline fills or drains."""
-        events, left_ms = removed(graph)
-        stages, microbatches = context.options.stages, median(context.figure("microbatches"))
-        steady = max(0.0, 1 - (stages - 1) / microbatches)
-        return events, steady * np.minimum(left_ms, np.median(graph.delays[graph.kind == SpanKind.FORWARD]))
-
     if context.graph is not None:
-        exposure = _replayed(context, context.graph, "pp", removed, hidden)
+        exposure = _replayed(context, context.graph, "pp", removed)
         if largest(exposure.share) >= least_share:
             yield exposure._replace(columns=_slowest_pairs(context, context.graph))
     elif context.schedule is not None and not context.run.missing_ranks and _waits_for_nothing_else(context):
@@ -182,10 +153,8 @@ def _inside_groups(context: Context, view: GroupView, axis: str, least_share: fl
     if is_slow_link or any(each.cause == "job_slowdown" for each in earlier):
         usual = smallest(share, axis=None if is_slow_link else 0)
         share = np.minimum(share, usual / (1 - usual) * (1 - share))
-    # An overlap hides a transfer only behind as much compute.
-    removed, hidden = view.fix(share), view.fix(np.minimum(share, 1 - share))
     if context.graph is not None:
-        yield _replayed(context, context.graph, axis, removed, hidden)
+        yield _replayed(context, context.graph, axis, view.fix(share))
     else:
         exposed_ms = median(view.in_rows(share, context.rows) * context.group_compute_ms, axis=1)
         yield Exposure(axis, context.rows, exposed_ms / context.step_times_ms)

@@ -7,16 +7,26 @@ from dataclasses import replace
 
 import numpy as np
 
+from mindspeed_perf.analysis.causes.advisor import Advisor
 from mindspeed_perf.analysis.causes.memory.leak import MemoryLeak
-from mindspeed_perf.analysis.causes.memory.pressure import MemoryPressure, Usage, pressure, remedy_for
+from mindspeed_perf.analysis.causes.memory.pressure import (
+    MemoryPressure,
+    Usage,
+    pressure,
+    remedy_for,
+    with_flags_that_fit,
+)
 from mindspeed_perf.analysis.episodes import Episode, Pattern
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.health.out_of_memory import OutOfMemory, deaths_in
+from mindspeed_perf.analysis.sources.configurations import speed_changes
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.step_table import StepTable
 
 
-def with_death(run: StepTable, findings: list[Finding[Evidence]]) -> list[Finding[Evidence]]:
+def with_death(
+    run: StepTable, findings: list[Finding[Evidence]], advisor: Advisor
+) -> list[Finding[Evidence]]:
     """If the latest launch ran out of memory, the reason comes first."""
     launch = run.launches[-1]
     deaths = [death for death in deaths_in(launch) if death.unused_bytes is not None]
@@ -30,7 +40,7 @@ def with_death(run: StepTable, findings: list[Finding[Evidence]]) -> list[Findin
     places = [launch.logs[rank].place for rank in sorted({each.rank for each in deaths})]
     step = death.step or (int(run.steps[-1]) + 1 if len(run.steps) else 1)
     no_rows = np.empty(0, dtype=int)
-    finding: Finding[Evidence] = Finding(
+    finding = Finding(
         evidence,
         places,
         Episode(no_rows, no_rows, step, None, Pattern.SHIFT),
@@ -38,6 +48,9 @@ def with_death(run: StepTable, findings: list[Finding[Evidence]]) -> list[Findin
         remedy_for(evidence),
         is_urgent=True,
     )
+    # A launch that dies before its first step can be planned only from an earlier one with the same flags.
+    if advisor.launch is not None and not speed_changes(advisor.launch, launch):
+        finding = with_flags_that_fit(finding, advisor)
     # The pressure that led up to it is the same fault.
     for earlier in findings:
         before = earlier.evidence
@@ -48,8 +61,8 @@ def with_death(run: StepTable, findings: list[Finding[Evidence]]) -> list[Findin
                 alloc_retries=before.alloc_retries,
                 retries_recur=before.retries_recur,
             )
-            finding = replace(earlier, evidence=evidence, remedy=finding.remedy, is_urgent=True)
-            return [finding, *(each for each in findings if each is not earlier)]
+            joined = replace(earlier, evidence=evidence, remedy=finding.remedy, is_urgent=True)
+            return [joined, *(each for each in findings if each is not earlier)]
     return [finding, *findings]
 
 

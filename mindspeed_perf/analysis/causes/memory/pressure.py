@@ -7,15 +7,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from mindspeed_perf.analysis.causes.advisor import Advisor
 from mindspeed_perf.analysis.causes.context import Context
 from mindspeed_perf.analysis.causes.memory.leak import MemoryLeak
 from mindspeed_perf.analysis.causes.memory.pools import device_bytes
+from mindspeed_perf.analysis.causes.memory.relief import cheapest_relief
 from mindspeed_perf.analysis.causes.pauses.cost import worst_columns
 from mindspeed_perf.analysis.episodes import Episode
 from mindspeed_perf.analysis.finding import Evidence, Finding, Remedy
 from mindspeed_perf.analysis.health.out_of_memory import OutOfMemory
 from mindspeed_perf.analysis.levels import without_spikes
 from mindspeed_perf.analysis.numbers import largest, median, ratio
+from mindspeed_perf.analysis.planning.planner import Prediction
 from mindspeed_perf.analysis.simulation.step_graph import StepGraph
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.records import Header
@@ -98,11 +101,20 @@ def remedy_for(evidence: MemoryPressure) -> Remedy:
     return Remedy(setting=allocator.setting if helps else None)
 
 
+def with_flags_that_fit(finding: Finding[MemoryPressure], advisor: Advisor) -> Finding[MemoryPressure]:
+    if finding.evidence.shortage is not Shortage.FULL or not finding.continues:
+        return finding
+    relief = advisor.ask(cheapest_relief, tuple(sorted({place.stage for place in finding.places})))
+    if not isinstance(relief, Prediction):
+        return finding
+    return replace(finding, remedy=replace(Remedy.of(relief), setting=finding.remedy.setting))
+
+
 def find(context: Context) -> list[Finding[MemoryPressure]]:
     signs = _Signs(context)
     is_active = signs.is_cleaning | (signs.is_full | (signs.retries > 0)).any(axis=1)
     findings = [_finding(context, signs, episode) for episode in context.episodes(1.0 * is_active, 1.0)]
-    return [finding for finding in findings if finding is not None]
+    return [with_flags_that_fit(finding, context.advisor) for finding in findings if finding is not None]
 
 
 class _Signs:

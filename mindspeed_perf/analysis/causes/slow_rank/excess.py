@@ -15,7 +15,6 @@ from mindspeed_perf.analysis.noise import step_noise, step_noises
 from mindspeed_perf.analysis.numbers import median, smallest
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.spans import SpanKind
-from mindspeed_perf.stacks import layer_splits
 
 LEAST_EXCESS = float(np.log(1.04))
 _LEAST_FOR_A_STAGE, _LEAST_FOR_A_STAGE_ON_CPU = np.log(1.08), np.log(1.15)
@@ -82,7 +81,7 @@ class ComputeExcess:
         context = self._context
         if context.layers is None or len(context.layers) != len(log_ms):
             return np.zeros(len(log_ms))
-        if not layer_splits.layers_are_alike(context.options):
+        if not context.options.layers_are_alike:
             return np.zeros(len(log_ms))
         per_layer = log_ms - np.log(np.array(context.layers))
         others = np.array([np.delete(per_layer, stage) for stage in range(len(per_layer))])
