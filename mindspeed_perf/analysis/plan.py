@@ -48,7 +48,7 @@ class Plan:
 
     @property
     def launch(self) -> RecordedLaunch:
-        return self.run.launches[self.run.launch_of[self.rows[-1]]]
+        return self.run.latest_launch(self.rows)
 
     @property
     def is_of_an_earlier_launch(self) -> bool:

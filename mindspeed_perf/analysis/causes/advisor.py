@@ -47,7 +47,7 @@ class KeptAnswers:
 
     def still_true(self, run: StepTable, rows: Array, inputs: Hashable) -> _Answers:
         """New answers are to be added to it. `inputs` tells what the planner has to work from."""
-        launch, costs = run.launches[run.launch_of[rows[-1]]].name, _costs(run, rows[-_LATEST_STEPS:])
+        launch, costs = run.latest_launch(rows).name, _costs(run, rows[-_LATEST_STEPS:])
         facts = inputs, len(costs), float(np.nan_to_num(largest(run.table["microbatches"][rows[-1]])))
         kept = self._by_launch.pop(launch, None)
         if kept is None or kept[0] != facts or not np.allclose(costs, kept[1], _MOST_DRIFT, equal_nan=True):
@@ -83,7 +83,7 @@ class Advisor:
     @property
     def launch(self) -> RecordedLaunch | None:
         """The one whose flags the answers start from."""
-        return self._run.launches[self._run.launch_of[self._rows[-1]]] if len(self._rows) else None
+        return self._run.latest_launch(self._rows) if len(self._rows) else None
 
     def ask(
         self, question: Callable[..., _Answer], *arguments: Hashable, rows: Array | None = None

@@ -65,7 +65,7 @@ def _interleaved(context: Context) -> Prediction | None:
 def _is_short_of_memory(context: Context) -> bool:
     evidence = [finding.evidence for finding in context.findings if finding.continues]
     is_short = any(isinstance(each, MemoryPressure) and each.shortage is not None for each in evidence)
-    return is_short or bool(deaths_in(context.run.launches[context.run.launch_of[context.rows[-1]]]))
+    return is_short or bool(deaths_in(context.run.latest_launch(context.rows)))
 
 
 def _more_chunks(planner: Planner, moves_layers: bool) -> Prediction | None:

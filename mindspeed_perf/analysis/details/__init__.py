@@ -32,7 +32,7 @@ def read_details(run: StepTable, rows: Array) -> Details | None:
         return None
     if run.kept_details is None:
         return _read(run, selection)
-    launch, counts = run.launches[run.launch_of[selection.rows[-1]]].name, run.table["detail_count"]
+    launch, counts = run.latest_launch(selection.rows).name, run.table["detail_count"]
     key = (run.steps[selection.rows].tolist(), len(run.ranks), np.nansum(counts[selection.rows]))
     if run.kept_details.get(launch, (None,))[0] != key:
         run.kept_details[launch] = key, _read(run, selection)

@@ -127,6 +127,9 @@ class StepTable:
         numbers = self.configuration_of[self.launch_of[rows]]
         return [rows[numbers == number] for number in np.unique(numbers)]
 
+    def latest_launch(self, rows: Array) -> RecordedLaunch:
+        return self.launches[int(self.launch_of[rows[-1]])]
+
     def latest_configuration(self, rows: Array) -> tuple[StepTable, Array]:
         """The job as it ran last: the table as that configuration sees it, and its share of the rows."""
         return self.as_configured(rows), (self.configurations(rows) or [rows])[-1]

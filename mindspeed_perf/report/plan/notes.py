@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
-
 from mindspeed_perf.analysis.planning.memory import MemoryGrows, MemoryNote
 from mindspeed_perf.analysis.planning.time import TimeNote
 from mindspeed_perf.report.plan import left_out
@@ -48,4 +46,4 @@ def memory_grows(note: MemoryGrows) -> str:
 
 
 #: A function for each kind of note, which its argument's annotation names.
-SENTENCES: tuple[Callable[[Any], str], ...] = (about_time, about_memory, memory_grows, *left_out.SENTENCES)
+SENTENCES = (about_time, about_memory, memory_grows, *left_out.SENTENCES)

@@ -77,7 +77,8 @@ def _overview(rows: dict[str, Prediction], digits: int, unit: tuple[str, int]) -
         shape = row.configuration.stages, row.configuration.dp_size, row.configuration.chunks
         gain, peak = "", MISSING
         if label != "Now":
-            gain = _with_range(*(100 * each for each in row.gain), joint=" to ", whole_from=10)
+            value, low, high = (100 * each for each in row.gain)
+            gain = _with_range(value, low, high, joint=" to ", whole_from=10)
         if row.peak_bytes:
             value, low, high = (max(each) / unit[1] for each in zip(*row.peak_bytes))
             peak = _with_range(value, low, high, joint="-", whole_from=100)

@@ -28,25 +28,23 @@ _DERIVED = (
     *("virtual_pipeline_model_parallel_size", "transformer_pipeline_model_parallel_size", "overlap_p2p_comm"),
     *("align_param_gather", "data_parallel_size", "world_size", "inprocess_active_world_size"),
 )
+# Megatron prints these among its arguments, but has no such flags.
+_NO_SUCH_FLAG = {
+    "--data-parallel-size": f"the number of devices and {flag(known.STAGES)}",
+    "--virtual-pipeline-model-parallel-size": flag(known.CHUNK_LAYERS),
+}
 
 
 def belongs_to_a_configuration(argument: str) -> bool:
     return argument in _DERIVED or argument in _MODELLED.values()
 
 
-# Megatron prints these among its arguments, but has no such flags.
-_DERIVED = {
-    "--data-parallel-size": f"the number of devices and {flag(known.STAGES)}",
-    "--virtual-pipeline-model-parallel-size": flag(known.CHUNK_LAYERS),
-}
-
-
 def read_words(options: LaunchOptions, sizes: dict[str, int], words: Sequence[str]) -> dict[str, Any]:
     """The last of a repeated flag wins. Another flag is accepted if it says what the run recorded."""
     typed, others = {}, {}
     for word, values in _grouped(words):
-        if word in _DERIVED:
-            raise Refusal(f"Megatron has no {word}. It follows from {_DERIVED[word]}.")
+        if word in _NO_SUCH_FLAG:
+            raise Refusal(f"Megatron has no {word}. It follows from {_NO_SUCH_FLAG[word]}.")
         if word in _MODELLED:
             name = modelled_argument(options, word)
             typed[name] = _value(name, values)

@@ -76,7 +76,7 @@ def _device(context: Context) -> Pool:
 
 def _host(context: Context) -> Pool:
     run = context.run
-    used_bytes, logs = run.table["host_rss_bytes"], run.launches[run.launch_of[context.rows[-1]]].logs
+    used_bytes, logs = run.table["host_rss_bytes"], run.latest_launch(context.rows).logs
     limits = [
         logs[place.rank].header.host_memory_bytes if place.rank in logs else None for place in run.ranks
     ]

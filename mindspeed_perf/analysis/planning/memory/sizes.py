@@ -57,7 +57,8 @@ def part_sizes(job: RecordedJob, formulas: Formulas) -> Sizes:
     placement, recomputation = job.configuration.placement, job.configuration.recomputation
     is_selective = recomputation.method is RecomputeMethod.SELECTIVE
     measured, ends = _measured_parts(job)
-    rows, stages, has_experts, is_measured = [], [], [], True
+    rows: list[_Part] = []
+    stages, has_experts, is_measured = [], [], True
     for position, count in enumerate(placement.layers):
         for place in range(count):
             attention, mlp = measured[position][place] if measured[position] else (None, None)

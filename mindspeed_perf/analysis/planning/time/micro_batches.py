@@ -27,7 +27,7 @@ def fixed_share(job: RecordedJob) -> float | None:
         return float(np.nanmean(median(passes_ms / np.maximum(run.table["microbatches"][chosen], 1), axis=0)))
 
     for earlier in reversed(run.configurations(rows)):
-        arguments = run.launches[run.launch_of[earlier[-1]]].first.header.arguments
+        arguments = run.latest_launch(earlier).first.header.arguments
         other_size = arguments.get(_SIZE)
         is_alike = all(arguments.get(name) == job.options.arguments.get(name) for name in _OF_THE_PASSES)
         if is_alike and isinstance(other_size, int) and other_size != size:
