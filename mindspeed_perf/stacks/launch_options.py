@@ -71,15 +71,29 @@ class LaunchOptions:
         return bool(self.arguments.get("num_experts"))
 
     @property
+    def alternates_experts(self) -> bool:
+        return self.has_experts and self.arguments.get("moe_layer_freq") not in (None, 1, -1, "1")
+
+    @property
+    def is_hybrid(self) -> bool:
+        return any(map(self.arguments.get, ("is_hybrid_model", "hybrid_override_pattern")))
+
+    @property
     def layers_are_alike(self) -> bool:
-        arguments = self.arguments
-        mixed_experts = self.has_experts and (
-            arguments.get("first_k_dense_replace")
-            or arguments.get("moe_layer_freq") not in (None, 1, -1, "1")
-        )
-        recomputes_some = arguments.get("recompute_method") == "block"
-        hybrid = arguments.get("is_hybrid_model") or arguments.get("hybrid_override_pattern")
-        return not (mixed_experts or recomputes_some or hybrid)
+        starts_dense = self.has_experts and self.arguments.get("first_k_dense_replace")
+        recomputes_some = self.arguments.get("recompute_method") == "block"
+        return not (starts_dense or self.alternates_experts or recomputes_some or self.is_hybrid)
+
+    @property
+    def parameter_bytes(self) -> int:
+        """A run that does not say counts as bf16."""
+        return 4 if self.arguments.get("bf16") is False and not self.arguments.get("fp16") else 2
+
+    @property
+    def gradient_bytes(self) -> int:
+        by_default = not (self.arguments.get("fp16") or self.arguments.get("grad_reduce_in_bf16"))
+        in_fp32 = self.arguments.get("accumulate_allreduce_grads_in_fp32", by_default)
+        return 4 if in_fp32 else self.parameter_bytes
 
     @property
     def expert_tensor_shards(self) -> int | None:

@@ -114,6 +114,12 @@ def test_an_unknown_schedule_is_named(capsys):
     assert main(["plan", "run"]) == 2 and "dualpipev" in capsys.readouterr().err
 
 
+def test_a_search_for_more_devices_says_that_no_link_was_timed(capsys):
+    write_run("run", Job(stages=1, dp=1, steps=8))
+    assert main(["plan", "run", "--devices", "2"]) == 2
+    assert "timed no transfer" in capsys.readouterr().err
+
+
 def test_a_run_without_memory_figures_is_not_said_to_fit():
     words = (ROOT / "tests/samples/format-1", "--", "--micro-batch-size", "1")
     plan = plan_json(*words)

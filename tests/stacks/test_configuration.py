@@ -9,7 +9,7 @@ from mindspeed_perf.stacks.configuration.choices import Placement, Recomputation
 from mindspeed_perf.stacks.configuration.consequences import NumbersChange, consequences
 from mindspeed_perf.stacks.configuration.flags import flags_for
 from mindspeed_perf.stacks.configuration.reading import read_configuration
-from mindspeed_perf.stacks.configuration.splits import default_placement, split_rules
+from mindspeed_perf.stacks.configuration.splits import split_rules
 from mindspeed_perf.stacks.configuration.what_if import what_if
 from mindspeed_perf.stacks.launch_options import LaunchOptions
 from tests.support.launch import JOBS, run_python
@@ -22,6 +22,7 @@ LAYOUT = "--pipeline-model-parallel-layout"
 FULL = "--recompute-granularity full --recompute-method {} --recompute-num-layers {}"
 ENDS = {"decoder_first_pipeline_num_layers": 3, "decoder_last_pipeline_num_layers": 3}
 INTERLEAVED = {"chunks": 2, "num_layers_per_virtual_pipeline_stage": 2}
+EXPERT_OVERLAP = {"overlap_moe_expert_parallel_comm": True}
 BLOCK = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 2}
 
 
@@ -102,9 +103,8 @@ def test_old_releases_need_whole_groups_for_uniform_recomputation():
 
 
 def test_empty_layers_are_read_apart_from_real_ones():
-    options, _, current = job(NPU, num_layers=16, noop_layers=[0, 14, 15], num_layer_list="1,2")
+    _, _, current = job(NPU, num_layers=16, noop_layers=[0, 14, 15], num_layer_list="1,2")
     assert current.placement == Placement(4, (3, 4, 4, 2), (1, 0, 0, 2))
-    assert default_placement(options, 1, 1).layers == (13,)
 
 
 def test_a_layout_given_as_lists_is_read():
@@ -194,6 +194,8 @@ def test_typed_flags_come_back_as_typed_with_what_they_need(launch, words, witho
         ({"versions": NPU, "first_k_dense_replace": 3}, "--num-layer-list 2,5,5,4", "to other layers"),
         ({"versions": NPU, "num_experts": 4, "moe_layer_freq": 2}, "--noop-layers 0,1,2,19", "another model"),
         ({"versions": NPU, **BLOCK}, "--noop-layers 0,1,18,19", "counts an empty layer"),
+        ({**INTERLEAVED, **EXPERT_OVERLAP}, FULL.format("uniform", 1), "full in a job with --overlap-moe"),
+        ({"stages": 1, **EXPERT_OVERLAP}, "--pipeline-model-parallel-size 2", "needs interleaving"),
     ],
 )
 def test_a_refusal_names_its_cause(launch, words, named):

@@ -93,7 +93,9 @@ class Advisor:
         With `rows` the planner goes by those steps only.
         """
         rows = self._rows if rows is None else rows
-        key = (question, len(rows) == len(self._rows), *arguments)
+        # Not the rows themselves, so that an answer survives new steps under `watch`.
+        uses_all_steps = len(rows) == len(self._rows)
+        key = (question, uses_all_steps, *arguments)
         try:
             if key not in self._answers:
                 with np.errstate(all="ignore"):

@@ -16,6 +16,7 @@ from mindspeed_perf.analysis.numbers import largest, mean, median, ratio
 from mindspeed_perf.analysis.planning.planner import Planner, Prediction
 from mindspeed_perf.analysis.planning.search import Choice, search
 from mindspeed_perf.analysis.simulation.schedules import Schedule
+from mindspeed_perf.stacks.configuration.checks import batch_size_varies
 from mindspeed_perf.stacks.launch_options import GLOBAL_BATCH_FLAG, FlagChange
 
 _LEAST_GAIN = 0.01
@@ -89,7 +90,8 @@ def _with_larger_batch(context: Context, bubble: Bubble, share_of_step: float) -
         return [Finding(bubble, [], context.throughout, None, rough_gain=by_formula)]
     if isinstance(doubled, NoAnswer):
         batch_size = median(context.figure("batch_size")[-1])
-        flags = FlagChange((GLOBAL_BATCH_FLAG, str(2 * int(batch_size))) if batch_size > 0 else ())
+        can_set = batch_size > 0 and not batch_size_varies(context.options)
+        flags = FlagChange((GLOBAL_BATCH_FLAG, str(2 * int(batch_size))) if can_set else ())
         return [Finding(larger, [], context.throughout, by_formula, Remedy(flags))]
     if doubled.gain.value < _LEAST_GAIN:
         return []

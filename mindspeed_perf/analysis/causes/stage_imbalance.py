@@ -23,7 +23,8 @@ _LEAST_EXCESS = 1.05
 _LEAST_NOISE_MULTIPLE = 0.5
 # What a stage's extra work must cost to be named although moving layers gains little.
 _MUCH_EXTRA_WORK = 0.09
-_AGREEING = 0.03
+# The planner's gain is used if the replay's is this close to it.
+_MOST_GAIN_DIFFERENCE = 0.03
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,11 @@ def _with_best_split(context: Context, even: Finding[StageImbalance]) -> Finding
     if not context.matters(finding):
         return replace(even, evidence=replace(evidence, advised=NoSplit.NONE_BETTER))
     # The replay also sees a slow rank that is not named yet, because the heavy stage hides it.
-    return replace(finding, planned_gain=gain) if abs(gain - finding.best_estimate) < _AGREEING else finding
+    return (
+        replace(finding, planned_gain=gain)
+        if abs(gain - finding.best_estimate) < _MOST_GAIN_DIFFERENCE
+        else finding
+    )
 
 
 def _scaling(context: Context, factors: Array) -> Fix:

@@ -18,7 +18,7 @@ class Choice(enum.Enum):
 
 
 def changes(current: Configuration, other: Configuration) -> frozenset[Choice]:
-    """What follows from another change, as an even split does from another pipeline size, is none."""
+    """A change that only follows from another, such as the even split of a new PP size, does not count."""
     differs = {
         Choice.SPLIT: other.placement not in plain_placements(current, other.stages, other.chunks),
         Choice.INTERLEAVING: other.chunks != current.chunks and other.stages > 1,

@@ -9,7 +9,3 @@ class Estimate(NamedTuple):
     value: float
     low: float
     high: float
-
-    @classmethod
-    def around(cls, value: float, margin: float) -> Estimate:
-        return cls(value, value - margin, value + margin)

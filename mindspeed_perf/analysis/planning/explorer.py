@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Iterable, Iterator, NamedTuple
 
 from mindspeed_perf.analysis.planning.changes import Choice, changes, plain_overlaps, plain_placements
-from mindspeed_perf.analysis.planning.fitting import fitting
+from mindspeed_perf.analysis.planning.fitting import fitting_configurations
 from mindspeed_perf.analysis.planning.placements import Placer
 from mindspeed_perf.analysis.planning.planner import Planner, Prediction
 from mindspeed_perf.analysis.planning.variants import Variants
@@ -33,15 +33,24 @@ class _Effort(NamedTuple):
     rounds: int
 
 
-_THOROUGH = _Effort(6, 4, 16, 6)
+_THOROUGH = _Effort(other_pipelines=6, best_pipelines=4, close_look=16, rounds=6)
 #: For a model with many layers and up to two choices, which every report may search.
-_QUICK, _MANY_LAYERS = _Effort(1, 1, 6, 3), 24
+_QUICK = _Effort(other_pipelines=1, best_pipelines=1, close_look=6, rounds=3)
+_MANY_LAYERS = 24
+
+
+class _Rank(NamedTuple):
+    """The lowest is the best."""
+
+    is_unadvisable: bool
+    may_not_fit: bool
+    step_ms: float
 
 
 class _Look(NamedTuple):
     pipeline: Configuration
     best: Prediction
-    rank: tuple[bool, bool, float]
+    rank: _Rank
     #: In the order in which to predict them.
     promising: list[Configuration]
 
@@ -57,6 +66,8 @@ class Explorer:
         self._changes: dict[Configuration, frozenset[Choice]] = {}
         self._placers: dict[tuple[Configuration, bool], Placer] = {}
         self._explored: set[frozenset[Choice]] = set()
+        #: Why some configurations that the stack accepts could not be predicted.
+        self.refusal: Refusal | None = None
         rough_ms = Placer(planner, self._current, varies_split=False).quickest.rough_ms
         self._rough_scale = min(1.0, planner.time.measured_ms / rough_ms) * (1 - _FORMULA_ERROR)
 
@@ -86,16 +97,16 @@ class Explorer:
         usual = sorted((each for each in least_ms if each.chunks in usual_chunks), key=least_ms.__getitem__)
         looks = list(self._first_looks(usual, variants))
         # What the formula left out at a pipeline size says whether its other numbers of chunks have a chance.
-        left_out = {
-            look.pipeline.stages: (look.rank[0], look.rank[2] - least_ms[look.pipeline])
+        missed_by_formula = {
+            look.pipeline.stages: (look.rank.is_unadvisable, look.rank.step_ms - least_ms[look.pipeline])
             for look in sorted(looks, key=lambda look: look.rank, reverse=True)
         }
 
-        def chance(pipeline: Configuration) -> tuple[bool, float]:
-            is_unadvisable, other_ms = left_out.get(pipeline.stages, (True, math.inf))
+        def expected_ms(pipeline: Configuration) -> tuple[bool, float]:
+            is_unadvisable, other_ms = missed_by_formula.get(pipeline.stages, (True, math.inf))
             return is_unadvisable, least_ms[pipeline] + other_ms
 
-        others = sorted((each for each in least_ms if each.chunks not in usual_chunks), key=chance)
+        others = sorted((each for each in least_ms if each.chunks not in usual_chunks), key=expected_ms)
         looks += itertools.islice(self._first_looks(others, variants), effort.other_pipelines)
         for look in sorted(looks, key=lambda look: look.rank)[: effort.best_pipelines]:
             if look.best.step_ms.value <= self._time_to_beat_ms(vary) * (1 + _NEAR_THE_BEST):
@@ -109,8 +120,8 @@ class Explorer:
         self._predictions.update(dict.fromkeys(new))
         try:
             predicted = self._planner.predict([each for each in new if self._planner.accepts(each)])
-        except Refusal:  # The time model cannot tell about that pipeline, and a call is about one.
-            predicted = []
+        except Refusal as refusal:  # The run timed no link that they need. A call is about one pipeline.
+            predicted, self.refusal = [], refusal
         for prediction in predicted:
             self._predictions[prediction.configuration] = prediction
             self._changes[prediction.configuration] = changes(self._current, prediction.configuration)
@@ -129,11 +140,11 @@ class Explorer:
         for placement in plain_placements(current, stages, configuration.chunks):
             yield replace(configuration, placement=placement)
 
-    def _rank(self, prediction: Prediction) -> tuple[bool, bool, float]:
+    def _rank(self, prediction: Prediction) -> _Rank:
         """Where nothing is surely faster yet, the slow end of the range must come down first."""
         if self.is_advisable(prediction):
-            return False, False, prediction.step_ms.value
-        return True, not self._planner.is_safe(prediction), prediction.step_ms.high
+            return _Rank(False, False, prediction.step_ms.value)
+        return _Rank(True, not self._planner.is_safe(prediction), prediction.step_ms.high)
 
     def _time_to_beat_ms(self, vary: frozenset[Choice]) -> float:
         best = next(filter(self.is_advisable, self.predictions(vary)), None)
@@ -147,7 +158,8 @@ class Explorer:
             first, others = [], []
             for is_sharded in variants.shardings(pipeline):
                 sharded = replace(pipeline, distributed_optimizer=is_sharded)
-                ranked = [each for each in fitting(sharded, variants, most_ms) if each.rough_ms <= most_ms]
+                fitting = fitting_configurations(sharded, variants, most_ms)
+                ranked = [each for each in fitting if each.rough_ms <= most_ms]
                 first += ranked[:1]
                 others += ranked[1:]
             # The best that simpler flags can spell may be as good as the best of all.

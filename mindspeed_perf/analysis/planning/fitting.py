@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Callable
 
 from mindspeed_perf.analysis.planning.placements import Placer, Ranked
 from mindspeed_perf.analysis.planning.variants import Variants
@@ -13,7 +14,7 @@ from mindspeed_perf.stacks.configuration.choices import Configuration, Recomputa
 _MUCH_SLOWER = 1.1
 
 
-def fitting(pipeline: Configuration, variants: Variants, most_ms: float) -> list[Ranked]:
+def fitting_configurations(pipeline: Configuration, variants: Variants, most_ms: float) -> list[Ranked]:
     """Promising configurations that fit, the quickest first. Those slower than `most_ms` may be missing."""
 
     def placer_for(recomputation: Recomputation) -> Placer | None:
@@ -35,23 +36,24 @@ def fitting(pipeline: Configuration, variants: Variants, most_ms: float) -> list
 
     tried = variants.recomputations(pipeline)
     # Each of these takes more time and less memory than the one before. The others have no such order.
-    amounts = [each for each in tried if each.method is not RecomputeMethod.SELECTIVE and not _groups(each)]
-    low, high = 0, 0 if not amounts or is_enough(amounts[0]) else len(amounts) - 1
-    if high and most_ms < math.inf:  # Where the job must change, even groups of layers are worth a try.
-        most = variants.accepted(replace(pipeline, recomputation=amounts[high]))
-        if most is not None and variants.placer(most).is_too_large:
+    amounts = [
+        each for each in tried if each.method is not RecomputeMethod.SELECTIVE and not _is_grouped(each)
+    ]
+    enough = 0
+    if len(amounts) > 1 and not is_enough(amounts[0]):
+        # Stop if even the most does not fit. Without a time limit, go on to try groups of layers.
+        most = variants.accepted(replace(pipeline, recomputation=amounts[-1]))
+        if most_ms < math.inf and most is not None and variants.placer(most).is_too_large:
             return []
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if is_enough(amounts[middle]) else (middle + 1, high)
+        enough = _first_enough(amounts, is_enough)
     found: list[Ranked] = []
-    for amount in reversed(amounts[: high + 1]):
+    for amount in reversed(amounts[: enough + 1]):
         if placer := placer_for(amount):
             own = placer.that_fit
             found += own
             if not own or _least_ms(own) > _MUCH_SLOWER * _least_ms(found):
                 break
-    needs_some = high > 0 or not found
+    needs_some = enough > 0 or not found
     for other in tried:
         # The recorded one has the narrowest range, so it may be the only one that is surely faster.
         is_recorded = other == pipeline.recomputation
@@ -59,13 +61,22 @@ def fitting(pipeline: Configuration, variants: Variants, most_ms: float) -> list
         if (
             is_recorded
             or (is_selective and needs_some)
-            or (_groups(other) and not found and most_ms == math.inf)
+            or (_is_grouped(other) and not found and most_ms == math.inf)
         ):
             found += that_fit(other)
     return sorted(dict.fromkeys(found), key=lambda each: each.rough_ms)
 
 
-def _groups(recomputation: Recomputation) -> bool:
+def _first_enough(amounts: list[Recomputation], is_enough: Callable[[Recomputation], bool]) -> int:
+    """Its index, or the last if none is. `bisect` takes a key only from Python 3.10."""
+    low, high = 0, len(amounts) - 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if is_enough(amounts[middle]) else (middle + 1, high)
+    return low
+
+
+def _is_grouped(recomputation: Recomputation) -> bool:
     """Groups of layers take as long as single ones, and rarely less memory."""
     return recomputation.method is RecomputeMethod.UNIFORM and recomputation.layers > 1
 

@@ -21,7 +21,7 @@ from mindspeed_perf.stacks.configuration.splits import SplitKind, SplitRule, spl
 _MOST_LISTED = 2000
 #: Of a list, so many of the quickest are checked against memory.
 _MOST_CHECKED = 500
-_FEW, _MOST_MOVES = 8, 24
+_KEPT_PER_RULE, _MOST_MOVES = 8, 24
 #: A move takes layers from one of this many positions, and gives them to one of as many.
 _POSITIONS_IN_MOVES = 8
 #: A split that needs more than this to fit is no match for recomputation.
@@ -113,13 +113,13 @@ class Placer:
         if not by_rule:
             return []
         # Asking about memory is what takes the time, and most often the first few fit.
-        first_fit = self._fits(np.concatenate([each.layers[:_FEW] for each in by_rule]))
+        first_fit = self._fits(np.concatenate([each.layers[:_KEPT_PER_RULE] for each in by_rule]))
         found = []
         for options in by_rule:
-            fits, first_fit = np.split(first_fit, [min(len(options.layers), _FEW)])
-            if not fits[0] and len(options.layers) > _FEW:
+            fits, first_fit = np.split(first_fit, [min(len(options.layers), _KEPT_PER_RULE)])
+            if not fits[0] and len(options.layers) > _KEPT_PER_RULE:
                 fits = self._fits(options.layers)
-            found += self._ranked(options, np.flatnonzero(fits)[:_FEW])
+            found += self._ranked(options, np.flatnonzero(fits)[:_KEPT_PER_RULE])
         return found
 
     def _ranked(self, options: _Options, rows: Array) -> list[Ranked]:

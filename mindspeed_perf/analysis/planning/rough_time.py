@@ -8,7 +8,10 @@ from mindspeed_perf.analysis.planning.time import ModelCosts
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks.configuration.choices import Configuration, RecomputeMethod
 
-_UNEVEN_CHUNKS, _TIE_BREAK = 0.3, 0.01
+#: The share of the chunks' imbalance that delays the step.
+_UNEVEN_CHUNKS = 0.3
+#: A small weight that favours even chunks in a tie.
+_TIE_BREAK = 0.01
 
 
 class RoughTime:

@@ -42,39 +42,35 @@ def search_with_notes(
     return SearchResult(listed, found.notes(listed))
 
 
-def candidates(planner: Planner, vary: Collection[Choice]) -> list[Prediction]:
-    """All that a search predicts, the quickest first: also those that may be slower or may not fit."""
-    found = _Search(planner, vary, None)
-    return [each for each in found.explorer.predictions(found.vary) if found.explorer.changes(each)]
-
-
 class _Search:
     def __init__(self, planner: Planner, vary: Collection[Choice], devices: int | None) -> None:
         self._planner, self._current = planner, planner.job.configuration
         self._keeps_devices = devices in (None, planner.job.run.layout.world_size)
         self._must_change = planner.memory.is_short or not self._keeps_devices
-        self.explorer = Explorer(planner, devices, self._must_change)
-        self._asked = self.vary = frozenset(vary)
+        self._explorer = Explorer(planner, devices, self._must_change)
+        self._asked = self._vary = frozenset(vary)
         if not planner.time.knows_micro_batch_sizes:
-            self.vary -= {Choice.MICRO_BATCH}
-        self.explorer.explore(self.vary)
-        if self._must_change and not self._advisable():  # A size of unknown speed beats none that runs.
-            self.vary = self._asked
-            self.explorer.explore(self.vary)
+            self._vary -= {Choice.MICRO_BATCH}
+        self._explorer.explore(self._vary)
+        if self._must_change and not self._advisable():
+            self._vary = self._asked  # Nothing fits, so also try micro-batch sizes whose speed is unknown.
+            self._explorer.explore(self._vary)
+        if self._explorer.refusal and not self._keeps_devices and not self._explorer.predictions(self._vary):
+            raise self._explorer.refusal
 
     def shortlist(self, most: int) -> list[Prediction]:
         if not (advisable := self._advisable()):
             return []
         # The best without each of its changes, and the best with each choice alone.
         for choice in Choice if most > 1 else ():
-            if choice in self.explorer.changes(advisable[0]):
-                self.explorer.explore(self.vary - {choice})
-            if choice in self.vary:
-                self.explorer.explore(frozenset([choice]))
+            if choice in self._explorer.changes(advisable[0]):
+                self._explorer.explore(self._vary - {choice})
+            if choice in self._vary:
+                self._explorer.explore(frozenset([choice]))
         checked: list[Prediction] = []
         while (listed := self._different(most)) != checked:
             for each in listed:
-                self.explorer.predict(self.explorer.without_one_change(each.configuration))
+                self._explorer.predict(self._explorer.without_one_change(each.configuration))
             checked = listed
         return listed
 
@@ -85,13 +81,13 @@ class _Search:
         elif self._must_change and self._keeps_devices:
             notes.append(ListedToFit())
         least_gain = LEAST_GAIN + (listed[0].gain.value if listed else 0)
-        faster = [each for each in self.explorer.predictions(self.vary) if each.gain.value >= least_gain]
+        faster = [each for each in self._explorer.predictions(self._vary) if each.gain.value >= least_gain]
         if unsafe := [each for each in faster if each.gain.low > 0 and not self._planner.is_safe(each)]:
             notes.append(MayNotFit(min(unsafe, key=lambda each: each.fit is Fit.NO)))
         unsure = [each for each in faster if each.gain.low <= 0 and self._planner.is_safe(each)]
         if unsure and not self._must_change:
             notes.append(MayBeFaster(self._simplest(unsure)))
-        if Choice.MICRO_BATCH in self._asked - self.vary and not self._must_change:
+        if Choice.MICRO_BATCH in self._asked - self._vary and not self._must_change:
             notes += map(MayBeFaster, self._other_micro_batch_size())
         return notes
 
@@ -99,16 +95,16 @@ class _Search:
         """The neighbour that may gain more, if it fits."""
         now = self._current.micro_batch_size
         others = [replace(self._current, micro_batch_size=size) for size in (now // 2, now * 2) if size]
-        safe = filter(self._planner.is_safe, self.explorer.predict(others))
+        safe = filter(self._planner.is_safe, self._explorer.predict(others))
         hopeful = [each for each in safe if each.gain.high >= LEAST_GAIN]
         return sorted(hopeful, key=lambda each: -each.gain.high)[:1]
 
     def _advisable(self) -> list[Prediction]:
-        return list(filter(self.explorer.is_advisable, self.explorer.predictions(self.vary)))
+        return list(filter(self._explorer.is_advisable, self._explorer.predictions(self._vary)))
 
     def _different(self, most: int) -> list[Prediction]:
         """The best, then the best that are easier to try, then the best that change other things."""
-        advisable, changes = self._advisable(), self.explorer.changes
+        advisable, changes = self._advisable(), self._explorer.changes
         best = self._simplest(advisable)
         by_kind = {self._kind(best): best}
         fastest_of_kind = {self._kind(each): each for each in reversed(advisable)}
@@ -137,7 +133,7 @@ class _Search:
         return [each for each in ranked if each.configuration in chosen]
 
     def _kind(self, prediction: Prediction) -> object:
-        return self.explorer.changes(prediction), prediction.configuration.stages, prediction.consequences
+        return self._explorer.changes(prediction), prediction.configuration.stages, prediction.consequences
 
     def _simplest(self, quickest_first: list[Prediction]) -> Prediction:
         """The smallest change among those that tie with the quickest."""
@@ -147,7 +143,7 @@ class _Search:
     def _size(self, prediction: Prediction) -> tuple[int, ...]:
         configuration, flags = prediction.configuration, prediction.flags
         return (
-            len(self.explorer.changes(prediction)),
+            len(self._explorer.changes(prediction)),
             prediction.consequences.convert_checkpoint,
             len(configuration.overlaps ^ self._current.overlaps),
             abs(configuration.chunks - self._current.chunks),

@@ -18,10 +18,14 @@ def why_left_out(note: MayNotFit | MayBeFaster) -> str:
 
 
 def may_not_fit(note: MayNotFit) -> str:
-    return f"Not recommended: {_flags(note.prediction)}. {why_left_out(note)}"
+    return _not_recommended(note)
 
 
 def may_be_faster(note: MayBeFaster) -> str:
+    return _not_recommended(note)
+
+
+def _not_recommended(note: MayNotFit | MayBeFaster) -> str:
     return f"Not recommended: {_flags(note.prediction)}. {why_left_out(note)}"
 
 

@@ -121,7 +121,7 @@ def _ramp_sizes(ramp: Any, final: int) -> list[int]:
 
 def _of_one_batch(target: Configuration, name: str, size: int, micro_batch: int) -> Iterator[str]:
     microbatches, rest = divmod(size, max(target.dp_size * micro_batch, 1))
-    group = target.microbatch_group or target.stages
+    group = target.group_size
     if rest or min(microbatches, target.dp_size, micro_batch) < 1:
         yield (
             f"{name} {size} is not a multiple of {flag(known.MICRO_BATCH)} {micro_batch} times the "

@@ -89,5 +89,9 @@ class Configuration:
         return self.placement.chunks
 
     @property
+    def group_size(self) -> int:
+        return self.microbatch_group or self.stages
+
+    @property
     def microbatches(self) -> int:
         return self.global_batch_size // (self.dp_size * self.micro_batch_size)

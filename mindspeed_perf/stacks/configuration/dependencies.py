@@ -77,9 +77,24 @@ def unmet_needs(options: LaunchOptions, current: Configuration, target: Configur
         yield f"{flag(known.SHARDED_OPTIMIZER)} needs Gloo groups to save with --ckpt-format torch."
     if Overlap.PARAMETERS in target.overlaps and arguments.get("save_params_interval"):
         yield f"The job's --save-params-interval needs a launch without {flag(known.PARAMETER_OVERLAP)}."
+    if Overlap.EXPERT in target.overlaps and arguments.get(known.EXPERT_OVERLAP):
+        yield from _of_expert_overlap(options, current, target)
     if target.recomputation != current.recomputation:
         graphs = None if target.recomputation.method is RecomputeMethod.NONE else graph_argument(arguments)
         if other := graphs or next((name for name in _OWN_RECOMPUTATION if arguments.get(name)), None):
             yield f"Cannot model another recomputation in a job with {flag(other)}."
     if target.placement != current.placement and (tied := next(filter(arguments.get, _TIED_LAYERS), None)):
         yield f"Cannot model another split of the layers in a job with {flag(tied)}."
+
+
+def _of_expert_overlap(
+    options: LaunchOptions, current: Configuration, target: Configuration
+) -> Iterator[str]:
+    """Megatron 0.21 allows more than 0.17, under conditions. We keep to what both accept."""
+    switch = flag(known.EXPERT_OVERLAP)
+    if target.stages > 1 and target.chunks == 1:
+        yield f"In a pipeline, the job's {switch} needs interleaving."
+    if target.stages == 1 < current.stages and options.count("mtp_num_layers"):
+        yield f"With --mtp-num-layers, the job's {switch} needs a {flag(known.STAGES)} above 1."
+    if target.recomputation.method in _FULL and current.recomputation.method not in _FULL:
+        yield f"Cannot model {flag(known.GRANULARITY)} full in a job with {switch}."

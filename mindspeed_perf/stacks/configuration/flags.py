@@ -61,11 +61,12 @@ def difference(
         added.append(known.GLOBAL_BATCH)
     if known.SPREAD_INPUTS in given and wanted.get(known.GRANULARITY) != "full":
         removed.append(known.SPREAD_INPUTS)
-    if given.get(known.GRANULARITY) == "selective" != wanted.get(known.GRANULARITY):
+    if given.get(known.GRANULARITY) == "selective" and wanted.get(known.GRANULARITY) != "selective":
         # Older runs do not say which of its two flags gave selective recomputation.
         by_switch = options.arguments.get(known.SELECTIVE)
         removed = [name for name in removed if not (by_switch and name == known.GRANULARITY)]
-        removed += [] if by_switch is False else [known.SELECTIVE]
+        if by_switch is not False:
+            removed.append(known.SELECTIVE)
     added = [name for name in added if name not in apart_from]
     words = [[flag(name)] if wanted[name] is True else [flag(name), str(wanted[name])] for name in added]
     return FlagChange(tuple(word for pair in words for word in pair), tuple(map(flag, removed)))

@@ -15,7 +15,7 @@ DENSE_LAYERS = "first_k_dense_replace"
 CHUNKS, CHUNK_LAYERS = "num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage"
 GROUP = "microbatch_group_size_per_vp_stage"
 GRANULARITY, METHOD, RECOMPUTED = "recompute_granularity", "recompute_method", "recompute_num_layers"
-#: Megatron turns it into a granularity, which it overrules, and forgets it.
+#: Megatron replaces this with the granularity "selective", and then deletes it from its arguments.
 SELECTIVE = "recompute_activations"
 #: Only with full recomputation.
 SPREAD_INPUTS = "distribute_saved_activations"
@@ -23,8 +23,10 @@ MICRO_BATCH, GLOBAL_BATCH = "micro_batch_size", "global_batch_size"
 SHARDED_OPTIMIZER = "use_distributed_optimizer"
 GRADIENT_OVERLAP, PARAMETER_OVERLAP = "overlap_grad_reduce", "overlap_param_gather"
 NO_TRANSFER_OVERLAP = "no_overlap_p2p_communication"
-TENSOR_OVERLAPS = ("tp_comm_overlap", "use_ascend_mc2")
-EXPERT_OVERLAPS = ("overlap_moe_expert_parallel_comm", "moe_alltoall_overlap_comm")
+EXPERT_OVERLAP = "overlap_moe_expert_parallel_comm"
+_MC2, _ALL_TO_ALL_OVERLAP = "use_ascend_mc2", "moe_alltoall_overlap_comm"
+#: Megatron's switch, then MindSpeed's.
+TENSOR_OVERLAPS, EXPERT_OVERLAPS = ("tp_comm_overlap", _MC2), (EXPERT_OVERLAP, _ALL_TO_ALL_OVERLAP)
 
 SPLITTING = (FIRST, LAST, EMBEDDING_COUNTS, LOSS_COUNTS, LAYOUT, LAYER_LIST, EMPTY_LAYERS)
 PLACING = (LAYERS, DENSE_LAYERS, *SPLITTING, CHUNKS, CHUNK_LAYERS)
@@ -62,7 +64,7 @@ def stack_has(options: LaunchOptions, argument: str) -> bool:
     if argument == EMPTY_LAYERS:
         return (is_known or options.is_mindspeed_llm) and not is_before(options, (0, 8))
     if argument in (*TENSOR_OVERLAPS, *EXPERT_OVERLAPS):
-        return options.is_mindspeed == (argument in (TENSOR_OVERLAPS[1], EXPERT_OVERLAPS[1]))
+        return options.is_mindspeed == (argument in (_MC2, _ALL_TO_ALL_OVERLAP))
     if argument == LAYOUT and options.is_mindspeed:
         # MindSpeed has added it to Megatron 0.12 since its releases are named by the year.
         release = options.versions.get("mindspeed_llm") or options.versions.get("mindspeed")

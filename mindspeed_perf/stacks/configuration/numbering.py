@@ -20,7 +20,7 @@ _UNEVEN = (known.LAYER_LIST, known.LAYOUT, known.FIRST, known.LAST, known.EMBEDD
 
 def kinds_by_number(options: LaunchOptions) -> str | None:
     """The argument by which a layer's number decides its kind, other than --first-k-dense-replace."""
-    if options.has_experts and options.arguments.get("moe_layer_freq") not in (None, 1, -1, "1"):
+    if options.alternates_experts:
         return "moe_layer_freq"
     return next((name for name in _BY_NUMBER if options.arguments.get(name) not in (None, 0, -1)), None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Mapping
 
 from mindspeed_perf.schema.layout import Layout
@@ -80,7 +81,7 @@ def recomputation_of(options: LaunchOptions, given: Mapping[str, Any], chunks: i
     if given.get(known.METHOD) != "block":
         return Recomputation(RecomputeMethod.UNIFORM, layers)
     return Recomputation(
-        RecomputeMethod.BLOCK, -(-layers // chunks) if options.recomputes_by_stage else layers
+        RecomputeMethod.BLOCK, math.ceil(layers / chunks) if options.recomputes_by_stage else layers
     )
 
 

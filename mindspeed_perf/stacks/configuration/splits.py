@@ -79,7 +79,7 @@ def split_rules(
     positions, rules = stages * chunks, []
     if layers % (positions * step) == 0:
         rules.append(SplitRule(SplitKind.EVEN, stages, chunks, layers, step, step))
-    if stages == 1 or _is_hybrid(options):
+    if stages == 1 or options.is_hybrid:
         return rules
     if _can_size_ends(options, chunks) and layers % (chunks * step) == 0 and layers >= positions * step:
         rules.append(SplitRule(SplitKind.ENDS, stages, chunks, layers, step, step))
@@ -92,12 +92,6 @@ def split_rules(
     elif _can_add_empty_layers(options) and layers >= positions * step:
         rules.append(SplitRule(SplitKind.ANY, stages, chunks, layers, step, step, fills_up=True))
     return rules
-
-
-def default_placement(options: LaunchOptions, stages: int, chunks: int) -> Placement:
-    """The even one."""
-    layers = placing.real_layers(placing.recorded_placing(options))
-    return placing.place(options, {known.LAYERS: layers}, stages, chunks)
 
 
 def layers_together(options: LaunchOptions, recomputation: Recomputation) -> int:
@@ -139,7 +133,7 @@ def _spellings(
             yield _with_empty_layers(placement)
         return
     yield {}
-    if _is_hybrid(options):
+    if options.is_hybrid:
         return
     by_stage = placement.layers_by_stage
     if options.is_mindspeed_llm and placement.chunks == 1 and min(by_stage) > 0:
@@ -179,10 +173,6 @@ def _can_size_ends(options: LaunchOptions, chunks: int) -> bool:
     """MindSpeed-LLM takes the flags, but numbers its layers without them."""
     can_interleave = chunks == 1 or stack_has(options, known.CHUNKS)
     return stack_has(options, known.FIRST) and can_interleave and not options.is_mindspeed_llm
-
-
-def _is_hybrid(options: LaunchOptions) -> bool:
-    return any(map(options.arguments.get, ("is_hybrid_model", "hybrid_override_pattern")))
 
 
 def _can_add_empty_layers(options: LaunchOptions) -> bool:

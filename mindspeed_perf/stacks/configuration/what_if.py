@@ -33,17 +33,6 @@ class WhatIf(NamedTuple):
     flags: FlagChange
 
 
-def with_flags(
-    options: LaunchOptions,
-    layout: Layout,
-    current: Configuration,
-    words: Sequence[str],
-    devices: int | None = None,
-    remove: Sequence[str] = (),
-) -> Configuration:
-    return what_if(options, layout, current, words, devices, remove).configuration
-
-
 def what_if(
     options: LaunchOptions,
     layout: Layout,

@@ -102,6 +102,11 @@ def test_layers_do_not_move_off_a_stage_for_its_slow_devices(tmp_path):
     assert found["stage_imbalance"]["flags"] is None and found["bubble"]["figures"]["chunks"] == 1
 
 
+def test_no_batch_size_is_advised_where_a_schedule_sets_it(tmp_path):
+    job = JOB.but(layers=4, arguments={"step_batch_size_schedule": "0:8 1B:16"})
+    assert findings_of(tmp_path, job)["bubble"]["flags"] is None
+
+
 def test_a_job_that_needs_no_advice_builds_no_planner(tmp_path, planners):
     assert findings_of(tmp_path, JOB.but(stages=1)) == {} and planners == []
 
@@ -117,7 +122,7 @@ def test_a_failure_of_the_planner_costs_only_the_flags(tmp_path, monkeypatch):
 
 def test_answers_are_kept_until_the_costs_change(tmp_path, planners):
     write_run(tmp_path, JOB.but(steps=24, fault=StageImbalance(when=When(11))))
-    run, kept = load_run(tmp_path), advisor.KeptAnswers()
+    run, kept = load_run([tmp_path]), advisor.KeptAnswers()
     first, second = (diagnose(run, run.rows()[:count], kept).findings for count in (6, 7))
     assert len(planners) == 1 and first[0].remedy == second[0].remedy
     assert diagnose(run, run.rows(), kept).findings[0].cause == "stage_imbalance" and len(planners) == 2

@@ -54,7 +54,7 @@ class MemoryModel:
         if self._peaks is None:
             return None
         peak = self._peaks.of(configuration)
-        return [Estimate(*stage) for stage in np.concatenate(peak[:3]).T.tolist()]
+        return [Estimate(*stage) for stage in np.concatenate((peak.value, peak.low, peak.high)).T.tolist()]
 
     def fits(self, configuration: Configuration) -> Fit:
         if configuration == self._too_large:

@@ -1,7 +1,7 @@
 """Makes the model agree with the recorded totals, and predicts from it.
 
 The model never explains a total to the byte. What is left may stay on its stage, as a workspace does, or
-may follow the layers. One run cannot tell, so each reading is calibrated, and the range covers them all.
+may follow the layers. One run cannot tell, so each assumption is calibrated, and the range covers them all.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 from mindspeed_perf.analysis.planning.memory.footprint import Footprint, Footprints
 from mindspeed_perf.analysis.planning.memory.formulas import Formulas
 from mindspeed_perf.analysis.planning.memory.observed import Observed
-from mindspeed_perf.analysis.planning.memory.sizes import EMBEDDING, OUTPUT, Sizes
+from mindspeed_perf.analysis.planning.memory.sizes import EMBEDDING, OUTPUT, PartSizes
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks.configuration.choices import Configuration
 
@@ -27,6 +27,7 @@ _UNSEEN_SHARE = 1 / 3
 # Of the activations: the most by which the model may exceed them before it is scaled down.
 _MOST_BELOW = 0.15
 _FAR_OFF = 1.7
+# Added to one part so that the peak is surely there, and then subtracted again.
 _HUGE_BYTES = 2.0**48
 
 
@@ -37,7 +38,7 @@ class Totals(NamedTuple):
     passes: Array
     peak: Array
     #: How much more than `passes` it may need, where the run did not show that.
-    doubt: Array
+    margin: Array
 
 
 def totals(observed: Observed, modelled: Footprint, moments_share: float, error: float) -> Totals:
@@ -51,14 +52,14 @@ def totals(observed: Observed, modelled: Footprint, moments_share: float, error:
     if observed.steps == 1:  # The optimizer's moments did not exist yet, unless a checkpoint had them.
         most = most + moments_share * resting
         least = np.where((least > 0) & (observed.last_step == 1), most, least)
-    refused = np.where(np.isinf(observed.refused), observed.device, observed.refused) - resting
-    least, most = np.fmax(least, refused), np.maximum(most, np.nan_to_num(refused))
+    failed_at = np.where(np.isinf(observed.failed_at), observed.device, observed.failed_at) - resting
+    least, most = np.fmax(least, failed_at), np.maximum(most, np.nan_to_num(failed_at))
     guess = _filled(np.where(least == most, least, np.nan), modelled.passes)
     least, most = np.fmax(least, 0), np.where(np.isnan(most), np.inf, most)
     passes = np.clip(guess, least, most)
-    doubt = np.where(np.isinf(most), error * passes, np.minimum(most - passes, passes))
-    doubt += np.isnan(observed.resting) * error * resting / 2
-    return Totals(resting, passes, np.fmax(observed.peak, resting + passes), doubt)
+    margin = np.where(np.isinf(most), error * passes, np.minimum(most - passes, passes))
+    margin += np.isnan(observed.resting) * error * resting / 2
+    return Totals(resting, passes, np.fmax(observed.peak, resting + passes), margin)
 
 
 def _filled(measured: Array, modelled: Array) -> Array:
@@ -68,7 +69,7 @@ def _filled(measured: Array, modelled: Array) -> Array:
     return np.where(known, measured, scale * modelled)
 
 
-class Reading(NamedTuple):
+class Assumption(NamedTuple):
     """Of what the model does not explain: the most that stays on its stage, as a share of the total."""
 
     resting_share: float
@@ -76,23 +77,31 @@ class Reading(NamedTuple):
     #: The most by which the activations may be larger than modelled. The rest is a peak outside the passes.
     most_scale: float = np.inf
     #: Whether what is needed for a moment, and was hidden below the peak, is as much as it can be.
-    fears_the_hidden: bool = False
+    assumes_most_temporaries: bool = False
 
 
 class Calibrated:
-    """The model under one reading. For the recorded configuration it gives the totals."""
+    """The model under one assumption. For the recorded configuration it gives the totals."""
 
     def __init__(
-        self, sizes: Sizes, formulas: Formulas, recorded: Configuration, needed: Totals, reading: Reading
+        self,
+        sizes: PartSizes,
+        formulas: Formulas,
+        recorded: Configuration,
+        needed: Totals,
+        assumption: Assumption,
     ) -> None:
         self._formulas, self._recorded = formulas, recorded
         before = self._modelled(sizes)
-        parameters = _scale(needed.resting, before.resident, 0, reading.resting_share)
-        below = min(reading.passes_share, _MOST_BELOW)
-        scale = _scale(needed.passes, before.passes, below, reading.passes_share)
-        if reading.passes_share:
+        parameters = _scale(needed.resting, before.resident, 0, assumption.resting_share)
+        below = min(assumption.passes_share, _MOST_BELOW)
+        scale = _scale(needed.passes, before.passes, below, assumption.passes_share)
+        if assumption.passes_share:
             parameters, scale = _pooled(parameters), _pooled(scale)
-        parameters, activations = parameters[sizes.stage], np.minimum(scale, reading.most_scale)[sizes.stage]
+        parameters, activations = (
+            parameters[sizes.stage],
+            np.minimum(scale, assumption.most_scale)[sizes.stage],
+        )
         sizes = replace(
             sizes,
             dense_parameters=sizes.dense_parameters * parameters,
@@ -102,39 +111,43 @@ class Calibrated:
             working_bytes=sizes.working_bytes * activations,
             attention_working_bytes=sizes.attention_working_bytes * activations,
         )
-        if reading.passes_share:
-            sizes = self._with_working_bytes(sizes, needed.passes, reading.fears_the_hidden)
+        if assumption.passes_share:
+            sizes = self._with_working_bytes(sizes, needed.passes, assumption.assumes_most_temporaries)
         self._footprints = Footprints(sizes, formulas, recorded.micro_batch_size)
         after = self._footprints.of_placement(recorded)
         self._fixed = needed.resting - after.resident
-        self._extra = np.where(scale > reading.most_scale, 0, needed.passes - after.passes)
+        self._extra = np.where(scale > assumption.most_scale, 0, needed.passes - after.passes)
 
         rise = needed.peak - needed.resting
         # Unless the optimizer step was the peak, it may be fused, and need nothing.
         share = rise / np.maximum(after.optimizer, 1)
         is_peak = (rise > needed.passes + 1) & (share <= 1 / _OPTIMIZER_EXPLAINS)
-        self._optimizer_scale = np.where(is_peak, share, np.minimum(share, bool(reading.passes_share)))
+        self._optimizer_scale = np.where(is_peak, share, np.minimum(share, bool(assumption.passes_share)))
         explained = np.maximum(after.passes + self._extra, after.optimizer * self._optimizer_scale)
         # What else raised the peak, such as a checkpoint, grows with the parameters.
         outside = np.where(rise > explained + 1, rise, 0)
-        if reading.fears_the_hidden and formulas.may_use_torchs_optimizer:
+        if assumption.assumes_most_temporaries and formulas.may_use_torchs_optimizer:
             outside = np.maximum(
                 outside, np.minimum(rise, needed.resting * formulas.moments_share(recorded) / 2)
             )
         self._outside_share = outside / np.maximum(needed.resting, 1)
 
     def footprint(self, configuration: Configuration, layers: Array) -> Footprint:
-        like = recorded_stages(self._recorded.stages, configuration.stages)
+        recorded_stage = recorded_stages(self._recorded.stages, configuration.stages)
         resident, passes, optimizer = self._footprints.of(configuration, layers)
-        resident = np.maximum(resident + self._fixed[like], 0)
+        resident = np.maximum(resident + self._fixed[recorded_stage], 0)
         scale = configuration.micro_batch_size / self._recorded.micro_batch_size
-        outside = np.maximum(optimizer * self._optimizer_scale[like], resident * self._outside_share[like])
-        return Footprint(resident, np.maximum(passes + scale * self._extra[like], 0), outside)
+        outside = np.maximum(
+            optimizer * self._optimizer_scale[recorded_stage], resident * self._outside_share[recorded_stage]
+        )
+        return Footprint(resident, np.maximum(passes + scale * self._extra[recorded_stage], 0), outside)
 
-    def _modelled(self, sizes: Sizes) -> Footprint:
+    def _modelled(self, sizes: PartSizes) -> Footprint:
         return Footprints(sizes, self._formulas, self._recorded.micro_batch_size).of_placement(self._recorded)
 
-    def _with_working_bytes(self, sizes: Sizes, passes: Array, fears_the_hidden: bool) -> Sizes:
+    def _with_working_bytes(
+        self, sizes: PartSizes, passes: Array, assumes_most_temporaries: bool
+    ) -> PartSizes:
         """A stage peaks in a layer's backward or in the output layer. The other one is only bounded."""
         is_output = np.arange(len(sizes.stage)) == len(sizes.stage) + OUTPUT
         is_layer = ~is_output
@@ -142,7 +155,7 @@ class Calibrated:
 
         in_attention = sizes.attention_working_bytes[is_layer].max() > sizes.working_bytes[is_layer].max()
 
-        def raised(in_layers: float, in_output: float) -> Sizes:
+        def raised(in_layers: float, in_output: float) -> PartSizes:
             more = in_layers * is_layer
             return replace(
                 sizes,
@@ -158,11 +171,17 @@ class Calibrated:
         most = max(
             _MOST_WIDEST_ACTIVATIONS * sizes.working_bytes[is_layer].max(), 2 * self._formulas.scores_bytes
         )
-        is_seen = (layer_room[:-1] < _HUGE_BYTES / 2).any() or (output_room > 0 and layer_room[-1] <= most)
-        in_layers = min(layer_room.min(), most if is_seen or fears_the_hidden else most * _UNSEEN_SHARE)
+        peaks_in_a_layer = (layer_room[:-1] < _HUGE_BYTES / 2).any() or (
+            output_room > 0 and layer_room[-1] <= most
+        )
+        in_layers = min(
+            layer_room.min(), most if peaks_in_a_layer or assumes_most_temporaries else most * _UNSEEN_SHARE
+        )
         # The output layer explains the last stage's peak if that takes little more than a layer would.
-        is_seen = output_room < 2 * (layer_room[-1] - in_layers)
-        most = _MOST_LOGITS * self._formulas.logits_bytes if is_seen or fears_the_hidden else 0
+        peaks_in_output = output_room < 2 * (layer_room[-1] - in_layers)
+        most = (
+            _MOST_LOGITS * self._formulas.logits_bytes if peaks_in_output or assumes_most_temporaries else 0
+        )
         return raised(in_layers, min(output_room, most))
 
 
@@ -180,6 +199,6 @@ def _pooled(scales: Array) -> Array:
 
 def recorded_stages(recorded: int, stages: int) -> Array:
     """For each stage, the recorded one that is most like it. Only the last has the output layer."""
-    like = np.arange(stages) * (recorded - 1) // max(1, stages - 1)
-    like[-1] = recorded - 1
-    return like
+    recorded_stage = np.arange(stages) * (recorded - 1) // max(1, stages - 1)
+    recorded_stage[-1] = recorded - 1
+    return recorded_stage

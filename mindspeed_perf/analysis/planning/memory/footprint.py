@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mindspeed_perf.analysis.planning.memory.formulas import Formulas
-from mindspeed_perf.analysis.planning.memory.sizes import EMBEDDING, MTP, OUTPUT, Sizes
+from mindspeed_perf.analysis.planning.memory.sizes import EMBEDDING, MTP, OUTPUT, PartSizes
 from mindspeed_perf.analysis.simulation.schedules import schedule_for
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.spans import SpanKind
@@ -32,7 +32,7 @@ class Footprint(NamedTuple):
 
 
 class Footprints:
-    def __init__(self, sizes: Sizes, formulas: Formulas, micro_batch_size: int) -> None:
+    def __init__(self, sizes: PartSizes, formulas: Formulas, micro_batch_size: int) -> None:
         self._sizes, self._formulas, self._micro_batch_size = sizes, formulas, micro_batch_size
         self._heaviest_bytes = _largest_by_range(sizes.whole_bytes[:EMBEDDING])
 
@@ -46,7 +46,7 @@ class Footprints:
             configuration.stages,
             configuration.chunks,
             configuration.microbatches,
-            configuration.microbatch_group or configuration.stages,
+            configuration.group_size,
         )
         # By stage, placement and moment.
         held = kept.reshape(shape).transpose(2, 0, 1) @ in_flight

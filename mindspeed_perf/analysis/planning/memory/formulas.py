@@ -32,8 +32,8 @@ class Formulas:
         heads = shape.num_attention_heads or max(1, hidden // _USUAL_HEAD_SIZE)
         channels = shape.kv_channels or hidden / heads
         query, key = heads * channels, (shape.num_query_groups or heads) * channels
-        is_fp32 = arguments.get("bf16") is False and not arguments.get("fp16")
-        value = self.value_bytes = _FP32 if is_fp32 else 2
+        value = self.value_bytes = options.parameter_bytes
+        is_fp32 = value == _FP32
         tokens = self._tokens = job.configuration.micro_batch_size * sequence / layout.cp_size
         vocabulary = (shape.padded_vocab_size or shape.vocab_size or 0) / tp
 
@@ -64,30 +64,27 @@ class Formulas:
         #: For each parameter: a weight's gradient exists by itself before it is added to the others.
         self.loose_gradient_bytes = 0 if arguments.get("gradient_accumulation_fusion", True) else value
 
-        in_fp32 = is_fp32 or arguments.get("accumulate_allreduce_grads_in_fp32", not arguments.get("fp16"))
-        self._replicated_bytes = value + (_FP32 if in_fp32 else value)
+        self._replicated_bytes = value + options.gradient_bytes
         #: For each parameter. They are made in the first optimizer step.
         self._moment_bytes = _FP32 if arguments.get("optimizer") == "sgd" else 2 * _FP32
         copy_bytes = 0 if is_fp32 else _FP32 - (value if arguments.get("reuse_fp32_param") else 0)
-        self._state_bytes = self._moment_bytes + copy_bytes + (0 if in_fp32 else _FP32)
-
-    @property
-    def _is_ascend(self) -> bool:
-        return any(self._options.versions.get(name) for name in ("mindspeed", "mindspeed_llm"))
+        self._state_bytes = (
+            self._moment_bytes + copy_bytes + (0 if options.gradient_bytes == _FP32 else _FP32)
+        )
 
     @property
     def _fuses_attention(self) -> bool:
-        arguments = self._options.arguments
-        if arguments.get("use_fusion_attn_v2") or (self._is_ascend and arguments.get("use_flash_attn", True)):
+        arguments, is_mindspeed = self._options.arguments, self._options.is_mindspeed
+        if arguments.get("use_fusion_attn_v2") or (is_mindspeed and arguments.get("use_flash_attn", True)):
             return True
-        if self._is_ascend or arguments.get("attention_backend") in ("unfused", "local"):
+        if is_mindspeed or arguments.get("attention_backend") in ("unfused", "local"):
             return False
         return arguments.get("transformer_impl") != "local" or bool(arguments.get("use_flash_attn"))
 
     @property
     def may_use_torchs_optimizer(self) -> bool:
         """Megatron does without Transformer Engine and Apex. On a GPU it copies all of one moment at once."""
-        return self._options.arguments.get("transformer_impl") == "local" and not self._is_ascend
+        return self._options.arguments.get("transformer_impl") == "local" and not self._options.is_mindspeed
 
     @property
     def _expert_tensor_shards(self) -> int:

@@ -31,7 +31,7 @@ class Observed:
     unused: Array
     leak_per_step: Array
     #: What a rank that ran out of memory held and asked for. Infinite if the amount is not known.
-    refused: Array
+    failed_at: Array
     #: The steps that the launch finished, and the last one's number.
     steps: int
     last_step: int
@@ -39,7 +39,7 @@ class Observed:
 
     @property
     def has_died(self) -> bool:
-        return not np.isnan(self.refused).all()
+        return not np.isnan(self.failed_at).all()
 
     @property
     def is_short(self) -> bool:
@@ -75,22 +75,22 @@ def observe(job: RecordedJob) -> Observed:
         highest("step_peak_allocated_bytes", later),
         np.maximum(np.minimum(highest("peak_reserved_bytes"), np.fmin(device, np.inf)) - peak, 0),
         by_stage(growth.per_step),
-        _refused_bytes(job, launch),
+        _failed_at_bytes(job, launch),
         steps=int((own_steps <= run.steps[rows[-1]]).sum()) if len(rows) else 0,
         last_step=int(run.steps[rows[-1]]) if len(rows) else 0,
         device=device,
     )
 
 
-def _refused_bytes(job: RecordedJob, launch: int) -> Array:
+def _failed_at_bytes(job: RecordedJob, launch: int) -> Array:
     """In that launch, or in a later one with the same settings."""
-    run, refused = job.run, np.full(job.configuration.stages, np.nan)
+    run, failed_at = job.run, np.full(job.configuration.stages, np.nan)
     for later in run.launches[launch:]:
         deaths = deaths_in(later)
         for death in deaths if deaths and not speed_changes(run.launches[launch], later) else ():
             stage, held = later.logs[death.rank].place.stage, death.memory.get("allocated_bytes")
-            if stage < len(refused):
-                refused[stage] = np.fmax(
-                    refused[stage], held + (death.requested_bytes or 0) if held else np.inf
+            if stage < len(failed_at):
+                failed_at[stage] = np.fmax(
+                    failed_at[stage], held + (death.requested_bytes or 0) if held else np.inf
                 )
-    return refused
+    return failed_at

@@ -8,7 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mindspeed_perf.analysis.notes import Note
-from mindspeed_perf.analysis.planning.memory.calibration import Calibrated, Reading, recorded_stages, totals
+from mindspeed_perf.analysis.planning.memory.calibration import (
+    Assumption,
+    Calibrated,
+    recorded_stages,
+    totals,
+)
 from mindspeed_perf.analysis.planning.memory.footprint import Footprint, Footprints
 from mindspeed_perf.analysis.planning.memory.formulas import Formulas
 from mindspeed_perf.analysis.planning.memory.observed import Observed
@@ -47,8 +52,16 @@ _CORE_ERROR, _UNSEEN_LAYER_ERROR = 0.2, 0.5
 _OPTIMIZER_ERROR = 0.2
 _VARYING_LENGTHS = ("variable_seq_lengths", "no_pad_to_seq_lengths")
 # The first of each is the likeliest.
-_MEASURED_READINGS = (Reading(1, 1), Reading(1, 1, fears_the_hidden=True), Reading(0, 0, most_scale=1.15))
-_OTHER_READINGS = (Reading(0.05, 0.05), Reading(1, 1, fears_the_hidden=True), Reading(0, 0))
+_MEASURED_ASSUMPTIONS = (
+    Assumption(1, 1),
+    Assumption(1, 1, assumes_most_temporaries=True),
+    Assumption(0, 0, most_scale=1.15),
+)
+_OTHER_ASSUMPTIONS = (
+    Assumption(0.05, 0.05),
+    Assumption(1, 1, assumes_most_temporaries=True),
+    Assumption(0, 0),
+)
 # The recorded totals over the modelled ones, between which measured parts count as adding up.
 _LEAST_RATIO, _MOST_RATIO = 0.85, 1.4
 # Transformer Engine keeps about so many buffers of a whole sequence to overlap TP's collectives.
@@ -83,10 +96,14 @@ class Peaks:
         adds_up = adds_up and (needed.passes >= _LEAST_RATIO * modelled.passes).all()
         has_lengths = any(map(job.options.arguments.get, _VARYING_LENGTHS))
         is_exact = sizes.is_measured and adds_up and not has_lengths
-        readings, errors = (_MEASURED_READINGS, _MEASURED) if is_exact else (_OTHER_READINGS, _FROM_SHAPE)
-        self._models = [Calibrated(sizes, formulas, recorded, needed, reading) for reading in readings]
+        assumptions, errors = (
+            (_MEASURED_ASSUMPTIONS, _MEASURED) if is_exact else (_OTHER_ASSUMPTIONS, _FROM_SHAPE)
+        )
+        self._models = [
+            Calibrated(sizes, formulas, recorded, needed, assumption) for assumption in assumptions
+        ]
         self._now = self._footprints(recorded, np.array([recorded.placement.layers]))
-        self._doubt = needed.doubt
+        self._unseen_bytes = needed.margin
         varies = _ROUTING_ERROR * sizes.has_experts.mean() + _LENGTHS_ERROR * has_lengths
         self._errors = errors._replace(passes=errors.passes + varies)
         applies = {
@@ -109,7 +126,7 @@ class Peaks:
         return Peak(np.rint(peaks[0]), np.rint(low), np.rint(high.max(axis=0)), largest)
 
     def _footprints(self, configuration: Configuration, layers: Array) -> Footprint:
-        """By reading, placement and stage."""
+        """By assumption, placement and stage."""
         return Footprint(
             *map(np.array, zip(*(model.footprint(configuration, layers) for model in self._models)))
         )
@@ -126,7 +143,7 @@ class Peaks:
             # The little that is left after a large saving is not wrong by a share of the saving.
             error * np.minimum(change.passes, 2 * new.passes)
             + (share + _CORE_ERROR * self._core_share(configuration)) * new.passes
-            + self._doubt[like] * np.maximum(new.passes / np.maximum(now.passes, 1), 0.5),
+            + self._unseen_bytes[like] * np.maximum(new.passes / np.maximum(now.passes, 1), 0.5),
             _OPTIMIZER_ERROR * np.minimum(change.optimizer + change.resident, new.optimizer),
         )
 

@@ -30,20 +30,22 @@ class Room:
         # Without a known end, a leak fills any device.
         leaks = observed.leak_per_step * steps_left if steps_left > 0 else self._usable_bytes
         self._leak_bytes = np.where(np.isnan(observed.leak_per_step), 0, leaks)
-        self._most_bytes = _SAFE_AFTER_DEATH * np.fmin.reduce(observed.refused, initial=np.inf)
+        self._most_bytes = _SAFE_AFTER_DEATH * np.fmin.reduce(observed.failed_at, initial=np.inf)
         # What a rank that ran out had reserved says only how large the device is.
-        self._unused_bytes = np.nan_to_num(observed.unused) * np.isnan(observed.refused)
+        self._unused_bytes = np.nan_to_num(observed.unused) * np.isnan(observed.failed_at)
 
     def excess_bytes(self, configuration: Configuration, peak: Peak) -> Array:
         """By placement and stage: how far the high end lies above what surely fits."""
         observed, recorded = self._observed, self._recorded
-        like = recorded_stages(recorded.stages, configuration.stages)
+        recorded_stage = recorded_stages(recorded.stages, configuration.stages)
         has_same_stages = configuration.stages == recorded.stages
         high = peak.high + (self._leak_bytes if has_same_stages else self._leak_bytes.max())
         segment = _SEGMENT_BYTES * (
-            peak.largest > np.maximum(self._now.largest[:, like] + 1, _SMALL_TENSOR_BYTES)
+            peak.largest > np.maximum(self._now.largest[:, recorded_stage] + 1, _SMALL_TENSOR_BYTES)
         )
-        unused = self._unused_bytes[like] * np.maximum(high / np.maximum(self._now.value[:, like], 1), 1)
+        unused = self._unused_bytes[recorded_stage] * np.maximum(
+            high / np.maximum(self._now.value[:, recorded_stage], 1), 1
+        )
         reserved = high + np.maximum(np.maximum(unused, segment), _RESERVED_SHARE * high)
         excess = np.maximum(reserved - self._usable_bytes, high - self._most_bytes)
         # What a stage has held, it can hold again, if no new communicators take their part.
@@ -56,8 +58,11 @@ class Room:
         return np.asarray(excess)
 
     def is_too_much(self, configuration: Configuration, peak: Peak) -> bool:
-        """All but the lowest quarter of its range is."""
+        """Whether it exceeds the device even halfway between its low end and its estimate."""
         observed, least = self._observed, (peak.low + peak.value) / 2
-        if configuration.stages == self._recorded.stages and (least >= observed.refused * (1 - JITTER)).any():
+        if (
+            configuration.stages == self._recorded.stages
+            and (least >= observed.failed_at * (1 - JITTER)).any()
+        ):
             return True
         return bool(least.max() > (1 - _LEAST_OUTSIDE) * observed.device)

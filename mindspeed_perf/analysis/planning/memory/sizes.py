@@ -21,7 +21,7 @@ _TENSORS_BEFORE_MTP_LAYER = 6
 
 
 @dataclass(frozen=True)
-class Sizes:
+class PartSizes:
     """On one rank, for one microbatch of the recorded size. The last axis is by part."""
 
     dense_parameters: Array
@@ -42,7 +42,7 @@ class Sizes:
 
 
 class _Part(NamedTuple):
-    """One entry of each of the first arrays of `Sizes`."""
+    """One entry of each of the first arrays of `PartSizes`."""
 
     dense_parameters: float = 0
     expert_parameters: float = 0
@@ -53,7 +53,7 @@ class _Part(NamedTuple):
     largest_parameters: float = 0
 
 
-def part_sizes(job: RecordedJob, formulas: Formulas) -> Sizes:
+def part_sizes(job: RecordedJob, formulas: Formulas) -> PartSizes:
     placement, recomputation = job.configuration.placement, job.configuration.recomputation
     is_selective = recomputation.method is RecomputeMethod.SELECTIVE
     measured, ends = _measured_parts(job)
@@ -72,7 +72,7 @@ def part_sizes(job: RecordedJob, formulas: Formulas) -> Sizes:
     rows += _ends(job, formulas, ends, last)
     stages += [0, placement.mtp_position % placement.stages, placement.stages - 1]
     dense, experts, whole, selective, working, in_attention, largest = np.array(rows, dtype=float).T
-    return Sizes(
+    return PartSizes(
         dense,
         experts,
         whole,

@@ -1,6 +1,6 @@
-"""What a run leaves open. Each doubt is a case of its own, and the cases together give a range.
+"""What a run leaves open. Each uncertainty is a case of its own, and the cases together give a range.
 
-A case is applied to the recorded configuration and to the new one alike. So a doubt that bears on both in
+A case is applied to the recorded configuration and to the new one alike. So what bears on both in
 the same way cancels, and the range is that of the difference.
 """
 
@@ -14,12 +14,12 @@ import numpy as np
 from mindspeed_perf.analysis.planning.estimate import Estimate
 from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
 from mindspeed_perf.analysis.planning.time.measured import Measured
-from mindspeed_perf.analysis.planning.time.sizes import Sizes
+from mindspeed_perf.analysis.planning.time.sizes import ModelSizes
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks.configuration.choices import RecomputeMethod
 
 
-class Doubt(enum.Enum):
+class Uncertainty(enum.Enum):
     #: Factors on times.
     LAYERS = enum.auto()
     OUTPUT_LAYER = enum.auto()
@@ -58,59 +58,59 @@ class Doubt(enum.Enum):
 
 
 class Cases:
-    """The first case takes each doubt's first value. Every other value makes one more case."""
+    """The first case takes each uncertainty's first value. Every other value makes one more case."""
 
-    def __init__(self, values: Mapping[Doubt, Sequence[float]]) -> None:
+    def __init__(self, values: Mapping[Uncertainty, Sequence[float]]) -> None:
         self.count = 1 + sum(len(each) - 1 for each in values.values())
         self._values, first = {}, 1
-        for doubt, (likeliest, *others) in values.items():
-            self._values[doubt] = np.full(self.count, likeliest, dtype=float)
-            self._values[doubt][first : first + len(others)] = others
+        for uncertainty, (likeliest, *others) in values.items():
+            self._values[uncertainty] = np.full(self.count, likeliest, dtype=float)
+            self._values[uncertainty][first : first + len(others)] = others
             first += len(others)
 
-    def __getitem__(self, doubt: Doubt) -> Array:
+    def __getitem__(self, uncertainty: Uncertainty) -> Array:
         """By case."""
-        return self._values[doubt]
+        return self._values[uncertainty]
 
 
 def cases_of(
-    job: RecordedJob, measured: Measured, sizes: Sizes, has_layers: bool, fixed_share: float | None
+    job: RecordedJob, measured: Measured, sizes: ModelSizes, has_layers: bool, fixed_share: float | None
 ) -> Cases:
-    """Each doubt has its likeliest value, and then its extremes. These are our own estimates."""
+    """Each uncertainty has its likeliest value, and then its extremes. These are our own estimates."""
     current, method = job.configuration, job.configuration.recomputation.method
     shows_whole = has_layers and method in (RecomputeMethod.UNIFORM, RecomputeMethod.BLOCK)
     shows_selective = has_layers and method is RecomputeMethod.SELECTIVE
     shows_replicas = sizes.copies(current.dp_size)[0] > 1
     # Without a second size, the job may be bound by its work or by its launches.
     fixed = (0.15, 0, 1) if fixed_share is None else fixed_share + np.array([0, -0.02, 0.02])
-    # Detail steps are few, so noisy passes leave the layers' share of them in doubt.
+    # Detail steps are few, so noisy passes leave the layers' share of them uncertain.
     noise = float(np.clip(measured.spread.between_passes / 2, 0.03, 0.2))
     return Cases(
         {
-            Doubt.LAYERS: (1, 1 - noise, 1 + noise) if has_layers else (1, 0.93 - noise, 1.02 + noise),
-            Doubt.OUTPUT_LAYER: (1,) if has_layers or current.stages > 1 else (1, 0.3, 3),
-            Doubt.RECOMPUTATION: (1, 0.97, 1.03) if shows_whole else (1, 0.9, 1.12),
-            Doubt.SELECTIVE_RECOMPUTATION: (1, 0.9, 1.1) if shows_selective else (1, 0.3, 3),
-            Doubt.DATA_WAIT: (1, 0),
-            Doubt.TRANSFERS: (1, 0.2, 5) if measured.transfer_ms is None else (1, 0.8, 1.3),
-            Doubt.GATHER_WAIT: (1, 0.85, 1.15),
-            Doubt.REPLICA_LINK: (1, 0.9, 1.25) if shows_replicas else (1, 0.1, 4),
-            Doubt.GAPS: (1, 0.5, 2),
-            Doubt.PASS_COST: (0, 0.02 if has_layers else 0.06),
+            Uncertainty.LAYERS: (1, 1 - noise, 1 + noise) if has_layers else (1, 0.93 - noise, 1.02 + noise),
+            Uncertainty.OUTPUT_LAYER: (1,) if has_layers or current.stages > 1 else (1, 0.3, 3),
+            Uncertainty.RECOMPUTATION: (1, 0.97, 1.03) if shows_whole else (1, 0.9, 1.12),
+            Uncertainty.SELECTIVE_RECOMPUTATION: (1, 0.9, 1.1) if shows_selective else (1, 0.3, 3),
+            Uncertainty.DATA_WAIT: (1, 0),
+            Uncertainty.TRANSFERS: (1, 0.2, 5) if measured.transfer_ms is None else (1, 0.8, 1.3),
+            Uncertainty.GATHER_WAIT: (1, 0.85, 1.15),
+            Uncertainty.REPLICA_LINK: (1, 0.9, 1.25) if shows_replicas else (1, 0.1, 4),
+            Uncertainty.GAPS: (1, 0.5, 2),
+            Uncertainty.PASS_COST: (0, 0.02 if has_layers else 0.06),
             # Equal layers that are slower on a stage's only replica point to its device.
-            Doubt.STAGE_EXTRA: (1, 0) if has_layers and measured.replicas == 1 else (1,),
-            Doubt.EXTRA_CHUNK: (0, -1, 1),
-            Doubt.EXTRA_IN_LAYERS: (0, 1),
-            Doubt.ENDS_IN_LAYERS: (0, 1) if sizes.has_unlike_layers and not has_layers else (0,),
-            Doubt.SLOWEST_REPLICA: (0, 1),
-            Doubt.RING: (1, 0),
-            Doubt.FIXED_SYNC: (0, 0.5),
-            Doubt.LAST_BUCKET: (0.5, 0, 1),
-            Doubt.FIXED_IN_MICROBATCH: np.clip(fixed, 0, 1).tolist(),
+            Uncertainty.STAGE_EXTRA: (1, 0) if has_layers and measured.replicas == 1 else (1,),
+            Uncertainty.EXTRA_CHUNK: (0, -1, 1),
+            Uncertainty.EXTRA_IN_LAYERS: (0, 1),
+            Uncertainty.ENDS_IN_LAYERS: (0, 1) if sizes.has_unlike_layers and not has_layers else (0,),
+            Uncertainty.SLOWEST_REPLICA: (0, 1),
+            Uncertainty.RING: (1, 0),
+            Uncertainty.FIXED_SYNC: (0, 0.5),
+            Uncertainty.LAST_BUCKET: (0.5, 0, 1),
+            Uncertainty.FIXED_IN_MICROBATCH: np.clip(fixed, 0, 1).tolist(),
             # On CPUs, communication takes its time from the cores that compute.
-            Doubt.OVERLAP: (1, 0 if job.run.header.device_kind == "cpu" else 0.25),
-            Doubt.LAYER_OVERLAP: (0.5, 0, 1),
-            Doubt.UNSEEN_COMMUNICATION: (0.1, 0, 0.3),
+            Uncertainty.OVERLAP: (1, 0 if job.run.header.device_kind == "cpu" else 0.25),
+            Uncertainty.LAYER_OVERLAP: (0.5, 0, 1),
+            Uncertainty.UNSEEN_COMMUNICATION: (0.1, 0, 0.3),
         }
     )
 

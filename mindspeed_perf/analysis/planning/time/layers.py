@@ -11,14 +11,14 @@ from mindspeed_perf.analysis.details.breakdown import OTHER, LayerCost
 from mindspeed_perf.analysis.groups import members_of
 from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
 from mindspeed_perf.analysis.planning.time.measured import Measured
-from mindspeed_perf.analysis.planning.time.sizes import Sizes, by_position, by_stage
+from mindspeed_perf.analysis.planning.time.sizes import ModelSizes, by_position, by_stage
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.schema.details import ModelPart
 from mindspeed_perf.stacks.configuration.choices import Configuration, RecomputeMethod
 
 #: The rows of `Parts.ends`.
-EMBEDDING, MTP, OUTPUT = range(3)
-_ENDS = {ModelPart.EMBEDDING: EMBEDDING, ModelPart.MTP: MTP, ModelPart.OUTPUT_LAYER: OUTPUT}
+EMBEDDING_ROW, MTP_ROW, OUTPUT_ROW = range(3)
+_ENDS = {ModelPart.EMBEDDING: EMBEDDING_ROW, ModelPart.MTP: MTP_ROW, ModelPart.OUTPUT_LAYER: OUTPUT_ROW}
 # Layers of one kind on one stage that differ by less than this share, or than so many times the
 # spread of the passes, differ by noise.
 _DISTINCT_SHARE, _DISTINCT_SPREADS = 0.15, 4
@@ -83,7 +83,7 @@ def layer_stages(configuration: Configuration) -> Array:
     return np.repeat(np.arange(len(counts)) % configuration.stages, counts)
 
 
-def equal_layers(job: RecordedJob, measured: Measured, sizes: Sizes) -> Parts:
+def equal_layers(job: RecordedJob, measured: Measured, sizes: ModelSizes) -> Parts:
     """A stage's time beyond its layers is that of the embedding, MTP or the output layer."""
     current, placement = job.configuration, job.configuration.placement
     counts, end_stages = (
@@ -108,13 +108,13 @@ def equal_layers(job: RecordedJob, measured: Measured, sizes: Sizes) -> Parts:
     forward_ms, backward_ms = measured.passes_ms.T
     layer_forward_ms = layer_ms(forward_ms)
     repeated = by_stage(by_position(_repeated_share(current, sizes), placement), current.stages)
-    repeated[end_stages[MTP]] += sizes.mtp_layers * recomputes_mtp(current)
+    repeated[end_stages[MTP_ROW]] += sizes.mtp_layers * recomputes_mtp(current)
     backward_ms = _without_recomputation(backward_ms, repeated * layer_forward_ms)
     layer = np.array([layer_forward_ms, layer_ms(backward_ms)])
     beyond_ms = np.maximum(np.stack((forward_ms, backward_ms), axis=1) - np.outer(counts, layer), 0)
     ends = beyond_ms[end_stages] * (end_work / stage_end_work[end_stages])[:, None]
     # More than this is other work, which the stage keeps as its extra.
-    ends[EMBEDDING] = np.minimum(ends[EMBEDDING], _MOST_EMBEDDING_IN_LAYERS * layer)
+    ends[EMBEDDING_ROW] = np.minimum(ends[EMBEDDING_ROW], _MOST_EMBEDDING_IN_LAYERS * layer)
     layers = np.tile(layer, (counts.sum(), 1))
     return Parts(layers, ends, layers[:, 0], layers[:, 0] * sizes.core_share, fixed=0.0)
 
@@ -131,7 +131,7 @@ class _Timed(NamedTuple):
     other_ms: Array
 
 
-def measured_layers(job: RecordedJob, measured: Measured, sizes: Sizes) -> Parts | None:
+def measured_layers(job: RecordedJob, measured: Measured, sizes: ModelSizes) -> Parts | None:
     """None unless detail steps timed every layer."""
     current, timed = job.configuration, _timed(job, measured)
     if timed is None:
@@ -153,15 +153,15 @@ def measured_layers(job: RecordedJob, measured: Measured, sizes: Sizes) -> Parts
             passes[members, 1] += passes[members, 0] * np.median(shares[others])
     ends, fixed_ms = timed.ends[:, :2].copy(), float(timed.other_ms.min())
     # The last stage's other work is mostly the loss.
-    ends[OUTPUT, 0] += timed.other_ms[-1] - fixed_ms
+    ends[OUTPUT_ROW, 0] += timed.other_ms[-1] - fixed_ms
     ends[:, 1] += timed.ends[:, 2]
-    ends[MTP, 1] = _without_recomputation(ends[MTP, 1], ends[MTP, 0] * recomputes_mtp(current))
+    ends[MTP_ROW, 1] = _without_recomputation(ends[MTP_ROW, 1], ends[MTP_ROW, 0] * recomputes_mtp(current))
     return Parts(
         passes, ends, passes[:, 0] * whole, passes[:, 0] * selective, fixed_ms / (2 * current.chunks)
     )
 
 
-def _repeated_share(configuration: Configuration, sizes: Sizes) -> Array:
+def _repeated_share(configuration: Configuration, sizes: ModelSizes) -> Array:
     """By layer: how much of its forward should run twice."""
     is_selective = configuration.recomputation.method is RecomputeMethod.SELECTIVE
     return sizes.core_share if is_selective else recomputed(configuration).astype(float)

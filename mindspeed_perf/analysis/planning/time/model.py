@@ -16,7 +16,7 @@ from mindspeed_perf.analysis.planning.time.layers import ModelCosts, equal_layer
 from mindspeed_perf.analysis.planning.time.measured import measure
 from mindspeed_perf.analysis.planning.time.micro_batches import fixed_share
 from mindspeed_perf.analysis.planning.time.passes import Passes
-from mindspeed_perf.analysis.planning.time.sizes import Sizes
+from mindspeed_perf.analysis.planning.time.sizes import ModelSizes
 from mindspeed_perf.analysis.planning.time.step_costs import StepCostModel, overlaps_transfers
 from mindspeed_perf.analysis.planning.time.uneven import uneven_ms
 from mindspeed_perf.analysis.simulation.generated import StepCosts, generated_step, played_microbatches
@@ -61,7 +61,7 @@ class TimeModel:
         self._current = current = job.configuration
         self._measured = measured = measure(job)
         self.measured_ms = measured.step_ms
-        sizes, share = Sizes(job), fixed_share(job)
+        sizes, share = ModelSizes(job), fixed_share(job)
         self.knows_micro_batch_sizes = share is not None
         parts = measured_layers(job, measured, sizes)
         cases = cases_of(job, measured, sizes, parts is not None, share)
@@ -107,7 +107,7 @@ class TimeModel:
         step = generated_step(shape.schedule, shape.microbatches, shape.overlaps_transfers)
         # By row, configuration and case.
         fields = [np.stack(each, axis=1) for each in zip(*costs)]
-        # Most doubts do not bear on a given configuration, and their cases need no run.
+        # Most uncertainties do not bear on a given configuration, and their cases need no run.
         is_run = np.any([(field != field[..., :1]).any(axis=0) for field in fields], axis=0)
         is_run[:, 0] = True
         steps_ms = np.zeros(is_run.shape)
@@ -128,7 +128,7 @@ class TimeModel:
     def _estimate(self, configuration: Configuration, modelled_ms: Array) -> Estimate:
         current = self._current
         if configuration == current:
-            return Estimate.around(self.measured_ms, 0.0)
+            return Estimate(self.measured_ms, self.measured_ms, self.measured_ms)
         by_case_ms = (
             self._outside_ms + (self.measured_ms - self._outside_ms) * modelled_ms / self._modelled_ms
         )

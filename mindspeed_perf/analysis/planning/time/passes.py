@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
-from mindspeed_perf.analysis.planning.time.cases import Cases, Doubt
+from mindspeed_perf.analysis.planning.time.cases import Cases, Uncertainty
 from mindspeed_perf.analysis.planning.time.layers import (
-    EMBEDDING,
-    MTP,
-    OUTPUT,
+    EMBEDDING_ROW,
+    MTP_ROW,
+    OUTPUT_ROW,
     ModelCosts,
     PartCost,
     Parts,
@@ -32,12 +32,14 @@ class Passes:
     def __init__(self, job: RecordedJob, measured: Measured, parts: Parts, cases: Cases) -> None:
         self._current, self._cases, self._measured = job.configuration, cases, measured
         current, stages = job.configuration, job.configuration.stages
-        self._layers = parts.layers[..., None] * cases[Doubt.LAYERS]
-        self._recompute = parts.recompute[:, None] * cases[Doubt.LAYERS] * cases[Doubt.RECOMPUTATION]
-        self._selective = parts.selective[:, None] * cases[Doubt.SELECTIVE_RECOMPUTATION]
-        self._ends = parts.ends[..., None] * (1 - cases[Doubt.ENDS_IN_LAYERS])
-        self._ends[OUTPUT] *= cases[Doubt.OUTPUT_LAYER]
-        self._fixed = parts.fixed + cases[Doubt.PASS_COST] * parts.layers[:, 0].mean()
+        self._layers = parts.layers[..., None] * cases[Uncertainty.LAYERS]
+        self._recompute = (
+            parts.recompute[:, None] * cases[Uncertainty.LAYERS] * cases[Uncertainty.RECOMPUTATION]
+        )
+        self._selective = parts.selective[:, None] * cases[Uncertainty.SELECTIVE_RECOMPUTATION]
+        self._ends = parts.ends[..., None] * (1 - cases[Uncertainty.ENDS_IN_LAYERS])
+        self._ends[OUTPUT_ROW] *= cases[Uncertainty.OUTPUT_LAYER]
+        self._fixed = parts.fixed + cases[Uncertainty.PASS_COST] * parts.layers[:, 0].mean()
         self._exposed = {overlap: _exposed_share(job, axis) for overlap, axis in _LAYER_OVERLAPS.items()}
 
         # Every case must give the recorded stages their measured time.
@@ -46,14 +48,14 @@ class Passes:
         modelled_ms = by_stage(self._with_ends(current, layers), stages) + current.chunks * self._fixed
         extra_ms = measured.passes_ms - modelled_ms[..., 0]
         is_noise = abs(extra_ms.sum(axis=1)) < _LEAST_EXTRA * measured.passes_ms.sum(axis=1)
-        kept = ~is_noise[:, None, None] * cases[Doubt.STAGE_EXTRA]
+        kept = ~is_noise[:, None, None] * cases[Uncertainty.STAGE_EXTRA]
         #: By stage, for the forward and the backward.
         self._extra = kept * extra_ms[..., None] + modelled_ms[..., :1] - modelled_ms
         factor = np.maximum(1 + self._extra / np.maximum(in_layers_ms, 1e-9), 0.1)
         #: By layer: the factor that puts the same extra into its stage's layers.
         self._extra_factor = factor[layer_stages(current)]
         noise = np.where(is_noise, measured.passes_ms.sum(axis=1) / modelled_ms[..., 0].sum(axis=1), 1)
-        self._pace = (measured.slowest * noise)[:, None] ** cases[Doubt.SLOWEST_REPLICA]
+        self._pace = (measured.slowest * noise)[:, None] ** cases[Uncertainty.SLOWEST_REPLICA]
 
     def by_position(self, configuration: Configuration) -> Array:
         """For one microbatch: the forward and the backward."""
@@ -67,13 +69,13 @@ class Passes:
         passes = np.maximum(passes + self._fixed, 0) * self.micro_batch_factor(configuration)
         nearest = np.arange(stages * chunks) % stages * len(self._pace) // stages
         passes *= self._pace[nearest, None]
-        first_ms, last_ms = np.outer(self._data_ms(configuration), self._cases[Doubt.DATA_WAIT])
+        first_ms, last_ms = np.outer(self._data_ms(configuration), self._cases[Uncertainty.DATA_WAIT])
         passes[0, 0] += first_ms
         passes[-1, 0] += last_ms
         return np.asarray(passes)
 
     def micro_batch_factor(self, configuration: Configuration) -> Array:
-        fixed = self._cases[Doubt.FIXED_IN_MICROBATCH]
+        fixed = self._cases[Uncertainty.FIXED_IN_MICROBATCH]
         growth = configuration.micro_batch_size / self._current.micro_batch_size
         return np.asarray(fixed + (1 - fixed) * growth)
 
@@ -86,7 +88,7 @@ class Passes:
             factor, extra_ms = self._extra_factor[..., 0], np.zeros(configuration.stages)
         factor = factor * scale * self._overlap_factor(configuration)[0]
         layers, ends = self._layers[..., 0] * factor, self._ends_of(configuration)[..., 0] * scale
-        ends[[EMBEDDING, OUTPUT], 0] += self._data_ms(configuration)
+        ends[[EMBEDDING_ROW, OUTPUT_ROW], 0] += self._data_ms(configuration)
         is_selective = configuration.recomputation.method is RecomputeMethod.SELECTIVE
         embedding, mtp, output = (PartCost(*each) for each in ends.tolist())
         return ModelCosts(
@@ -104,11 +106,11 @@ class Passes:
         """In another pipeline, a stage's extra can only follow its layers."""
         if configuration.stages != self._current.stages:
             return 1.0
-        return self._cases[Doubt.EXTRA_IN_LAYERS] + self._cases[Doubt.ENDS_IN_LAYERS]
+        return self._cases[Uncertainty.EXTRA_IN_LAYERS] + self._cases[Uncertainty.ENDS_IN_LAYERS]
 
     def _shares_of_extra(self, chunks: int) -> Array:
         """By chunk."""
-        chunk = self._cases[Doubt.EXTRA_CHUNK]
+        chunk = self._cases[Uncertainty.EXTRA_CHUNK]
         shares = np.outer(np.ones(chunks), (chunk == 0) / chunks)
         shares[0] += chunk < 0
         shares[-1] += chunk > 0
@@ -124,7 +126,7 @@ class Passes:
 
     def _ends_of(self, configuration: Configuration) -> Array:
         ends = self._ends.copy()
-        ends[MTP, 1] += ends[MTP, 0] * recomputes_mtp(configuration)
+        ends[MTP_ROW, 1] += ends[MTP_ROW, 0] * recomputes_mtp(configuration)
         return np.asarray(ends)
 
     def _with_ends(self, configuration: Configuration, layers: Array) -> Array:
@@ -140,12 +142,12 @@ class Passes:
 
     def _overlap_factor(self, configuration: Configuration) -> Array:
         """On a layer's time, for TP and EP communication."""
-        factor, unseen = np.ones(self._cases.count), self._cases[Doubt.UNSEEN_COMMUNICATION]
+        factor, unseen = np.ones(self._cases.count), self._cases[Uncertainty.UNSEEN_COMMUNICATION]
         for overlap, exposed in self._exposed.items():
             if overlap in configuration.overlaps - self._current.overlaps:
                 # It hides a transfer only behind as much compute.
                 hidden = unseen if exposed is None else min(exposed, 1 - exposed)
-                factor *= 1 - hidden * self._cases[Doubt.LAYER_OVERLAP]
+                factor *= 1 - hidden * self._cases[Uncertainty.LAYER_OVERLAP]
             elif overlap in self._current.overlaps - configuration.overlaps:
                 factor *= 1 + unseen
         return factor

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
-from mindspeed_perf.analysis.planning.time.cases import Cases, Doubt
+from mindspeed_perf.analysis.planning.time.cases import Cases, Uncertainty
 from mindspeed_perf.analysis.planning.time.measured import Measured
-from mindspeed_perf.analysis.planning.time.sizes import Sizes, by_stage
+from mindspeed_perf.analysis.planning.time.sizes import ModelSizes, by_stage
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks.configuration.choices import Configuration, Overlap
 
@@ -40,7 +40,7 @@ class _Work(NamedTuple):
 
 class Replicas:
     def __init__(
-        self, job: RecordedJob, measured: Measured, sizes: Sizes, cases: Cases, backward_ms: Array
+        self, job: RecordedJob, measured: Measured, sizes: ModelSizes, cases: Cases, backward_ms: Array
     ) -> None:
         """`backward_ms` is by position of the recorded configuration."""
         self._current, self._options, self._sizes, self._cases = job.configuration, job.options, sizes, cases
@@ -70,7 +70,7 @@ class Replicas:
             configuration.dp_size == current.dp_size
             and configuration.distributed_optimizer == current.distributed_optimizer
         )
-        link = 1.0 if has_same_collectives else self._cases[Doubt.REPLICA_LINK]
+        link = 1.0 if has_same_collectives else self._cases[Uncertainty.REPLICA_LINK]
         sync_ms, gather_ms = work.synced * self.sync_rate * link, work.gathered * self._gather_rate * link
         stage_sync_ms, stage_gather_ms = by_stage(sync_ms, stages), by_stage(gather_ms, stages)
         wait_ms, lead_in_ms = np.zeros(gather_ms.shape), np.zeros(stage_gather_ms.shape)
@@ -80,7 +80,7 @@ class Replicas:
         if Overlap.PARAMETERS in configuration.overlaps:
             working = self._working(Overlap.PARAMETERS)
             wait_ms = working * _exposed_gather_ms(configuration, gather_ms, forward_ms, work.early_share)
-            wait_ms *= self._cases[Doubt.GATHER_WAIT]
+            wait_ms *= self._cases[Uncertainty.GATHER_WAIT]
             stage_gather_ms *= 1 - working
             if configuration.chunks > 1:
                 # The schedule starts these with the step. Otherwise each stage starts its own only with its
@@ -90,11 +90,11 @@ class Replicas:
         return ReplicaCosts(wait_ms, lead_in_ms, stage_sync_ms + self._local_ms, optimizer_ms)
 
     def _working(self, overlap: Overlap) -> Array | float:
-        """Only an overlap that the run lacks is in doubt."""
-        return 1.0 if overlap in self._current.overlaps else self._cases[Doubt.OVERLAP]
+        """Only an overlap that the run lacks is uncertain."""
+        return 1.0 if overlap in self._current.overlaps else self._cases[Uncertainty.OVERLAP]
 
     def _work(self, configuration: Configuration) -> _Work:
-        sizes, fixed, ring = self._sizes, self._cases[Doubt.FIXED_SYNC], self._cases[Doubt.RING]
+        sizes, fixed, ring = self._sizes, self._cases[Uncertainty.FIXED_SYNC], self._cases[Uncertainty.RING]
         parameters, copies = sizes.parameters(configuration.placement), sizes.copies(configuration.dp_size)
         is_sharded = configuration.distributed_optimizer
         # The fixed share stays as on the recorded mean stage.
@@ -120,7 +120,7 @@ class Replicas:
             bucket = parameters[:: configuration.stages].sum() / buckets
         total, embedding = parameters[0].sum(), self._sizes.embedding
         # The embedding's gradient comes last, and joins a bucket that is partly full.
-        last = embedding + bucket * self._cases[Doubt.LAST_BUCKET]
+        last = embedding + bucket * self._cases[Uncertainty.LAST_BUCKET]
         return np.asarray(np.maximum(1 - last / total, 0) * (total - embedding > bucket))
 
     def _fitted_rate(self, work: _Work, measured_ms: Array, backward_ms: Array) -> Array:
@@ -148,7 +148,7 @@ def _exposed_sync_ms(
     """By stage. A chunk's sync starts with its last backward, and the chunks before it run on beside it."""
     shape = (configuration.chunks, configuration.stages, -1)
     sync_ms, backward_ms = sync_ms.reshape(shape), backward_ms.reshape(shape)
-    exposed_ms = sync_ms.cumsum(axis=0) - _group_size(configuration) * (
+    exposed_ms = sync_ms.cumsum(axis=0) - configuration.group_size * (
         backward_ms.cumsum(axis=0) - backward_ms
     )
     exposed_ms[0, 0] -= np.minimum(sync_ms[0, 0], backward_ms[0, 0]) * early_share
@@ -161,11 +161,5 @@ def _exposed_gather_ms(
     """By position. A later chunk's gather runs beside the forwards of the chunk before it."""
     stages, exposed_ms = configuration.stages, gather_ms.copy()
     exposed_ms[0] -= np.minimum(gather_ms[0], forward_ms[0]) * early_share
-    exposed_ms[stages:] = np.maximum(
-        gather_ms[stages:] - _group_size(configuration) * forward_ms[:-stages], 0
-    )
+    exposed_ms[stages:] = np.maximum(gather_ms[stages:] - configuration.group_size * forward_ms[:-stages], 0)
     return exposed_ms
-
-
-def _group_size(configuration: Configuration) -> int:
-    return configuration.microbatch_group or configuration.stages

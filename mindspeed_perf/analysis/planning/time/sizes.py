@@ -26,7 +26,7 @@ def by_stage(values: Array, stages: int) -> Array:
     return np.asarray(values.reshape(-1, stages, *values.shape[1:]).sum(axis=0))
 
 
-class Sizes:
+class ModelSizes:
     def __init__(self, job: RecordedJob) -> None:
         model, arguments, layout = job.run.header.model, job.options.arguments, job.run.layout
         layers = sum(job.configuration.placement.layers)
@@ -51,8 +51,7 @@ class Sizes:
         self.embedding = vocabulary / layout.tp_size
         self._copies_per_replica = layout.cp_size * np.array([1, layout.tp_size / expert_shards])
 
-        self.parameter_bytes = 4 if arguments.get("bf16") is False and not arguments.get("fp16") else 2
-        self.gradient_bytes = 2 if arguments.get("fp16") or arguments.get("grad_reduce_in_bf16") else 4
+        self.parameter_bytes, self.gradient_bytes = job.options.parameter_bytes, job.options.gradient_bytes
         shards = layout.cp_size * (layout.tp_size if arguments.get("sequence_parallel") else 1)
         #: Between two stages, at the recorded micro-batch size.
         self.message_bytes = (
@@ -67,10 +66,8 @@ class Sizes:
             parameters[-1, 0] += self.embedding
         if self.mtp_count:
             parameters[placement.mtp_position] += self._mtp
-            # MTP embeds tokens too, with a copy of its own unless the tied output layer is at hand.
-            parameters[placement.mtp_position, 0] += self.embedding * (
-                placement.stages > 1 and not self.is_tied
-            )
+            if placement.stages > 1:  # MTP embeds tokens too, with a copy of its own.
+                parameters[placement.mtp_position, 0] += self.embedding
         return parameters
 
     def copies(self, dp_size: int) -> Array:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
-from mindspeed_perf.analysis.planning.time.cases import Cases, Doubt
+from mindspeed_perf.analysis.planning.time.cases import Cases, Uncertainty
 from mindspeed_perf.analysis.planning.time.measured import Measured
 from mindspeed_perf.analysis.planning.time.passes import Passes
 from mindspeed_perf.analysis.planning.time.replicas import Replicas
-from mindspeed_perf.analysis.planning.time.sizes import Sizes
+from mindspeed_perf.analysis.planning.time.sizes import ModelSizes
 from mindspeed_perf.analysis.simulation.generated import StepCosts
 from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.stacks.configuration.choices import Configuration, Overlap, Refusal
@@ -17,7 +17,7 @@ from mindspeed_perf.stacks.configuration.choices import Configuration, Overlap, 
 
 class StepCostModel:
     def __init__(
-        self, job: RecordedJob, measured: Measured, sizes: Sizes, cases: Cases, passes: Passes
+        self, job: RecordedJob, measured: Measured, sizes: ModelSizes, cases: Cases, passes: Passes
     ) -> None:
         self._current, self._measured, self._sizes = job.configuration, measured, sizes
         self._cases, self._passes = cases, passes
@@ -27,9 +27,11 @@ class StepCostModel:
             healthy_ms = slowest_ms = self._replicas.sync_rate[:1] * sizes.message_bytes
         else:
             healthy_ms, slowest_ms = measured.transfer_ms.T
-        by_case_ms = healthy_ms[:, None] + np.outer(slowest_ms - healthy_ms, cases[Doubt.SLOWEST_REPLICA])
+        by_case_ms = healthy_ms[:, None] + np.outer(
+            slowest_ms - healthy_ms, cases[Uncertainty.SLOWEST_REPLICA]
+        )
         #: By link of the recorded pipeline.
-        self._transfer_ms = by_case_ms * cases[Doubt.TRANSFERS]
+        self._transfer_ms = by_case_ms * cases[Uncertainty.TRANSFERS]
 
     def of(self, configuration: Configuration) -> StepCosts:
         """Raises `Refusal` if it needs more of a link between devices, and the run timed none."""
@@ -44,10 +46,10 @@ class StepCostModel:
         transfer_ms = self._transfer_ms[links] * self._passes.micro_batch_factor(configuration)
         is_same_kind = _kind_of_schedule(configuration) == _kind_of_schedule(current)
         passes_ms = self._passes.by_position(configuration)
-        passes_ms += self._measured.gap_ms * (1.0 if is_same_kind else cases[Doubt.GAPS])
+        passes_ms += self._measured.gap_ms * (1.0 if is_same_kind else cases[Uncertainty.GAPS])
         if overlaps_transfers(configuration) and not overlaps_transfers(current):
             # Where the overlap fails, a forward and a backward share one exchange.
-            lost_ms = transfer_ms / 2 * (1 - cases[Doubt.OVERLAP])
+            lost_ms = transfer_ms / 2 * (1 - cases[Uncertainty.OVERLAP])
             passes_ms += np.tile(lost_ms, (configuration.chunks, 1))[:, None]
         forward_ms, backward_ms = passes_ms[:, 0], passes_ms[:, 1]
         return StepCosts(
