@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Sequence
 
 from mindspeed_perf.analysis.diagnosis import diagnose
 from mindspeed_perf.analysis.finding import Evidence, Finding
 from mindspeed_perf.analysis.notes import Note
+from mindspeed_perf.analysis.planning.left_out import SplitKept
 from mindspeed_perf.analysis.planning.planner import Prediction, planner_for
-from mindspeed_perf.analysis.planning.search import search_with_notes
+from mindspeed_perf.analysis.planning.search import EVERY_CHOICE, Choice, search_with_notes
 from mindspeed_perf.analysis.sources.configurations import speed_changes
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch
 from mindspeed_perf.analysis.sources.rank_log import Array
@@ -38,6 +40,8 @@ class Plan:
     #: The steps that the predictions are made from.
     run: StepTable
     rows: Array
+    #: Below that of `current` while the batch size ramps up.
+    recorded_batch_size: int
     current: Prediction
     #: The best first.
     candidates: list[Prediction]
@@ -64,22 +68,35 @@ class Plan:
 def make_plan(run: StepTable, rows: Array, question: Question) -> Plan:
     """Raises `Refusal`."""
     planner = planner_for(run, rows)
+    faults = [
+        finding
+        for finding in diagnose(*run.latest_configuration(rows)).continuing_faults
+        if finding.cause not in _NO_FAULT_TO_FIX_FIRST
+    ]
     left_out: list[Note] = []
     if question.is_what_if:
         candidates = [planner.what_if(question.flags, question.devices, question.without)]
     else:
-        candidates, left_out = search_with_notes(planner, devices=question.devices)
+        keeps_split = _has_a_slow_stage(faults, planner.configuration.dp_size)
+        vary = EVERY_CHOICE - {Choice.SPLIT} if keeps_split else EVERY_CHOICE
+        candidates, left_out = search_with_notes(planner, vary, question.devices)
+        left_out += [SplitKept()] if keeps_split else []
     return Plan(
         question=question,
         run=planner.job.run,
         rows=planner.job.rows,
+        recorded_batch_size=planner.job.configuration.global_batch_size,
         current=planner.current,
         candidates=candidates,
         device_bytes=planner.memory.device_bytes,
-        faults=[
-            finding
-            for finding in diagnose(*run.latest_configuration(rows)).continuing_faults
-            if finding.cause not in _NO_FAULT_TO_FIX_FIRST
-        ],
+        faults=faults,
         notes=[*left_out, *planner.notes, *run.notes],
     )
+
+
+def _has_a_slow_stage(faults: list[Finding[Evidence]], dp_size: int) -> bool:
+    """Where most replicas of a stage have a slow device, the planner takes their time for work."""
+    replicas = {
+        (place.stage, place.dp_rank) for each in faults if each.cause == "slow_rank" for place in each.places
+    }
+    return max(Counter(stage for stage, _ in replicas).values(), default=0) > dp_size / 2

@@ -9,20 +9,17 @@ import numpy as np
 
 from mindspeed_perf.analysis.changed_settings import ChangedSetting
 from mindspeed_perf.analysis.configuration_changes import ConfigurationChange
-from mindspeed_perf.analysis.numbers import int_or_none, median
 from mindspeed_perf.analysis.planning.estimate import Estimate
-from mindspeed_perf.analysis.planning.planner import planner_for
-from mindspeed_perf.analysis.simulation.schedules import schedule_named
+from mindspeed_perf.analysis.planning.planner import Planner
+from mindspeed_perf.analysis.planning.recorded_job import configuration_of, recorded_job
 from mindspeed_perf.analysis.sources.detail_steps import some_detail_steps
 from mindspeed_perf.analysis.sources.job_steps import Window, is_inside, latest_attempts
 from mindspeed_perf.analysis.sources.launches import RecordedLaunch, latest_that_trained
 from mindspeed_perf.analysis.sources.run import read_table
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import Summary
-from mindspeed_perf.stacks.configuration.choices import Configuration, Refusal
-from mindspeed_perf.stacks.configuration.reading import read_configuration
+from mindspeed_perf.stacks.configuration.choices import Refusal
 from mindspeed_perf.stacks.configuration.words import belongs_to_a_configuration
-from mindspeed_perf.stacks.launch_options import LaunchOptions
 
 #: By the name of the launch that began with the change.
 KeptGains = Dict[str, Optional[Estimate]]
@@ -63,27 +60,14 @@ def _predicted_gain(run: StepTable, change: ConfigurationChange) -> Estimate | N
         return None
     index = [launch.name for launch in run.launches].index(change.launch)
     try:
-        target = _configuration_of(run.launches[index])
+        target = configuration_of(run.launches[index])
         earlier = _latest_steps(run.title, run.launches[:index], change.steps_before)
-        planner = planner_for(earlier, earlier.rows())
-        if target == planner.job.configuration:
+        planner = Planner(recorded_job(earlier, earlier.rows()), at_full_batch=False)
+        if target == planner.configuration:
             return None
         return planner.predict([target])[0].gain
     except Refusal:
         return None
-
-
-def _configuration_of(launch: RecordedLaunch) -> Configuration:
-    header, file = launch.first.header, launch.typical_log.file
-    layout = header.layout
-    if schedule_named(layout.schedule, layout.stages, layout.chunks) is None:
-        raise Refusal(f"the schedule {layout.schedule} cannot be predicted")
-    assert file is not None
-    microbatches = median(file.figures(launch.steps[:1]).column("microbatches"))
-    options = LaunchOptions(
-        header.arguments, header.accepts or (), header.versions, layout.stages, layout.chunks
-    )
-    return read_configuration(options, layout, microbatches=int_or_none(microbatches))
 
 
 def _latest_steps(title: str, launches: list[RecordedLaunch], window: Window) -> StepTable:

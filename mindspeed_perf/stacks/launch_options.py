@@ -45,6 +45,8 @@ class LaunchOptions:
     versions: Mapping[str, Any]
     stages: int
     chunks: int
+    #: A ramp-up or a schedule of batch sizes has ended, and a checkpoint lies beyond it.
+    resumes_at_full_batch: bool = False
 
     def count(self, argument: str) -> int | None:
         """The argument, if it is a positive integer."""

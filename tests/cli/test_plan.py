@@ -178,8 +178,8 @@ def test_what_the_planner_cannot_model_has_no_prediction(changes):
 
 
 def test_watch_predicts_a_restart_once(monkeypatch):
-    calls, planner_for = [], predicted_gains.planner_for
-    monkeypatch.setattr(predicted_gains, "planner_for", lambda *run: calls.append(1) or planner_for(*run))
+    calls, recorded_job = [], predicted_gains.recorded_job
+    monkeypatch.setattr(predicted_gains, "recorded_job", lambda *run: calls.append(1) or recorded_job(*run))
     first = JOB.but(steps=5)
     second = restarted(first, layer_split=(5, 3))
     write_run("run", first)

@@ -10,6 +10,7 @@ import numpy as np
 
 from mindspeed_perf.analysis.details.breakdown import Breakdown
 from mindspeed_perf.analysis.groups import by_group
+from mindspeed_perf.analysis.health.out_of_memory import deaths_in
 from mindspeed_perf.analysis.job_facts import rank_attribute
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.numbers import largest, median
@@ -120,4 +121,6 @@ class Advisor:
     def _answers(self) -> _Answers:
         if self._kept is None:
             return {}
-        return self._kept.still_true(self._run, self._rows, (self._graph is None, self._breakdown is None))
+        launches = self._run.launches
+        inputs = self._graph is None, self._breakdown is None, len(launches), bool(deaths_in(launches[-1]))
+        return self._kept.still_true(self._run, self._rows, inputs)

@@ -16,7 +16,7 @@ from mindspeed_perf.analysis.numbers import largest, mean, median, ratio
 from mindspeed_perf.analysis.planning.planner import Planner, Prediction
 from mindspeed_perf.analysis.planning.search import Choice, search
 from mindspeed_perf.analysis.simulation.schedules import Schedule
-from mindspeed_perf.stacks.configuration.checks import batch_size_varies
+from mindspeed_perf.stacks.configuration.growing_batch import batch_size_varies
 from mindspeed_perf.stacks.launch_options import GLOBAL_BATCH_FLAG, FlagChange
 
 _LEAST_GAIN = 0.01
@@ -31,6 +31,8 @@ class Bubble(Evidence):
     #: One of the two is advised to grow, unless neither would fit.
     advised_chunks: int
     advised_microbatches: int
+    #: The job's own ramp-up leads to those microbatches.
+    grows_by_itself: bool = False
 
 
 def find(context: Context) -> list[Finding[Bubble]]:
@@ -42,6 +44,8 @@ def find(context: Context) -> list[Finding[Bubble]]:
     share_of_step = float(np.clip(ratio(schedule_ms, context.step_ms), 0, 1))
     if not share_of_step * schedule.bubble_fraction(bubble.microbatches) >= _LEAST_GAIN:
         return []
+    if batch_size_varies(context.options) and (growing := _with_full_batch(context, bubble, share_of_step)):
+        return growing
     if (interleaved := _interleaved(context)) is not None:
         bubble = replace(bubble, advised_chunks=interleaved.configuration.chunks)
         return [Finding(bubble, [], context.throughout, interleaved.gain.value, Remedy.of(interleaved))]
@@ -70,7 +74,7 @@ def _is_short_of_memory(context: Context) -> bool:
 
 
 def _more_chunks(planner: Planner, moves_layers: bool) -> Prediction | None:
-    current = planner.job.configuration
+    current = planner.configuration
     is_uneven = moves_layers or len(set(current.placement.layers)) > 1
     vary = (Choice.INTERLEAVING, Choice.SPLIT) if is_uneven else (Choice.INTERLEAVING,)
     found = search(planner, vary, most=1)
@@ -79,10 +83,27 @@ def _more_chunks(planner: Planner, moves_layers: bool) -> Prediction | None:
     )
 
 
+def _with_full_batch(context: Context, bubble: Bubble, share_of_step: float) -> list[Finding[Bubble]]:
+    """Empty unless the batch size is still growing."""
+    full = context.advisor.ask(_full_microbatches)
+    if isinstance(full, NoAnswer) or full <= bubble.microbatches:
+        return []
+    later = replace(bubble, advised_microbatches=full, grows_by_itself=True)
+    return [Finding(later, [], context.throughout, share_of_step * _gain_by_formula(later))]
+
+
+def _full_microbatches(planner: Planner) -> int:
+    return planner.configuration.microbatches
+
+
+def _gain_by_formula(bubble: Bubble) -> float:
+    now, then = map(bubble.schedule.bubble_fraction, (bubble.microbatches, bubble.advised_microbatches))
+    return 1 - (1 - now) / (1 - then)
+
+
 def _with_larger_batch(context: Context, bubble: Bubble, share_of_step: float) -> list[Finding[Bubble]]:
     larger = replace(bubble, advised_microbatches=2 * bubble.microbatches)
-    now, then = map(bubble.schedule.bubble_fraction, (bubble.microbatches, larger.advised_microbatches))
-    by_formula = share_of_step * (1 - (1 - now) / (1 - then))
+    by_formula = share_of_step * _gain_by_formula(larger)
     if by_formula < _LEAST_GAIN:
         return []
     doubled = context.advisor.ask(_double_batch)
@@ -100,7 +121,7 @@ def _with_larger_batch(context: Context, bubble: Bubble, share_of_step: float) -
 
 def _double_batch(planner: Planner) -> Prediction | None:
     """None if it may not fit: with fewer microbatches than stages, more of them are then in flight."""
-    current = planner.job.configuration
+    current = planner.configuration
     (doubled,) = planner.predict([replace(current, global_batch_size=2 * current.global_batch_size)])
     peaks = zip(doubled.peak_bytes or (), planner.current.peak_bytes or ())
     return (

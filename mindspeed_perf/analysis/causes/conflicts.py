@@ -27,7 +27,7 @@ def with_conflicts(findings: list[Finding[Evidence]], advisor: Advisor) -> list[
 
 
 def _can_be_combined(planner: Planner, *changes: tuple[FlagChange, Placement]) -> bool:
-    if len({placement for _, placement in changes} - {planner.job.configuration.placement}) > 1:
+    if len({placement for _, placement in changes} - {planner.configuration.placement}) > 1:
         return False
     add = [word for flags, _ in changes for word in flags.add]
     remove = [flag for flags, _ in changes for flag in flags.remove]

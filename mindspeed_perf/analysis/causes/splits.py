@@ -62,7 +62,7 @@ def rows_without_a_slow_stage(context: Context) -> Array:
 
 
 def best_split(planner: Planner) -> AdvisedSplit | NoSplit:
-    current = planner.job.configuration
+    current = planner.configuration
     listed, notes = search_with_notes(planner, (Choice.SPLIT,), most=1)
     some_did_not_fit = any(isinstance(note, (MayNotFit, NothingFits)) for note in notes)
     # Another fault widens the planner's ranges. The replay then judges what it is not sure of.

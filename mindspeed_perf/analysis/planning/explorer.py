@@ -60,7 +60,7 @@ class Explorer:
 
     def __init__(self, planner: Planner, devices: int | None, must_change: bool) -> None:
         self._planner, self._devices, self._must_change = planner, devices, must_change
-        self._current = planner.job.configuration
+        self._current = planner.configuration
         #: None for one that was refused.
         self._predictions: dict[Configuration, Prediction | None] = {}
         self._changes: dict[Configuration, frozenset[Choice]] = {}
@@ -69,7 +69,7 @@ class Explorer:
         #: Why some configurations that the stack accepts could not be predicted.
         self.refusal: Refusal | None = None
         rough_ms = Placer(planner, self._current, varies_split=False).quickest.rough_ms
-        self._rough_scale = min(1.0, planner.time.measured_ms / rough_ms) * (1 - _FORMULA_ERROR)
+        self._rough_scale = min(1.0, planner.current.step_ms.value / rough_ms) * (1 - _FORMULA_ERROR)
 
     def predictions(self, vary: frozenset[Choice]) -> list[Prediction]:
         """All so far that change no other choice, the quickest first."""
@@ -150,7 +150,7 @@ class Explorer:
         best = next(filter(self.is_advisable, self.predictions(vary)), None)
         if best is not None:
             return best.step_ms.value
-        return math.inf if self._must_change else self._planner.time.measured_ms
+        return math.inf if self._must_change else self._planner.current.step_ms.value
 
     def _first_looks(self, pipelines: list[Configuration], variants: Variants) -> Iterator[_Look]:
         for pipeline in pipelines:

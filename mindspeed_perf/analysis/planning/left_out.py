@@ -30,3 +30,13 @@ class ListedToFit(Note):
 @dataclass(frozen=True)
 class NothingFits(Note):
     """The job is short of memory or moves to other devices, and no configuration surely fits."""
+
+
+@dataclass(frozen=True)
+class SplitKept(Note):
+    """A stage has slow devices, which another split would only work around."""
+
+
+@dataclass(frozen=True)
+class SuitsEveryBatchSize(Note):
+    """The smaller sizes of a ramp-up or a schedule rule out many pipelines."""

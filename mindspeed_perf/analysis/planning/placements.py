@@ -50,7 +50,7 @@ class Placer:
         self._memory, self._configuration = planner.memory, configuration
         self.time = RoughTime(configuration, planner.time.costs(configuration))
         stages, chunks = configuration.stages, configuration.chunks
-        plain = plain_placements(planner.job.configuration, stages, chunks)
+        plain = plain_placements(planner.configuration, stages, chunks)
         self._plain = {placement.layers: placement for placement in plain}
         rules = split_rules(planner.job.options, stages, chunks, configuration.recomputation)
         self._rules = [rule for rule in rules if varies_split and rule.kind is not SplitKind.EVEN]

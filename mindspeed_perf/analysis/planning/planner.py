@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Sequence
 
@@ -18,6 +18,7 @@ from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.stacks.configuration.choices import Configuration, Refusal
 from mindspeed_perf.stacks.configuration.consequences import Consequences, consequences
 from mindspeed_perf.stacks.configuration.flags import flags_for
+from mindspeed_perf.stacks.configuration.growing_batch import full_batch_size
 from mindspeed_perf.stacks.configuration.what_if import what_if
 from mindspeed_perf.stacks.launch_options import FlagChange
 
@@ -37,8 +38,14 @@ class Prediction:
 
 
 class Planner:
-    def __init__(self, job: RecordedJob) -> None:
+    def __init__(self, job: RecordedJob, at_full_batch: bool = True) -> None:
+        """While the batch size ramps up, it plans for the full size: most of the job will run with that."""
         self.job = job
+        #: The job as it is, which gains and flags start from.
+        self.configuration = job.configuration
+        if at_full_batch:
+            full = full_batch_size(job.options, job.configuration)
+            self.configuration = replace(job.configuration, global_batch_size=full)
         self.time, self.memory = TimeModel(job), MemoryModel(job)
         self.runs_on_cpu = job.run.header.device_kind == "cpu"
         self._flags: dict[Configuration, FlagChange] = {}
@@ -50,8 +57,8 @@ class Planner:
 
     @cached_property
     def current(self) -> Prediction:
-        (step_ms,) = self.time.step_ms([self.job.configuration])
-        return self._prediction(self.job.configuration, FlagChange(), step_ms)
+        (step_ms,) = self.time.step_ms([self.configuration])
+        return self._prediction(self.configuration, FlagChange(), step_ms)
 
     def predict(self, configurations: Sequence[Configuration]) -> list[Prediction]:
         """Raises `Refusal` if the stack would refuse one of them."""
@@ -63,7 +70,7 @@ class Planner:
     ) -> Prediction:
         """The launch with Megatron's flags in `words` laid over it, and those in `without` taken away."""
         job = self.job
-        target, flags = what_if(job.options, job.run.layout, job.configuration, words, devices, without)
+        target, flags = what_if(job.options, job.run.layout, self.configuration, words, devices, without)
         return self._prediction(target, flags, self.time.step_ms([target])[0])
 
     def flags(self, configuration: Configuration) -> FlagChange:
@@ -71,7 +78,7 @@ class Planner:
         if configuration not in self._flags:
             job = self.job
             self._flags[configuration] = flags_for(
-                job.options, job.run.layout, job.configuration, configuration
+                job.options, job.run.layout, self.configuration, configuration
             )
         return self._flags[configuration]
 
@@ -88,10 +95,10 @@ class Planner:
         return prediction.fit in (Fit.YES, Fit.UNKNOWN)
 
     def _gain(self, configuration: Configuration, step_ms: Estimate) -> Estimate:
-        current = self.job.configuration
+        current = self.configuration
         if configuration == current:
             return Estimate(0.0, 0.0, 0.0)
-        now_ms = self.time.measured_ms * configuration.global_batch_size / current.global_batch_size
+        now_ms = self.current.step_ms.value * configuration.global_batch_size / current.global_batch_size
         return Estimate(1 - step_ms.value / now_ms, 1 - step_ms.high / now_ms, 1 - step_ms.low / now_ms)
 
     def _prediction(self, configuration: Configuration, flags: FlagChange, step_ms: Estimate) -> Prediction:
@@ -102,7 +109,7 @@ class Planner:
             self._gain(configuration, step_ms),
             self.memory.peak_bytes(configuration),
             self.memory.fits(configuration),
-            consequences(self.job.options, self.job.configuration, configuration),
+            consequences(self.job.options, self.configuration, configuration),
         )
 
 

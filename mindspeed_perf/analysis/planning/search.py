@@ -8,10 +8,17 @@ from typing import Callable, Collection, NamedTuple
 from mindspeed_perf.analysis.notes import Note
 from mindspeed_perf.analysis.planning.changes import Choice as Choice
 from mindspeed_perf.analysis.planning.explorer import LEAST_GAIN, Explorer
-from mindspeed_perf.analysis.planning.left_out import ListedToFit, MayBeFaster, MayNotFit, NothingFits
+from mindspeed_perf.analysis.planning.left_out import (
+    ListedToFit,
+    MayBeFaster,
+    MayNotFit,
+    NothingFits,
+    SuitsEveryBatchSize,
+)
 from mindspeed_perf.analysis.planning.memory import Fit
 from mindspeed_perf.analysis.planning.planner import Planner, Prediction
 from mindspeed_perf.stacks.configuration.consequences import NumbersChange
+from mindspeed_perf.stacks.configuration.growing_batch import RAMP, SCHEDULE
 
 EVERY_CHOICE = frozenset(Choice)
 #: Step times within this share count as equal, and the smaller change wins.
@@ -44,9 +51,10 @@ def search_with_notes(
 
 class _Search:
     def __init__(self, planner: Planner, vary: Collection[Choice], devices: int | None) -> None:
-        self._planner, self._current = planner, planner.job.configuration
+        self._planner, self._current = planner, planner.configuration
         self._keeps_devices = devices in (None, planner.job.run.layout.world_size)
-        self._must_change = planner.memory.is_short or not self._keeps_devices
+        is_short = planner.memory.is_short or planner.current.fit is Fit.NO
+        self._must_change = is_short or not self._keeps_devices
         self._explorer = Explorer(planner, devices, self._must_change)
         self._asked = self._vary = frozenset(vary)
         if not planner.time.knows_micro_batch_sizes:
@@ -80,6 +88,9 @@ class _Search:
             notes.append(NothingFits())
         elif self._must_change and self._keeps_devices:
             notes.append(ListedToFit())
+        options = self._planner.job.options
+        if any(map(options.arguments.get, (RAMP, SCHEDULE))) and not options.resumes_at_full_batch:
+            notes.append(SuitsEveryBatchSize())
         least_gain = LEAST_GAIN + (listed[0].gain.value if listed else 0)
         faster = [each for each in self._explorer.predictions(self._vary) if each.gain.value >= least_gain]
         if unsafe := [each for each in faster if each.gain.low > 0 and not self._planner.is_safe(each)]:

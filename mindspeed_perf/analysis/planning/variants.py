@@ -35,7 +35,7 @@ class Variants:
     ) -> None:
         """`placers` are kept from one set of choices to the next."""
         self._planner, self.vary, self._placers = planner, vary, placers
-        self._current = current = planner.job.configuration
+        self._current = current = planner.configuration
         self._layers = sum(current.placement.layers)
         layout = planner.job.run.layout
         #: TP and CP groups, which are to be shared out between stages and replicas.

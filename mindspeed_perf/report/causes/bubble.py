@@ -24,6 +24,11 @@ def _bubble(bubble: Bubble, finding: Finding[Any]) -> Description:
     )
     if chunks > schedule.chunks:
         advice = f"Interleave {chunks} chunks. {flags_sentence(remedy)}{peak_sentence(remedy)}"
+    elif bubble.grows_by_itself:
+        advice = (
+            f"Nothing needs to change: the batch grows by itself, to {microbatches} microbatches a step. "
+            "`mindspeed-perf plan` plans for that size."
+        )
     elif microbatches > bubble.microbatches:
         how = f" with {shlex.join(remedy.flags.add)}" if remedy.flags.add else ""
         how += f" and without {' and '.join(remedy.flags.remove)}" if remedy.flags.remove else ""

@@ -40,6 +40,7 @@ def _exposed_communication(exposed: ExposedCommunication, finding: Finding[Any])
             "" if exposed.hidden_fraction is None else f", which saves about {exposed.hidden_fraction:.0%}"
         )
         warning = "" if axis == "pp" else _LAST_DIGITS
+        warning += " Convert the checkpoint first." if finding.remedy.convert_checkpoint else ""
         advice = f"{change} to hide {how_much} behind compute{limit}.{warning} {advice}"
     elif exposed.overlap_may_not_fit:
         advice += " Overlapping them with compute needs memory that a stage may not have."

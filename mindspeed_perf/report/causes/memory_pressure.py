@@ -95,13 +95,13 @@ def _advice(memory: MemoryPressure, finding: Finding[Any]) -> str:
         return _LOOK_OUTSIDE
     if memory.shortage is Shortage.FRAGMENTED:
         return _against_fragmentation(memory, setting)
-    free = _to_free_memory(finding.remedy)
+    free = _to_free_memory(finding.remedy, cleans=memory.cleaning_ms is not None)
     if setting and memory.usage.unused_fraction >= MUCH_UNUSED:
         return f"{free} Much is also lost to fragmentation. {_against_fragmentation(memory, setting)}"
     return free
 
 
-def _to_free_memory(remedy: Remedy) -> str:
+def _to_free_memory(remedy: Remedy, cleans: bool) -> str:
     if remedy.prediction is None:
         return _FREE_MEMORY
     gain = remedy.prediction.gain.value
@@ -110,7 +110,8 @@ def _to_free_memory(remedy: Remedy) -> str:
         if abs(gain) >= 0.005
         else "as long as now"
     )
-    return f"{flags_sentence(remedy)}{peak_sentence(remedy)} A step then takes {cost}."
+    apart = ", not counting the cleaning that it saves" if cleans else ""
+    return f"{flags_sentence(remedy)}{peak_sentence(remedy)} A step then takes {cost}{apart}."
 
 
 def _against_fragmentation(memory: MemoryPressure, setting: str) -> str:

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import shlex
 
-from mindspeed_perf.analysis.planning.left_out import ListedToFit, MayBeFaster, MayNotFit, NothingFits
+from mindspeed_perf.analysis.planning.left_out import (
+    ListedToFit,
+    MayBeFaster,
+    MayNotFit,
+    NothingFits,
+    SplitKept,
+    SuitsEveryBatchSize,
+)
 from mindspeed_perf.analysis.planning.memory import Fit
 from mindspeed_perf.analysis.planning.planner import Prediction
 
@@ -37,9 +44,20 @@ def nothing_fits(note: NothingFits) -> str:
     return "Another number of devices (--devices) or a larger TP size may help."
 
 
+def split_kept(note: SplitKept) -> str:
+    return "Uneven splits of the layers were not searched, because a stage has slow devices."
+
+
+def suits_every_batch_size(note: SuitsEveryBatchSize) -> str:
+    return (
+        "Only configurations that can run every batch size of the ramp-up were tried. "
+        "Plan again once a checkpoint lies beyond it."
+    )
+
+
 def _flags(prediction: Prediction) -> str:
     changes = ("add", prediction.flags.add), ("remove", prediction.flags.remove)
     return " and ".join(f"{verb} {shlex.join(words)}" for verb, words in changes if words) or "the same flags"
 
 
-SENTENCES = (may_not_fit, may_be_faster, listed_to_fit, nothing_fits)
+SENTENCES = (may_not_fit, may_be_faster, listed_to_fit, nothing_fits, split_kept, suits_every_batch_size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from mindspeed_perf.analysis.planning.memory import MemoryGrows, MemoryNote
+from mindspeed_perf.analysis.planning.memory.failures import FailedLaunch
 from mindspeed_perf.analysis.planning.time import TimeNote
 from mindspeed_perf.report.plan import left_out
 from mindspeed_perf.report.wording import size
@@ -11,6 +12,7 @@ _ABOUT_TIME = {
     TimeNote.EQUAL_LAYERS: "No detail step timed every layer, so layers count as equal and ranges are wider.",
     TimeNote.NO_TRANSFER_TIMES: "No transfer between stages was timed, so ranges are wider.",
     TimeNote.LOADER_BOUND: "The job waits for its data loader, so a faster model may only wait longer.",
+    TimeNote.ONLY_FIRST_STEP: "Only the first step has finished. It says little about speed, so run more.",
     TimeNote.UNEXPLAINED_TIME: (
         "The schedule with healthy ranks misses the measured step by more than 10%, so ranges are wider. "
         "If `report` names a fault, fix that first."
@@ -45,5 +47,12 @@ def memory_grows(note: MemoryGrows) -> str:
     )
 
 
+def failed_launch(note: FailedLaunch) -> str:
+    return (
+        f"Launch {note.name} ran out of memory with other flags. So those do not fit, and nothing is "
+        "recommended that needs about as much."
+    )
+
+
 #: A function for each kind of note, which its argument's annotation names.
-SENTENCES = (about_time, about_memory, memory_grows, *left_out.SENTENCES)
+SENTENCES = (about_time, about_memory, memory_grows, failed_launch, *left_out.SENTENCES)

@@ -9,6 +9,7 @@ from mindspeed_perf.analysis.plan import Plan
 from mindspeed_perf.analysis.planning.left_out import ListedToFit, NothingFits
 from mindspeed_perf.analysis.planning.memory import Fit
 from mindspeed_perf.analysis.planning.planner import Prediction
+from mindspeed_perf.analysis.planning.time import TimeNote
 from mindspeed_perf.report.causes import describe
 from mindspeed_perf.report.plural import counted
 from mindspeed_perf.report.wording import milliseconds, number, size
@@ -58,6 +59,8 @@ def answer(plan: Plan) -> str:
 
 def _nothing_found(plan: Plan) -> str:
     if not any(isinstance(note, NothingFits) for note in plan.notes):
+        if TimeNote.ONLY_FIRST_STEP in plan.notes:
+            return "This run is too short to tell whether another configuration is faster."
         fits = " and fits" if plan.current.peak_bytes else ""
         return f"Keep the current configuration: no other was found that is surely faster{fits}."
     devices = plan.question.devices
@@ -119,6 +122,11 @@ def warnings(plan: Plan) -> list[str]:
         lines.append(
             f"Fix this first: {titles}. It continues, and makes these estimates less sure. "
             "`mindspeed-perf report` says what to do."
+        )
+    if plan.recorded_batch_size < (full := plan.current.configuration.global_batch_size):
+        lines.append(
+            f"The global batch is still growing, from {plan.recorded_batch_size:,} now. All figures, also "
+            f"those of the job as it is, are estimates for its full size of {full:,}."
         )
     if plan.is_of_an_earlier_launch:
         lines.append(

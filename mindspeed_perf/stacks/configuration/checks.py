@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from typing import Any, Iterator
 
 from mindspeed_perf.schema.layout import Layout
-from mindspeed_perf.stacks.batch_sizes import BatchSizes
 from mindspeed_perf.stacks.communication_overlap import overlap_flags
 from mindspeed_perf.stacks.configuration import known_flags as known
 from mindspeed_perf.stacks.configuration import reading
 from mindspeed_perf.stacks.configuration.choices import Configuration, Overlap, RecomputeMethod, Refusal
 from mindspeed_perf.stacks.configuration.dependencies import unmet_needs
+from mindspeed_perf.stacks.configuration.growing_batch import (
+    RAMP,
+    SCHEDULE,
+    batch_size_varies,
+    ramp_sizes,
+    scheduled_sizes,
+)
 from mindspeed_perf.stacks.configuration.known_flags import flag, is_before, stack_has
 from mindspeed_perf.stacks.configuration.splits import layers_together
 from mindspeed_perf.stacks.launch_options import LaunchOptions
 
-_SCHEDULE, _RAMP = "step_batch_size_schedule", "rampup_batch_size"
-_MOST_RAMP_STEPS = 4096
 # The axis of each overlap, and what communication_overlap.py asks of a launch for it.
 _OVERLAP_NEEDS = {
     Overlap.GRADIENTS: ("dp", "Megatron's own gradient sync, without FSDP, Muon or delayed weight gradients"),
@@ -43,10 +46,6 @@ def check(options: LaunchOptions, layout: Layout, current: Configuration, target
     for problem in _problems(options, layout, current, target):
         if problem not in _problems(options, layout, current, current):
             raise Refusal(problem)
-
-
-def batch_size_varies(options: LaunchOptions) -> bool:
-    return any(map(options.arguments.get, (_SCHEDULE, _RAMP, "decrease_batch_size_if_needed")))
 
 
 def _problems(
@@ -97,26 +96,19 @@ def _of_batches(options: LaunchOptions, current: Configuration, target: Configur
     if not batch_size_varies(options):
         return
     final = target.global_batch_size if is_new else final
-    if schedule := arguments.get(_SCHEDULE):
+    if arguments.get(SCHEDULE):
         if is_new:
-            yield f"{flag(known.GLOBAL_BATCH)} cannot be used with {flag(_SCHEDULE)}."
-        name, sizes = _SCHEDULE, [int(size) for size in re.findall(r":(\d{1,9})\b", str(schedule))]
-    elif ramp := arguments.get(_RAMP):
-        name, sizes = _RAMP, _ramp_sizes(ramp, final)
+            yield f"{flag(known.GLOBAL_BATCH)} cannot be used with {flag(SCHEDULE)}."
+        name, sizes = SCHEDULE, scheduled_sizes(options)
+    elif arguments.get(RAMP):
+        name, sizes = RAMP, ramp_sizes(options, final)
         if not sizes:
-            yield f"The steps of {flag(_RAMP)} do not lead to {flag(known.GLOBAL_BATCH)} {final}."
+            yield f"The steps of {flag(RAMP)} do not lead to {flag(known.GLOBAL_BATCH)} {final}."
     else:
         name, sizes = known.GLOBAL_BATCH, [final]
-    for size in sizes:
+    # A job that resumes beyond the smaller sizes never runs them again.
+    for size in sizes[-1:] if options.resumes_at_full_batch and not is_new else sizes:
         yield from _of_one_batch(target, f"{flag(name)}, at a batch of", size, micro_batch)
-
-
-def _ramp_sizes(ramp: Any, final: int) -> list[int]:
-    if not isinstance(ramp, (list, tuple)) or not all(str(entry).isdecimal() for entry in ramp):
-        return []
-    if len(ramp) != 3 or final > _MOST_RAMP_STEPS * int(ramp[1]):
-        return []
-    return [size for _, size in BatchSizes(final, 1, 1, ramp).rampup_steps()]
 
 
 def _of_one_batch(target: Configuration, name: str, size: int, micro_batch: int) -> Iterator[str]:

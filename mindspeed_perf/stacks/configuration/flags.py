@@ -7,8 +7,9 @@ from typing import Any, Collection, Mapping
 from mindspeed_perf.schema.layout import Layout
 from mindspeed_perf.stacks.configuration import known_flags as known
 from mindspeed_perf.stacks.configuration import reading
-from mindspeed_perf.stacks.configuration.checks import batch_size_varies, check
+from mindspeed_perf.stacks.configuration.checks import check
 from mindspeed_perf.stacks.configuration.choices import Configuration, Overlap, RecomputeMethod
+from mindspeed_perf.stacks.configuration.growing_batch import batch_size_varies
 from mindspeed_perf.stacks.configuration.known_flags import flag
 from mindspeed_perf.stacks.configuration.numbering import check_numbering
 from mindspeed_perf.stacks.configuration.splits import placing_arguments

@@ -71,11 +71,15 @@ def _grouped(words: Sequence[str]) -> list[tuple[str, list[str]]]:
     for word in words:
         if word.startswith("--"):
             name, equals, value = word.partition("=")
+            if len(name.split()) > 1:
+                raise Refusal(f"{word!r} is a single word. Give the flags without quotes around them.")
             groups.append((name, [value] if equals else []))
         elif groups:
             groups[-1][1].append(word)
         else:
-            raise Refusal(f"{word!r} is not a flag. Megatron's flags start with --.")
+            raise Refusal(
+                f"{word!r} is not a flag. Give only Megatron's flags, without the launcher and the script."
+            )
     return groups
 
 

@@ -28,6 +28,8 @@ from mindspeed_perf.stacks.configuration.choices import Configuration
 _LEAST_MARGIN, _MARGIN_OF_CHANGE = 0.002, 0.1
 # Uneven chunks with overlapped transfers may not have reached their steady state in the played microbatches.
 _UNSETTLED_MARGIN = 0.015
+# A first step compiles kernels and opens connections.
+_FIRST_STEP_MARGIN = 0.25
 # Of the time that the model does not explain, the share that another schedule may add or remove.
 _UNEXPLAINED_SHARE = 0.5
 _MOST_UNEXPLAINED = 0.1
@@ -42,6 +44,7 @@ class TimeNote(Note, enum.Enum):
     NO_TRANSFER_TIMES = enum.auto()
     UNEXPLAINED_TIME = enum.auto()
     LOADER_BOUND = enum.auto()
+    ONLY_FIRST_STEP = enum.auto()
 
 
 class _Shape(NamedTuple):
@@ -77,6 +80,7 @@ class TimeModel:
             TimeNote.NO_TRANSFER_TIMES: current.stages > 1 and measured.transfer_ms is None,
             TimeNote.UNEXPLAINED_TIME: self._unexplained > _MOST_UNEXPLAINED,
             TimeNote.LOADER_BOUND: job.options.loader_workers and data_share > _LOADER_BOUND_SHARE,
+            TimeNote.ONLY_FIRST_STEP: job.run.steps[job.rows[-1]] == job.run.latest_launch(job.rows).steps[0],
         }
         self.notes: list[Note] = [note for note, holds in applies.items() if holds]
 
@@ -158,6 +162,7 @@ class TimeModel:
         unplayed = 1 - played_microbatches(shape.schedule, shape.microbatches, True) / shape.microbatches
         return math.hypot(
             2 * self._measured.step_error,
+            _FIRST_STEP_MARGIN * (TimeNote.ONLY_FIRST_STEP in self.notes),
             _MARGIN_OF_CHANGE * change,
             self._unexplained * of_unexplained,
             _UNSETTLED_MARGIN * unplayed * may_be_unsettled,
