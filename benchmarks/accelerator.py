@@ -6,6 +6,8 @@ With --cpu it only exercises this logic, in CPU mode and on a simulated device, 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
 import json
 import os
 import platform
@@ -112,7 +114,7 @@ class Bench:
         # Forking saves each job Megatron's import, but CUDA forbids it. The first jobs start as on a GPU.
         fork, self._has_raced = self.cpu and self._has_raced, True
         if fork:
-            with mock.patch.dict(os.environ):
+            with mock.patch.dict(os.environ), contextlib.redirect_stderr(io.StringIO()):
                 turns.load_megatron(cpu=True)
         with turns.started(variants, self.scratch(), self.cpu, self.deadline_s, fork) as jobs:
             turns.one_round(jobs, 0, WARM_UP_STEPS, self.deadline_s)

@@ -33,6 +33,9 @@ def test_the_format_1_sample_gives_the_figures_that_its_release_gave():
     now = dict(figures(report_json(surface.SAMPLE)))
     # Long gaps are now host work, which changes what the replay leaves unexplained.
     assert now["/replay_error"] == pytest.approx(released.pop("/replay_error"), abs=0.005)
+    # Its advice of a smaller micro-batch left out what that costs. One run cannot tell.
+    released = {path: value for path, value in released.items() if "/0/flags" not in path}
+    del released["/findings/0/gain_fraction"]
     for path, value in released.items():
         assert now[path] == (
             pytest.approx(value, rel=0.01, abs=1e-3) if isinstance(value, float) else value

@@ -133,6 +133,26 @@ def test_a_slow_rank_comes_first(run):
     assert "Fix this first" not in plan_text(run, "--", *SPLIT)
 
 
+def test_no_layer_moves_off_a_stage_whose_only_device_is_slow():
+    write_run("run", Job(stages=4, layers=32, steps=12, fault=SlowRank(1, 1.6)))
+    plan = plan_json("run")
+    assert plan["candidates"] and all(len(set(each["layout"]["layers"])) == 1 for each in plan["candidates"])
+    assert any("a stage has slow devices" in note for note in plan["notes"])
+
+
+def test_a_first_step_alone_recommends_nothing():
+    write_run("run", JOB.but(steps=1, warm_up_ms=9000))
+    assert plan_text("run").startswith("This run is too short to tell")
+
+
+@pytest.mark.parametrize(
+    ("words", "hint"),
+    [(["torchrun", "--nnodes", "2"], "without the launcher"), (["--micro-batch-size 1"], "without quotes")],
+)
+def test_a_pasted_command_gets_a_hint(run, capsys, words, hint):
+    assert main(["plan", str(run), "--", *words]) == 2 and hint in capsys.readouterr().err
+
+
 def test_the_screen_has_80_columns_and_flags_that_a_shell_reads_back(monkeypatch):
     on_a_terminal(monkeypatch)
     write_run("[red]\x1b[2J", Job(stages=12, layers=24, microbatches=12, steps=3))

@@ -70,10 +70,19 @@ def test_the_planted_fault_is_named_first_in_the_right_place(cluster, plant):
         assert findings[0]["gain_fraction"] == pytest.approx(faulty.cost_against(cluster.run(job)), abs=0.02)
 
 
-def test_an_exposed_gradient_sync_gets_the_flag_that_hides_it(cluster):
-    job = Job(2, faults=[SlowLink([0, 1], 10, "DATA_PARALLEL")])
-    first = report_json(cluster.run(job).run)["findings"][0]
+@pytest.mark.parametrize(
+    ("bucket", "flags"),
+    [("", None), ("--ddp-bucket-size 20000", ["--overlap-grad-reduce"])],
+    ids=["one", "many"],
+)
+def test_an_exposed_gradient_sync_gets_the_flag_if_its_buckets_can_be_hidden(cluster, bucket, flags):
+    job = Job(2, bucket, faults=[SlowLink([0, 1], 10, "DATA_PARALLEL")])
+    exposed = cluster.run(job)
+    first = report_json(exposed.run)["findings"][0]
     assert first["cause"] == "exposed_communication" and "--overlap-grad-reduce" in first["advice"]
+    assert first["flags"] == flags
+    saved = exposed.cost_against(cluster.run(replace(job, flags=f"{bucket} --overlap-grad-reduce")))
+    assert (first["figures"]["hidden_fraction"] or 0) == pytest.approx(saved, abs=0.03)
 
 
 def test_a_heavy_last_stage_gains_what_the_advised_split_promises(cluster):

@@ -16,7 +16,5 @@ def test_no_word_cell_or_flag_is_broken(tmp_path, monkeypatch, width):
     lines = report_text(tmp_path).splitlines()
     assert lines[0].startswith("DEGRADED: ")
     assert all("--" in line or str(tmp_path) in line for line in lines if len(line) > width)
-    assert any(
-        "Interleave 4 chunks with --num-layers-per-virtual-pipeline-stage 1." in line for line in lines
-    )
+    assert any("Pass --num-layers-per-virtual-pipeline-stage 1." in line for line in lines)
     assert sum("GiB of 80" in line for line in lines) == 4

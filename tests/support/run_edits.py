@@ -24,6 +24,14 @@ def edit_spans(folder, change):
         spans.tofile(path)
 
 
+def run_out(folder, step, allocated_gib, rank=0):
+    """The latest launch runs out of memory."""
+    memory = {"allocated_bytes": allocated_gib * 2**30, "reserved_bytes": 78 * 2**30}
+    event = {"type": "oom", "error": "OutOfMemoryError", "step": step, "time_s": 4e9, "memory": memory}
+    with max(folder.glob(f"rank-{rank:05d}/*.jsonl")).open("a") as file:
+        print(json.dumps({**event, "message": "CUDA out of memory. Tried to allocate 2.00 GiB."}), file=file)
+
+
 def rename_everything(folder, name):
     edit_lines(folder, "run", lambda line: line.update(host=name))
     edit_lines(folder, "names", lambda line: line.update(names=[name] * len(line["names"])))

@@ -78,6 +78,9 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
         lost_ms=compute_ms[heavy] - compute_ms.mean(),
         remedy=Remedy(convert_checkpoint=options.checkpoint_is_tied_to_split),
     )
+    # A split can also gain by working around another fault, but then the stage is not the cause.
+    if not context.matters(even):
+        return []
     finding = _with_best_split(context, even)
     if finding.evidence.advised is not NoSplit.NONE_BETTER and context.matters(finding):
         return [finding]

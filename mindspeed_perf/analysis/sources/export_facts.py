@@ -26,7 +26,8 @@ from mindspeed_perf.schema.rollups import LARGEST_FIGURE
 _FIGURES: dict[Figure, np.ufunc] = {
     **dict.fromkeys(("forward_ms", "backward_ms", "loss_function_ms", "step_ms"), np.fmin),
     **dict.fromkeys(("data_ms", "host_gc_ms", "host_cleaning_ms", "evaluate_ms", "checkpoint_ms"), np.fmax),
-    **dict.fromkeys(("tokens", "alloc_retries", "peak_allocated_bytes"), np.fmax),
+    **dict.fromkeys(("tokens", "alloc_retries", "allocated_bytes", "peak_allocated_bytes"), np.fmax),
+    **dict.fromkeys(("step_peak_allocated_bytes", "peak_reserved_bytes"), np.fmax),
 }
 _PREFIX, _WARM_UP = "step_figure_", "warm_up"
 # The other settings may hold paths.

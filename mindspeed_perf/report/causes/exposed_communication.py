@@ -44,6 +44,10 @@ def _exposed_communication(exposed: ExposedCommunication, finding: Finding[Any])
         advice = f"{change} to hide {how_much} behind compute{limit}.{warning} {advice}"
     elif exposed.overlap_may_not_fit:
         advice += " Overlapping them with compute needs memory that a stage may not have."
+    elif exposed.useless_flags:
+        advice += f" {' '.join(exposed.useless_flags)} is predicted to save nothing here."
+        if axis == "dp":
+            advice += " It needs several buckets of gradients, so try it with a smaller --ddp-bucket-size."
     elif axis == "pp" and not exposed.is_interleaved:
         advice += " Megatron overlaps them with compute only in the interleaved schedule."
     figures = {

@@ -23,7 +23,8 @@ def _stage_imbalance(heavy: StageImbalance, finding: Finding[Any]) -> Descriptio
         evidence += " It has one replica, so a device that was slow from the start would look the same."
     if heavy.may_be_routing:
         evidence += " Uneven routing to experts could also explain it."
-    if heavy.even_gain_fraction is not None:
+    # A split can gain more, as it also evens out the chunks and shortens the pipeline's start.
+    if heavy.even_gain_fraction is not None and heavy.even_gain_fraction >= (finding.gain_fraction or 0):
         evidence += f" Perfectly even stages would save {heavy.even_gain_fraction:.0%}."
     figures: Json = {
         "compute_ms": [round(ms, 3) for ms in heavy.compute_ms],

@@ -191,19 +191,22 @@ def test_a_flag_that_must_go_is_given_as_data(report_on):
 
 
 @pytest.mark.parametrize(
-    "changes",
+    ("changes", "flag", "removed"),
     [
-        {"chunks": 2, **LLM},
-        {"arguments": {"noop_layers": "0,23"}, **LLM},
-        {"arguments": {"account_for_loss_in_pipeline_split": True}},
+        ({"chunks": 2, **LLM}, "--noop-layers", None),
+        ({"arguments": {"noop_layers": "0,23"}, **LLM}, "--num-layer-list", ["--noop-layers"]),
     ],
-    ids=str,
+    ids=["interleaved", "with empty layers"],
 )
-def test_no_split_flag_is_printed_where_the_stack_would_refuse_it(report_on, changes):
+def test_mindspeed_llm_gets_the_split_flag_that_goes_with_its_launch(report_on, changes, flag, removed):
     first = report_on(HEAVY_END.but(**changes))["findings"][0]
+    assert first["cause"] == "stage_imbalance" and flag in first["flags"] and first["remove_flags"] == removed
+
+
+def test_no_split_flag_is_printed_where_the_stack_has_none(report_on):
+    first = report_on(HEAVY_END.but(versions={"megatron": "0.8.0"}))["findings"][0]
     assert (first["cause"], first["flags"]) == ("stage_imbalance", None)
     assert first["gain_fraction"] == first["figures"]["even_gain_fraction"] > 0.05
-    assert "--num-layer-list" not in first["advice"]
 
 
 def test_old_checkpoints_need_converting(report_on):
@@ -256,7 +259,7 @@ def test_every_printed_flag_passes_megatrons_own_checks(report_on):
             flags += "" if replaced else f" --num-layers-per-virtual-pipeline-stage {per_chunk}"
             launches += [(stages, flags.split() + finding["flags"])] if finding["flags"] else []
     kinds = {flag for _, flags in launches for flag in flags}
-    assert {"--decoder-last-pipeline-num-layers", "--num-virtual-stages-per-pipeline-rank"} <= kinds
+    assert {"--decoder-last-pipeline-num-layers", "--pipeline-model-parallel-layout"} <= kinds
     code = f"""
         import contextlib, io, os, sys
         from mindspeed_perf import cpu_mode

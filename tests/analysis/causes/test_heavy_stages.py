@@ -34,9 +34,11 @@ INTERLEAVED = Job(stages=8, chunks=2, microbatches=16, steps=8, fault=StageImbal
 def test_a_layout_beats_what_the_flags_for_the_end_stages_can_do(tmp_path):
     (found,) = heavy_stages(tmp_path, INTERLEAVED)
     by_the_ends = {"figures": {"advised_layers": [2, 10, 10, 10, 10, 10, 10, 2]}}
-    assert found["flags"][0] == "--pipeline-model-parallel-layout"
-    print(found["gain_fraction"], gain_of_split(INTERLEAVED, found))
-    assert gain_of_split(INTERLEAVED, found) > gain_of_split(INTERLEAVED, by_the_ends)
+    assert found["flags"] == ["--pipeline-model-parallel-layout", "Et*4|(t*5|)*4(t*4|)*10L"]
+    advised = INTERLEAVED.but(layout=(4, *[5] * 4, *[4] * 10, 0))
+    gain = 1 - step_times_ms(advised)[3:].sum() / step_times_ms(INTERLEAVED)[3:].sum()
+    assert found["gain_fraction"] == pytest.approx(gain, abs=0.02)
+    assert gain > gain_of_split(INTERLEAVED, by_the_ends)
 
 
 def test_interleaved_middle_stages_may_take_all_the_layers_that_they_can(tmp_path):

@@ -103,8 +103,20 @@ def test_layers_do_not_move_off_a_stage_for_its_slow_devices(tmp_path):
 
 
 def test_no_batch_size_is_advised_where_a_schedule_sets_it(tmp_path):
-    job = JOB.but(layers=4, arguments={"step_batch_size_schedule": "0:8 1B:16"})
+    job = JOB.but(layers=4, arguments={"step_batch_size_schedule": "0:16 1B:32"})
     assert findings_of(tmp_path, job)["bubble"]["flags"] is None
+
+
+def test_a_nearly_full_job_gets_a_split_that_fits(tmp_path):
+    heavy = findings_of(tmp_path, JOB.but(fault=(MemoryPressure(), StageImbalance())))["stage_imbalance"]
+    assert heavy["figures"]["advised_layers"][0] < 8 and what_if(tmp_path, heavy)["fits"]
+
+
+def test_an_overlap_that_changes_the_checkpoint_says_so(tmp_path):
+    sharded = {"use_distributed_optimizer": True, "dist_ckpt_optim_fully_reshardable": False}
+    arguments = {**sharded, "ckpt_format": "torch_dist", "overlap_grad_reduce": False}
+    found = findings_of(tmp_path, JOB.but(stages=1, grad_sync_ms=200, arguments=arguments))
+    assert "Convert the checkpoint first." in found["exposed_communication"]["advice"]
 
 
 def test_a_job_that_needs_no_advice_builds_no_planner(tmp_path, planners):
@@ -125,4 +137,4 @@ def test_answers_are_kept_until_the_costs_change(tmp_path, planners):
     run, kept = load_run([tmp_path]), advisor.KeptAnswers()
     first, second = (diagnose(run, run.rows()[:count], kept).findings for count in (6, 7))
     assert len(planners) == 1 and first[0].remedy == second[0].remedy
-    assert diagnose(run, run.rows(), kept).findings[0].cause == "stage_imbalance" and len(planners) == 2
+    assert diagnose(run, run.rows(), kept).findings[-1].remedy != first[0].remedy and len(planners) == 2

@@ -1,6 +1,5 @@
 """Peak memory under other configurations, from runs whose figures can be checked by hand."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,7 @@ from mindspeed_perf.analysis.simulation.schedules import schedule_for
 from mindspeed_perf.analysis.sources.run import Run
 from mindspeed_perf.schema.spans import SpanKind
 from mindspeed_perf.stacks.configuration.choices import Placement, Recomputation, RecomputeMethod
-from tests.support.run_edits import edit_lines
+from tests.support.run_edits import edit_lines, run_out
 from tests.support.synthetic import layers
 from tests.support.synthetic_job import Job, MemoryLeak, MemoryPressure, restarted, write_run
 
@@ -45,13 +44,6 @@ def gib(model, configuration):
 
 def set_memory(folder, change, rank="*"):
     edit_lines(folder, "step", lambda line: line["memory"].update(change(line)), rank)
-
-
-def run_out(folder, step, allocated_gib, rank=0):
-    memory = {"allocated_bytes": allocated_gib * GIB, "reserved_bytes": 78 * GIB}
-    event = {"type": "oom", "error": "OutOfMemoryError", "step": step, "time_s": 4e9, "memory": memory}
-    with max(folder.glob(f"rank-{rank:05d}/*.jsonl")).open("a") as file:
-        print(json.dumps({**event, "message": "CUDA out of memory. Tried to allocate 2.00 GiB."}), file=file)
 
 
 @pytest.fixture(scope="module")

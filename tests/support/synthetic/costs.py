@@ -60,6 +60,8 @@ class Costs:
         job = self.job
         share = job.layer_split[self.stage] * job.stages / job.layer_count if job.layer_split else 1
         share /= job.chunks
+        if job.layout:
+            share = job.layout[chunk * job.stages + self.stage] * job.stages / job.layer_count
         for heavy, strength in self._on_this_stage(faults.StageImbalance):
             if chunk == job.chunks - 1:
                 share = share + (heavy.factor - 1) * strength

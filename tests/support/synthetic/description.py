@@ -27,6 +27,8 @@ class Job:
     layers: int | None = None
     #: Layers on each stage, where they are not spread evenly.
     layer_split: tuple[int, ...] | None = None
+    #: The layers of each chunk, in the model's order. For `step_times_ms` only: the header does not show it.
+    layout: tuple[int, ...] | None = None
     overlap_p2p: bool = False
     loss_all_reduce: bool = False
     tied_embeddings: bool = True

@@ -43,6 +43,8 @@ class ExposedCommunication(Evidence):
     #: What the flags that overlap it with compute would save.
     hidden_fraction: float | None = None
     overlap_may_not_fit: bool = False
+    #: Those flags, if they would save nothing.
+    useless_flags: tuple[str, ...] = ()
 
 
 def find(context: Context) -> list[Finding[ExposedCommunication]]:
@@ -94,7 +96,7 @@ def _with_overlap(context: Context, whole: Finding[ExposedCommunication]) -> Fin
         return replace(whole, evidence=replace(evidence, overlap_may_not_fit=True))
     hidden = planned.prediction.gain.value
     if not hidden > 0:
-        return whole
+        return replace(whole, evidence=replace(evidence, useless_flags=flags.add))
     if any(each.continues for each in context.findings):  # Another fault may keep the step as long.
         hidden = min(hidden, max(whole.best_estimate, whole.latest_gain))
     whole = replace(

@@ -11,6 +11,7 @@ from mindspeed_perf.analysis.health.out_of_memory import deaths_in
 from mindspeed_perf.analysis.planning.recorded_job import RecordedJob
 from mindspeed_perf.analysis.sources.configurations import speed_changes
 from mindspeed_perf.analysis.sources.figures import Figure
+from mindspeed_perf.analysis.sources.job_steps import is_inside
 from mindspeed_perf.analysis.sources.rank_log import Array
 
 # Growth counts as a leak from this share of the device, over so many steps.
@@ -49,7 +50,9 @@ class Observed:
 def observe(job: RecordedJob) -> Observed:
     run, stages = job.run, job.configuration.stages
     launch = int(run.launch_of[job.rows[-1]]) if len(job.rows) else len(run.launches) - 1
-    is_finished = (run.launch_of == launch) & ~(run.table["failed"] > 0).any(axis=1)
+    is_finished = (
+        (run.launch_of == launch) & is_inside(run.steps, run.window) & ~(run.table["failed"] > 0).any(axis=1)
+    )
     rows = np.flatnonzero(is_finished[: job.rows[-1] + 1]) if len(job.rows) else job.rows
     stage_of = np.array([place.stage for place in run.ranks], dtype=int)
     device = min((place.total_bytes for place in run.ranks if place.total_bytes), default=np.nan)
