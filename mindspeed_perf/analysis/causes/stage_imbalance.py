@@ -78,14 +78,15 @@ def find(context: Context) -> list[Finding[StageImbalance]]:
         lost_ms=compute_ms[heavy] - compute_ms.mean(),
         remedy=Remedy(convert_checkpoint=options.checkpoint_is_tied_to_split),
     )
+    if _extra_work_loss(context, even, compute_ms, heavy) >= max(_MUCH_EXTRA_WORK, 3 * context.least_gain):
+        return [_with_best_split(context, even)]
     # A split can also gain by working around another fault, but then the stage is not the cause.
     if not context.matters(even):
         return []
     finding = _with_best_split(context, even)
-    if finding.evidence.advised is not NoSplit.NONE_BETTER and context.matters(finding):
-        return [finding]
-    loss = _extra_work_loss(context, even, compute_ms, heavy)
-    return [finding] if loss >= max(_MUCH_EXTRA_WORK, 3 * context.least_gain) else []
+    return (
+        [finding] if finding.evidence.advised is not NoSplit.NONE_BETTER and context.matters(finding) else []
+    )
 
 
 def _extra_work_loss(context: Context, even: Finding[StageImbalance], compute_ms: Array, heavy: int) -> float:

@@ -41,6 +41,12 @@ def test_a_layout_beats_what_the_flags_for_the_end_stages_can_do(tmp_path):
     assert gain > gain_of_split(INTERLEAVED, by_the_ends)
 
 
+def test_a_slow_first_stage_is_named_although_even_stages_would_gain_little(tmp_path):
+    job = Job(dp=8, layers=24, microbatches=4, steps=12, fault=StageImbalance(0, 1.39))
+    (found,) = heavy_stages(tmp_path, job)
+    assert found["stage"] == 0 and found["figures"]["even_gain_fraction"] < 0.03
+
+
 def test_interleaved_middle_stages_may_take_all_the_layers_that_they_can(tmp_path):
     job = INTERLEAVED.but(versions={"megatron": "0.12.1"})
     (found,) = heavy_stages(tmp_path, job)
