@@ -6,7 +6,6 @@ With --cpu it only exercises this logic, in CPU mode and on a simulated device, 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import io
 import json
 import os
@@ -16,6 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple
 from unittest import mock
@@ -114,7 +114,9 @@ class Bench:
         # Forking saves each job Megatron's import, but CUDA forbids it. The first jobs start as on a GPU.
         fork, self._has_raced = self.cpu and self._has_raced, True
         if fork:
-            with mock.patch.dict(os.environ), contextlib.redirect_stderr(io.StringIO()):
+            # CPU mode announces itself, and Megatron lists the libraries that it misses.
+            muted = io.StringIO()
+            with mock.patch.dict(os.environ), redirect_stdout(muted), redirect_stderr(muted):
                 turns.load_megatron(cpu=True)
         with turns.started(variants, self.scratch(), self.cpu, self.deadline_s, fork) as jobs:
             turns.one_round(jobs, 0, WARM_UP_STEPS, self.deadline_s)
