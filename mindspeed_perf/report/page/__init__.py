@@ -45,8 +45,10 @@ def write(
     is_live: bool = False,
 ) -> None:
     """A live page reloads itself, and says how old it is."""
+    # Rendered first: that takes seconds, and a process that is killed meanwhile must leave no draft.
+    text = _render(_SCRIPTS, is_live, _contents(run, rows, summary, diagnosis))
     with replacing(path) as file:
-        file.write(_render(_SCRIPTS, is_live, _contents(run, rows, summary, diagnosis)).encode())
+        file.write(text.encode())
 
 
 def write_without_run(path: str | os.PathLike[str], title: str, verdict: VerdictText) -> None:

@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import signal
 import time
 from contextlib import closing
 from pathlib import Path
@@ -39,13 +40,33 @@ def test_the_page_follows_the_verdict_and_outlives_a_failed_write(waiting, healt
     assert os.listdir("site") == ["page.html"] and 'http-equiv="refresh"' in path.read_text()
 
 
-def test_a_write_that_hangs_holds_up_nothing_and_leaves_no_draft(waiting, healthy, monkeypatch):
-    with fresh_page("page.html", "absent") as keeper:
+def hang(*arguments):
+    Path("hanging").touch()
+    for _ in range(60_000):  # One long sleep would miss a signal that comes just before it.
+        time.sleep(0.01)
+
+
+def hang_until_killed(*arguments):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    hang()
+
+
+@pytest.mark.parametrize(
+    ("module", "function", "stand_in"),
+    [(page, "_render", hang_until_killed), (os, "replace", hang)],
+    ids=["rendering", "writing"],
+)
+def test_a_write_that_hangs_holds_up_nothing_and_leaves_no_draft(
+    waiting, healthy, monkeypatch, module, function, stand_in
+):
+    path = Path("site/page.html")
+    path.parent.mkdir()
+    with fresh_page(str(path), "absent") as keeper:
         keeper.update(waiting)
-        monkeypatch.setattr(page, "_render", lambda *arguments: time.sleep(600))
-        update_until(keeper, healthy, lambda: len(os.listdir()) == 2)
+        monkeypatch.setattr(module, function, stand_in)
+        update_until(keeper, healthy, Path("hanging").exists)
         keeper.update(healthy)
-    assert os.listdir() == ["page.html"] and "Waiting for the run" in Path("page.html").read_text()
+    assert os.listdir("site") == ["page.html"] and "Waiting for the run" in path.read_text()
 
 
 @pytest.mark.slow
