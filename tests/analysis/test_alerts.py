@@ -63,6 +63,7 @@ def told(story, **options):
     return ", ".join(f"{at_s} {alert['event']} {alert['verdict']}" for at_s, alert in alerts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "story",
     [
@@ -84,6 +85,7 @@ def test_what_is_no_alert(story):
     assert told(story) == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("story", "expected"),
     [

@@ -56,6 +56,7 @@ def test_a_slow_member_adds_waiting_and_no_transfer(run):
     assert report["details"]["groups"] == [{"name": "tp", "first_rank": 0, "size": 4, **tp}]
 
 
+@pytest.mark.slow
 def test_what_is_not_measured_is_null_and_never_zero(run):
     write_run(run, JOB.but(dp=2, not_measured={"tp": "use_ascend_mc2"}))
     report = report_json(run)

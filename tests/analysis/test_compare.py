@@ -50,6 +50,7 @@ def alarms_between(one, other):
     return {place for place, figure in figures.items() if figure.exceeds_noise}
 
 
+@pytest.mark.slow
 def test_a_heavier_stage_shows_in_its_compute_and_in_the_others_waiting(command):
     before_ms = write_run("a", JOB)[3:].mean()
     after_ms = write_run("b", JOB.but(seed=1, fault=StageImbalance(stage=1, factor=1.3)))[3:].mean()
@@ -66,6 +67,7 @@ def test_a_heavier_stage_shows_in_its_compute_and_in_the_others_waiting(command)
     assert f"takes {after_ms / before_ms - 1:.1%} more time" in command()
 
 
+@pytest.mark.slow
 def test_a_fixed_loader_reads_as_a_gain(command):
     write_run("a", JOB.but(fault=DataWait(ranks=(0,))))
     write_run("b", JOB.but(seed=1))
@@ -76,6 +78,7 @@ def test_a_fixed_loader_reads_as_a_gain(command):
     assert "less time" in command()
 
 
+@pytest.mark.slow
 def test_healthy_twins_show_nothing(command):
     write_run("a", JOB)
     write_run("b", JOB.but(seed=1))
@@ -104,6 +107,7 @@ def test_a_change_of_five_percent_is_seen(tmp_path):
         assert (None, "step_ms") in alarms_between(*runs)
 
 
+@pytest.mark.slow
 def test_changed_settings_are_listed_as_text(command):
     hostile = "[red]x[/red]\x1b[2J"
     write_run("a", JOB.but(arguments={"fp8": float("nan")}))
@@ -135,6 +139,7 @@ def changed_names(comparison):
     return [change["name"] for change in comparison["settings"]]
 
 
+@pytest.mark.slow
 def test_an_argument_that_format_1_did_not_record_has_not_changed(command, tmp_path):
     write_run("a", JOB)
     as_format_1(tmp_path / "a")
@@ -162,6 +167,7 @@ def test_two_format_1_runs_are_not_called_the_same_job(command, tmp_path):
     assert command().count("may differ in others") == 2
 
 
+@pytest.mark.slow
 def test_hundreds_of_new_arguments_are_all_listed_and_bury_no_change(command, tmp_path):
     added = {f"option_{number:03d}": number for number in range(300)}
     write_run("a", JOB.but(arguments={"kv_channels": 128}))
@@ -174,6 +180,7 @@ def test_hundreds_of_new_arguments_are_all_listed_and_bury_no_change(command, tm
     assert len(text.splitlines()) < 100
 
 
+@pytest.mark.slow
 def test_other_pipelines_and_batches_are_compared_as_wholes(command):
     write_run("a", JOB)
     write_run("b", JOB.but(stages=4, microbatches=8, forward_ms=JOB.forward_ms / 2))

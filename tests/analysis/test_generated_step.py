@@ -29,6 +29,7 @@ def costs_of(job):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stages", "chunks", "microbatches", "overlaps"),
     [

@@ -34,6 +34,7 @@ def steps_by_configuration(table):
     return [table.steps[rows[[0, -1]]].tolist() for rows in table.configurations(table.rows())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -75,6 +76,7 @@ def test_each_configuration_has_its_own_hosts_arguments_and_missing_ranks():
     assert new.table["step_ms"][:, 2].tolist() == table.table["step_ms"][:, 3].tolist()
 
 
+@pytest.mark.slow
 def test_the_figures_describe_the_job_since_its_slow_host_was_replaced():
     before_ms, after_ms = write_two(JOB.but(fault=SlowHost(3, 1.5)), fault=None, host_names={3: "spare"})
     report = report_json("run")
@@ -103,6 +105,7 @@ def test_a_replaced_host_is_named_as_ended_and_the_new_one_is_not_accused():
     assert report["verdict"] == "healthy" and report["time_fractions"]["unexplained"] < 0.01
 
 
+@pytest.mark.slow
 def test_a_job_that_took_the_advised_split_gets_no_further_advice():
     job = Job(stages=4, dp=2, steps=30, layers=32, fault=StageImbalance(factor=1.5), state="running")
     write_run("run", job)
@@ -128,12 +131,14 @@ def test_a_trial_from_the_same_checkpoint_shows_its_gain():
     assert gained < -0.05 and change["step_ms"]["change_fraction"] == pytest.approx(gained, abs=0.01)
 
 
+@pytest.mark.slow
 def test_compare_takes_the_latest_configuration(capsys):
     _, after_ms = write_two(forward_ms=10, arguments={"use_flash_attn": True})
     assert main(["compare", "run", "run", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["step_ms"]["a"] == pytest.approx(after_ms.mean(), rel=0.01)
 
 
+@pytest.mark.slow
 def test_abandoned_steps_are_lost_time_and_can_still_be_seen():
     write_two(JOB.but(steps=60, fault=SlowRank(5, 2, when=When(31))), resume_after=20, steps=20, fault=None)
     report = report_json("run")
@@ -175,6 +180,7 @@ def eventful(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("window", "launches", "redone", "checkpoints", "evaluations", "stalls", "reaches_the_end"),
     [

@@ -89,6 +89,7 @@ def test_threads_keep_the_order_and_numpys_error_handling():
     assert results == [(item, "raise") for item in ITEMS]
 
 
+@pytest.mark.slow
 def test_a_report_is_the_same_on_several_cores(tmp_path, monkeypatch):
     write_long_run(tmp_path, Job(stages=2, dp=3, steps=8, fault=SlowRank(rank=4)), 300)
     files = sorted(tmp_path.glob("*/*.jsonl"))

@@ -46,6 +46,7 @@ def test_profiled_steps_are_left_out_for_all_ranks(tmp_path, monkeypatch, steps)
     assert watched.verdict.state == "healthy" and not watched.diagnosis.faults
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quiet_s", "state"), [(200, "running"), (400, "stalled")])
 @pytest.mark.parametrize("holds_lock", [False, True])
 def test_a_stall_in_a_profiled_step_is_a_hang_only_after_five_minutes(
@@ -72,6 +73,7 @@ def test_a_trace_hides_no_death(monkeypatch):
     assert run.suspects()[0] == [2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["it's $my run", "-run"])
 def test_a_slow_rank_comes_with_the_command_for_it_and_a_healthy_peer(folder):
     faults = (SlowRank(5, 1.6), SlowRank(4, 1.25))

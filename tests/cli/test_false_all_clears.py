@@ -19,6 +19,7 @@ def events(watcher, times_s=(0, 599, 601)):
     return [alert and alert.event for alert in alerts]
 
 
+@pytest.mark.slow
 def test_a_restart_is_not_healthy_before_it_has_trained(tmp_path, capsys):
     write_run(tmp_path, JOB.but(state="failed"))
     again = GrowingRun(tmp_path, restarted(JOB))
@@ -30,6 +31,7 @@ def test_a_restart_is_not_healthy_before_it_has_trained(tmp_path, capsys):
     assert main(["report", str(tmp_path), "--check"]) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heartbeat", ['{"time_s": 1, "state": "off"}', ""])
 def test_a_job_that_no_longer_records_is_not_healthy_and_raises_an_alert(tmp_path, capsys, heartbeat):
     write_run(tmp_path, JOB)
@@ -50,6 +52,7 @@ def test_a_watch_waits_only_for_a_run_that_may_still_come(tmp_path):
     assert events(Watcher([tmp_path])) == [None, None, Event.UNREADABLE]
 
 
+@pytest.mark.slow
 def test_a_gate_does_not_pass_on_windows_that_overlap(tmp_path, capsys):
     write_run(tmp_path, Job(steps=150, fault=SlowCompute(1.1, When(16))))
     gate = ["compare", str(tmp_path), str(tmp_path), "--fail-above", "5", "--steps-b", "16:"]

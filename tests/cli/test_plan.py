@@ -71,6 +71,7 @@ def test_every_key_is_explained(run):
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 
+@pytest.mark.slow
 def test_a_what_if_is_answered_even_if_it_does_not_fit(run):
     words = ("--micro-batch-size", "32", "--global-batch-size", "256")
     (candidate,) = plan_json(run, "--", *words)["candidates"]
@@ -85,6 +86,7 @@ def test_a_gain_is_per_sample(run):
     assert candidate["step_ms"] > 0.95 * plan["current"]["step_ms"] and candidate["gain_fraction"] > 0.45
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--overlap-grad-reduce", "overlap-grad-reduce"])
 def test_a_flag_can_be_taken_away(flag):
     write_run("run", JOB.but(steps=5, arguments={"overlap_grad_reduce": True}))
@@ -92,6 +94,7 @@ def test_a_flag_can_be_taken_away(flag):
     assert (candidate["flags"], candidate["remove_flags"]) == ([], ["--overlap-grad-reduce"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "named"),
     [
@@ -133,6 +136,7 @@ def test_a_slow_rank_comes_first(run):
     assert "Fix this first" not in plan_text(run, "--", *SPLIT)
 
 
+@pytest.mark.slow
 def test_no_layer_moves_off_a_stage_whose_only_device_is_slow():
     write_run("run", Job(stages=4, layers=32, steps=12, fault=SlowRank(1, 1.6)))
     plan = plan_json("run")
@@ -140,11 +144,13 @@ def test_no_layer_moves_off_a_stage_whose_only_device_is_slow():
     assert any("a stage has slow devices" in note for note in plan["notes"])
 
 
+@pytest.mark.slow
 def test_a_first_step_alone_recommends_nothing():
     write_run("run", JOB.but(steps=1, warm_up_ms=9000))
     assert plan_text("run").startswith("This run is too short to tell")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "hint"),
     [(["torchrun", "--nnodes", "2"], "without the launcher"), (["--micro-batch-size 1"], "without quotes")],
@@ -166,6 +172,7 @@ def test_the_screen_has_80_columns_and_flags_that_a_shell_reads_back(monkeypatch
     assert [int(stage) for row in stages for stage in row] == list(range(12))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("resume_after", [None, 0], ids=["resumed", "tried-again"])
 def test_a_restart_shows_the_gain_that_was_predicted(run, resume_after):
     before_ms = write_run("run", JOB)[3:].mean()
@@ -177,6 +184,7 @@ def test_a_restart_shows_the_gain_that_was_predicted(run, resume_after):
     assert planned["gain_fraction"] > 0.03
 
 
+@pytest.mark.slow
 def test_the_prediction_ignores_the_later_steps_and_names_what_it_leaves_out(run):
     write_run("run", JOB)
     write_run("run", restarted(JOB, stages=1, dp=4, microbatches=2, fault=None, arguments={"num_workers": 8}))
@@ -190,6 +198,7 @@ def test_the_prediction_ignores_the_later_steps_and_names_what_it_leaves_out(run
         assert "The prediction leaves out the change of --num-workers." in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"arguments": {"num_workers": 8}}, {"tp": 2, "dp": 1}], ids=str)
 def test_what_the_planner_cannot_model_has_no_prediction(changes):
     write_run("run", JOB.but(steps=5))
@@ -197,6 +206,7 @@ def test_what_the_planner_cannot_model_has_no_prediction(changes):
     assert report_json("run")["configuration_changes"][0]["predicted_gain_fraction"] is None
 
 
+@pytest.mark.slow
 def test_watch_predicts_a_restart_once(monkeypatch):
     calls, recorded_job = [], predicted_gains.recorded_job
     monkeypatch.setattr(predicted_gains, "recorded_job", lambda *run: calls.append(1) or recorded_job(*run))

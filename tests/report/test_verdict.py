@@ -70,6 +70,7 @@ def test_a_healthy_run_is_clear_though_its_last_step_lacks_device_times(tmp_path
         assert ALL_CLEAR in text and "Cannot tell" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stall_ms", "window", "is_clear"),
     [(600_000, ":", False), (600_000, "290:310", False), (600_000, "310:", True), (2_000, ":", True)],

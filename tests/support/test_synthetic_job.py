@@ -21,6 +21,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", [1, 2, 3, 4, 8])
 def test_an_ideal_step_takes_what_the_textbook_says(stages):
     jobs = [IDEAL.but(stages=stages, microbatches=count) for count in (1, 3, 16)]
@@ -55,6 +56,7 @@ def test_the_files_hold_the_true_times_and_every_message_arrives(tmp_path, name)
     assert backwards["device_ms"].sum() == pytest.approx(run.table["backward_ms"][2, 0], abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [
@@ -113,6 +115,7 @@ TIMED_FAULTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", TIMED_FAULTS, ids=lambda fault: type(fault).__name__)
 def test_every_fault_starts_and_stops_and_leaves_the_others_alone(fault):
     fault, other = fault.but(when=When(5, 8)), synthetic.DataWait(wait_ms=2)

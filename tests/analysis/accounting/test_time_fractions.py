@@ -35,6 +35,7 @@ def test_an_even_job_has_the_parts_of_its_cost_model(tmp_path):
     assert {part: found[part] for part in expected} == pytest.approx(expected, rel=0.01, abs=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "part"),
     [
@@ -126,6 +127,7 @@ def test_steps_without_a_record_are_unexplained(tmp_path):
     assert fractions(tmp_path)["unexplained"] == pytest.approx(5 / 20, abs=0.005)
 
 
+@pytest.mark.slow
 def test_a_long_run_counts_the_stalls_that_its_sample_misses(tmp_path, monkeypatch):
     monkeypatch.setattr("mindspeed_perf.analysis.sources.run.MOST_LINES", 200)
     job = Job(stages=1, dp=2, noise=0)
@@ -137,6 +139,7 @@ def test_a_long_run_counts_the_stalls_that_its_sample_misses(tmp_path, monkeypat
     assert fractions(tmp_path)["unexplained"] == pytest.approx(500 / 2500, abs=0.02)
 
 
+@pytest.mark.slow
 def test_an_export_and_format_1_get_what_their_data_allows(tmp_path):
     write_run(tmp_path / "run", EVEN.but(fault=SlowRank(3)))
     assert (

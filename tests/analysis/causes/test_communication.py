@@ -112,6 +112,7 @@ def test_a_gradient_sync_gets_its_flag_as_the_fix_only_if_one_backward_can_hide_
     assert "--overlap" not in found["advice"]
 
 
+@pytest.mark.slow
 def test_overlapping_the_pipelines_transfers_gains_about_what_was_estimated(faults_of):
     job = SHORT.but(chunks=2, microbatches=24, transfer_ms=6)
     (found,) = faults_of(job)

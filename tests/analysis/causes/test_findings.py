@@ -91,6 +91,7 @@ def test_the_public_traces_give_their_known_answers(name, cause, place, publishe
     assert report["slowdown"] == pytest.approx(published, rel=0.02) and report["replay_error"] < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", [{"stages": 1}, {}, {"chunks": 2}, {"chunks": 2, "overlap_p2p": True}], ids=str
 )
@@ -151,6 +152,7 @@ def test_a_loader_that_a_busy_device_hides_is_no_data_wait(report_on):
     assert causes(report_on(JOB, edit_lines(slow_on_the_host_only))) == ["bubble"]
 
 
+@pytest.mark.slow
 def test_a_slow_link_is_named_but_never_from_a_launch(report_on):
     job = JOB.but(chunks=2, overlap_p2p=True)
     assert report_on(job.but(fault=SlowLink(2, 60)))["findings"][0]["ranks"] == [2, 4]
@@ -161,6 +163,7 @@ def test_a_slow_link_is_named_but_never_from_a_launch(report_on):
     assert "slow_link" not in causes(report_on(job, edit_spans(long_launches)))
 
 
+@pytest.mark.slow
 def test_memory_pressure_names_its_stage_and_a_job_at_95_percent_is_well_tuned(report_on):
     first = report_on(JOB.but(fault=MemoryPressure(stage=2)))["findings"][0]
     assert (first["cause"], first["stage"]) == ("memory_pressure", 2) and "retried" in first["evidence"]
@@ -172,6 +175,7 @@ def test_memory_pressure_names_its_stage_and_a_job_at_95_percent_is_well_tuned(r
         assert causes(report_on(job, fill)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stack, flags", [({}, "--decoder-first-pipeline-num-layers"), (LLM, "--num-layer-list")]
 )
@@ -183,6 +187,7 @@ def test_the_advised_gain_is_estimated_for_that_split(report_on, stack, flags):
     assert 0.05 < first["gain_fraction"] == pytest.approx(1 - after_ms / step_times_ms(job).sum(), abs=0.02)
 
 
+@pytest.mark.slow
 def test_a_flag_that_must_go_is_given_as_data(report_on):
     job = HEAVY_END.but(chunks=2, layers=48, arguments={"num_layers_per_virtual_pipeline_stage": 6})
     first = report_on(job)["findings"][0]
@@ -190,6 +195,7 @@ def test_a_flag_that_must_go_is_given_as_data(report_on):
     assert report_on(HEAVY_END)["findings"][0]["remove_flags"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "flag", "removed"),
     [
@@ -209,6 +215,7 @@ def test_no_split_flag_is_printed_where_the_stack_has_none(report_on):
     assert first["gain_fraction"] == first["figures"]["even_gain_fraction"] > 0.05
 
 
+@pytest.mark.slow
 def test_old_checkpoints_need_converting(report_on):
     first = report_on(HEAVY_END.but(arguments={"ckpt_format": "torch"}))["findings"][0]
     assert first["flags"] and "Convert the checkpoint" in first["advice"]

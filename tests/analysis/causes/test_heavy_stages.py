@@ -31,6 +31,7 @@ def gain_of_split(job, finding):
 INTERLEAVED = Job(stages=8, chunks=2, microbatches=16, steps=8, fault=StageImbalance())
 
 
+@pytest.mark.slow
 def test_a_layout_beats_what_the_flags_for_the_end_stages_can_do(tmp_path):
     (found,) = heavy_stages(tmp_path, INTERLEAVED)
     by_the_ends = {"figures": {"advised_layers": [2, 10, 10, 10, 10, 10, 10, 2]}}
@@ -41,12 +42,14 @@ def test_a_layout_beats_what_the_flags_for_the_end_stages_can_do(tmp_path):
     assert gain > gain_of_split(INTERLEAVED, by_the_ends)
 
 
+@pytest.mark.slow
 def test_a_slow_first_stage_is_named_although_even_stages_would_gain_little(tmp_path):
     job = Job(dp=8, layers=24, microbatches=4, steps=12, fault=StageImbalance(0, 1.39))
     (found,) = heavy_stages(tmp_path, job)
     assert found["stage"] == 0 and found["figures"]["even_gain_fraction"] < 0.03
 
 
+@pytest.mark.slow
 def test_interleaved_middle_stages_may_take_all_the_layers_that_they_can(tmp_path):
     job = INTERLEAVED.but(versions={"megatron": "0.12.1"})
     (found,) = heavy_stages(tmp_path, job)
@@ -54,6 +57,7 @@ def test_interleaved_middle_stages_may_take_all_the_layers_that_they_can(tmp_pat
     assert found["gain_fraction"] == pytest.approx(gain_of_split(job, found), abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job", [JOB, JOB.but(stages=2, layers=8, fault=StageImbalance(factor=1.75))], ids="42"
 )
@@ -64,6 +68,7 @@ def test_a_job_that_took_the_advice_is_left_in_peace(tmp_path, job):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "other",
     [SlowRank(7, 1.5), SlowRank(2, 1.2), SlowHost(1, 2, When(22)), SequenceImbalance(0.3)],
@@ -77,6 +82,7 @@ def test_it_is_found_beside_another_fault(tmp_path, other):
     )
 
 
+@pytest.mark.slow
 def test_behind_uneven_data_it_says_what_the_split_is_worth_once_that_is_fixed(tmp_path):
     job = JOB.but(stages=2, dp=16, layers=24, microbatches=4, fault=(JOB.fault, SequenceImbalance(0.6)))
     (found,) = heavy_stages(tmp_path, job)
@@ -85,6 +91,7 @@ def test_behind_uneven_data_it_says_what_the_split_is_worth_once_that_is_fixed(t
     assert found["gain_after_first_fraction"] == pytest.approx(later, abs=0.015)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dp", "fault", "ranks"), [(1, SlowRank(3), [3]), (1, SlowRank(0), [0]), (2, SlowHost(3), [6, 7])]
 )

@@ -30,6 +30,7 @@ def stretch(folder, ms, keys=("step_ms",), rank="*", steps=range(1000)):
     edit_lines(folder, "step", change, rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
     [
@@ -101,6 +102,7 @@ def test_a_rank_that_has_recovered_is_no_longer_named(tmp_path):
     assert only_fault(tmp_path)[1]["ranks"] == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [("step_ms",), ("step_ms", "train_ms")])
 @pytest.mark.parametrize("steps_with_spans", [None, 0])
 def test_a_longer_step_line_is_enough(tmp_path, keys, steps_with_spans):

@@ -61,6 +61,7 @@ def noise(step):
     return random.Random(step).random()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("extra_gib", "first_step", "gib_per_step", "full_step"),
     [
@@ -83,6 +84,7 @@ def test_a_leak_has_its_rank_onset_rate_and_end(tmp_path, extra_gib, first_step,
     assert (report["verdict"], leak["gain_fraction"]) == ("degraded", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "extra_gib",
     [
@@ -187,6 +189,7 @@ def test_a_shift_is_a_note_with_its_ranks_and_what_it_coincides_with(tmp_path):
 CUDA, NPU, ON = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "state", "shortage", "advice"),
     [

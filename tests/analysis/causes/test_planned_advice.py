@@ -45,6 +45,7 @@ def planners(monkeypatch):
     return built
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "cause"),
     [
@@ -63,6 +64,7 @@ def test_a_gain_is_the_one_that_plan_gives_for_its_flags(tmp_path, job, cause):
     assert "--micro-batch-size" not in (found["flags"] or ())
 
 
+@pytest.mark.slow
 def test_a_full_stage_gets_flags_that_fit_with_their_cost_and_is_not_told_to_interleave(tmp_path):
     found = findings_of(tmp_path, JOB.but(fault=MemoryPressure()))
     memory, bubble = found["memory_pressure"], found["bubble"]
@@ -88,6 +90,7 @@ def test_two_ways_to_place_the_layers_are_given_as_a_choice_and_quoted_for_a_she
     assert shlex.split(bubble["advice"].split("Pass ")[1].split(". ")[0]) == bubble["flags"]
 
 
+@pytest.mark.slow
 def test_layers_do_not_move_off_a_stage_for_its_slow_devices(tmp_path):
     job = JOB.but(steps=30, ranks_per_host=2, fault=(HEAVY.fault, SlowHost(1, 2, When(22))))
     assert findings_of(tmp_path / "became", job)["stage_imbalance"]["figures"]["advised_layers"] == [
@@ -107,6 +110,7 @@ def test_no_batch_size_is_advised_where_a_schedule_sets_it(tmp_path):
     assert findings_of(tmp_path, job)["bubble"]["flags"] is None
 
 
+@pytest.mark.slow
 def test_a_nearly_full_job_gets_a_split_that_fits(tmp_path):
     heavy = findings_of(tmp_path, JOB.but(fault=(MemoryPressure(), StageImbalance())))["stage_imbalance"]
     assert heavy["figures"]["advised_layers"][0] < 8 and what_if(tmp_path, heavy)["fits"]
@@ -132,6 +136,7 @@ def test_a_failure_of_the_planner_costs_only_the_flags(tmp_path, monkeypatch):
     assert bubble["cause"] == "bubble" and "ZeroDivisionError" in report["notes"][0]
 
 
+@pytest.mark.slow
 def test_answers_are_kept_until_the_costs_change(tmp_path, planners):
     write_run(tmp_path, JOB.but(steps=24, fault=StageImbalance(when=When(11))))
     run, kept = load_run([tmp_path]), advisor.KeptAnswers()

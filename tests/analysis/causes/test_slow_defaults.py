@@ -58,6 +58,7 @@ def test_flags_that_cost_nothing_are_not_named(tmp_path):
     assert faults(tmp_path) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout", [{"stages": 1, "tp": 2}, {"stages": 4, "dp": 1}, {"chunks": 2}], ids=["tp", "pp", "interleaved"]
 )
@@ -108,6 +109,7 @@ def test_a_mask_that_is_absent_or_needed(launch):
     assert slow_defaults.needless_mask(launch) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work", "arguments", "added", "removed"),
     [

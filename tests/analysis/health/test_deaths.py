@@ -17,6 +17,7 @@ def sigterm(run, rank, at_s):
     run.terminate(rank)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("die", "words"),
     [
@@ -47,6 +48,7 @@ def test_a_later_error_is_no_cause_even_on_a_host_whose_clock_is_behind(make_run
     assert skew_s < -60 and run.suspects() == ([1], "ended_first")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "die",
     [

@@ -77,6 +77,7 @@ def test_a_collective_that_all_have_entered_has_no_suspect(run):
     assert run.suspects() == NOBODY and run.health()["collectives"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spans", "step"), [([], None), ([], 6), ([CHECKPOINT], 6)], ids=["set-up", "log", "save"]
 )

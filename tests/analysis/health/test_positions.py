@@ -60,6 +60,7 @@ def test_ranks_that_fell_silent_together_do_not_differ(steps_files, step, spans,
     assert groups("state", "step", "where", "stack", "differs") == [("stopped", *expected, None, False)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("time_s", "state"), [(4e9, "failed"), (1, "running")], ids=["fatal", "survived"])
 def test_out_of_memory_is_a_failure_unless_a_step_followed(steps_files, time_s, state):
     event = {"type": "oom", "error": "OutOfMemoryError", "step": 6, "time_s": time_s}

@@ -80,6 +80,7 @@ def test_old_steps_only_leave_the_sample():
         before = chosen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format_version", [1, 2])
 def test_lines_that_come_in_pieces_give_the_same_table(tmp_path, format_version):
     write_run(tmp_path, JOB.but(steps=12, format=format_version))
@@ -106,6 +107,7 @@ def test_a_step_is_judged_once_all_ranks_have_written_it(tmp_path):
     assert watcher.refresh().last_step.number == 40
 
 
+@pytest.mark.slow
 def test_a_folder_that_goes_away_is_inconclusive_and_recovers(tmp_path, clock):
     folder, job = tmp_path / "run", JOB.but(fault=SlowRank(1, 1.5))
     growing, watcher = GrowingRun(folder, job), Watcher([folder])
@@ -127,6 +129,7 @@ def test_a_folder_that_goes_away_is_inconclusive_and_recovers(tmp_path, clock):
     assert_agrees_with_report(watcher.refresh(), folder)
 
 
+@pytest.mark.slow
 def test_a_restart_is_followed(tmp_path):
     killed = JOB.but(steps=30, fault=SlowRank(1, 1.5))
     first, watcher = GrowingRun(tmp_path, killed), Watcher([tmp_path])

@@ -43,6 +43,7 @@ def test_a_ramp_up_binds_the_plan_until_a_checkpoint_lies_beyond_it(tmp_path):
     assert planner_of(tmp_path, resumed).what_if(INTERLEAVE).configuration.chunks == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goes_back", [False, True], ids=["last", "before a return to the old flags"])
 def test_flags_that_ran_out_of_memory_do_not_fit_and_are_not_advised(tmp_path, goes_back):
     first = JOB.but(state="running")

@@ -67,6 +67,7 @@ def true_ms(job):
     return np.median(step_times_ms(job)[3:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "change"),
     [
@@ -106,6 +107,7 @@ def test_a_small_true_gain_is_certain(record):
     assert predict_job(recorded, job.but(chunks=2)).high < model.measured_ms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "change"),
     [

@@ -95,6 +95,7 @@ def save_on_windows():
     STEPS.write_bytes(b"\xef\xbb\xbf" + STEPS.read_bytes().replace(b"\n", b"\r\n\r\n"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "handle",
     [

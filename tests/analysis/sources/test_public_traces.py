@@ -38,6 +38,7 @@ def test_a_public_trace_gives_its_published_layout(name, operations, steps, layo
     assert all(stage.phase_ms["data"] is None and stage.peak_memory_bytes is None for stage in summary.stages)
 
 
+@pytest.mark.slow
 def test_every_command_takes_a_trace_file(small, rows, tmp_path, capsys):
     path = str(saved(tmp_path, as_csv(rows_of(small))))
     # A device's size is in the Parquet file's metadata, which a CSV lacks.

@@ -55,6 +55,7 @@ def has_note(summary, words):
     return any(words in note for note in summary["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("chunks", "overlap"), [(1, False), (2, False), (2, True)])
 def test_the_figures_of_a_known_job(report, chunks, overlap):
     free = {"noise": 0, "transfer_ms": 0, "gap_ms": 0, "data_ms": 0.01, "loss_ms": 0}
@@ -141,6 +142,7 @@ def test_folders_from_several_nodes_read_as_one_run(report):
     assert report("nodes", "run", "run", "--json") == whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("alone", [(2, 3), (0, 1, 2, 3)])
 def test_ranks_that_did_not_agree_on_a_name_join_the_nearest_launch(report, alone):
     write_run("run", JOB)
@@ -189,6 +191,7 @@ def test_a_torn_segment_loses_that_ranks_last_spans(report):
     assert [set(load_timeline(run, row).column) for row in (10, 11)] == [{0, 1, 2, 3}, {0, 2, 3}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing", [[0], [3], [2, 3]])
 def test_missing_ranks_are_named(report, missing):
     step_ms = write_run("run", JOB)

@@ -19,6 +19,7 @@ from tests.support.synthetic_job import GcPause, Job, write_run
 from tests.support.trace_files import assert_holds, exported, rows_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
     [

@@ -69,6 +69,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_each_way_of_saving_gives_the_same_table(rows, tmp_path, form):
     assert_holds(saved(tmp_path, FORMS[form](rows)), rows)

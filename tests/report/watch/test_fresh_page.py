@@ -51,6 +51,7 @@ def hang_until_killed(*arguments):
     hang()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "function", "stand_in"),
     [(page, "_render", hang_until_killed), (os, "replace", hang)],
