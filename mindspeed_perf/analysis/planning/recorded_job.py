@@ -22,7 +22,7 @@ from mindspeed_perf.analysis.sources.rank_log import Array
 from mindspeed_perf.analysis.sources.step_table import StepTable
 from mindspeed_perf.analysis.summary import step_samples, step_times_ms
 from mindspeed_perf.stacks.configuration.choices import Configuration, Refusal
-from mindspeed_perf.stacks.configuration.growing_batch import full_batch_size
+from mindspeed_perf.stacks.configuration.growing_batch import full_batch_size, has_ramp_or_schedule
 from mindspeed_perf.stacks.configuration.reading import read_configuration
 from mindspeed_perf.stacks.launch_options import LaunchOptions
 
@@ -76,7 +76,8 @@ def recorded_job(
         int_or_none(median(step_samples(run, latest))),
         int_or_none(median(run.table["microbatches"][latest[-1]])),
     )
-    if full_batch_size(options, configuration) == configuration.global_batch_size:
+    is_at_full_batch = full_batch_size(options, configuration) == configuration.global_batch_size
+    if has_ramp_or_schedule(options) and is_at_full_batch:
         options = replace(options, resumes_at_full_batch=_has_a_checkpoint(run, rows, options))
     if isinstance(breakdown, Unread):
         details = read_details(run, rows)

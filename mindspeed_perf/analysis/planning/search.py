@@ -18,7 +18,7 @@ from mindspeed_perf.analysis.planning.left_out import (
 from mindspeed_perf.analysis.planning.memory import Fit
 from mindspeed_perf.analysis.planning.planner import Planner, Prediction
 from mindspeed_perf.stacks.configuration.consequences import NumbersChange
-from mindspeed_perf.stacks.configuration.growing_batch import RAMP, SCHEDULE
+from mindspeed_perf.stacks.configuration.growing_batch import has_ramp_or_schedule
 
 EVERY_CHOICE = frozenset(Choice)
 #: Step times within this share count as equal, and the smaller change wins.
@@ -89,7 +89,7 @@ class _Search:
         elif self._must_change and self._keeps_devices:
             notes.append(ListedToFit())
         options = self._planner.job.options
-        if any(map(options.arguments.get, (RAMP, SCHEDULE))) and not options.resumes_at_full_batch:
+        if has_ramp_or_schedule(options) and not options.resumes_at_full_batch:
             notes.append(SuitsEveryBatchSize())
         least_gain = LEAST_GAIN + (listed[0].gain.value if listed else 0)
         faster = [each for each in self._explorer.predictions(self._vary) if each.gain.value >= least_gain]

@@ -13,8 +13,12 @@ SCHEDULE, RAMP = "step_batch_size_schedule", "rampup_batch_size"
 _MOST_RAMP_STEPS = 4096
 
 
+def has_ramp_or_schedule(options: LaunchOptions) -> bool:
+    return any(map(options.arguments.get, (SCHEDULE, RAMP)))
+
+
 def batch_size_varies(options: LaunchOptions) -> bool:
-    return any(map(options.arguments.get, (SCHEDULE, RAMP, "decrease_batch_size_if_needed")))
+    return has_ramp_or_schedule(options) or bool(options.arguments.get("decrease_batch_size_if_needed"))
 
 
 def scheduled_sizes(options: LaunchOptions) -> list[int]:

@@ -22,9 +22,8 @@ class FailedLaunch(Note):
 
     def ran_with(self, configuration: Configuration) -> bool:
         """More microbatches need no less memory."""
-        size = self.configuration.global_batch_size
-        is_alike = replace(configuration, global_batch_size=size) == self.configuration
-        return is_alike and configuration.global_batch_size >= size
+        is_no_smaller = configuration.global_batch_size >= self.configuration.global_batch_size
+        return is_no_smaller and _same_but_for_batch_size(configuration, self.configuration)
 
 
 def failed_launches(job: RecordedJob) -> list[FailedLaunch]:
@@ -36,10 +35,11 @@ def failed_launches(job: RecordedJob) -> list[FailedLaunch]:
             continue
         with suppress(Refusal):
             failure = FailedLaunch(launch.name, configuration_of(launch))
-            is_other = (
-                replace(failure.configuration, global_batch_size=job.configuration.global_batch_size)
-                != job.configuration
-            )
+            is_other = not _same_but_for_batch_size(failure.configuration, job.configuration)
             if is_other and sum(failure.configuration.placement.layers) == layers:
                 failed[failure.configuration] = failure
     return list(failed.values())
+
+
+def _same_but_for_batch_size(one: Configuration, other: Configuration) -> bool:
+    return replace(one, global_batch_size=other.global_batch_size) == other
